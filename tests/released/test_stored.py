@@ -1,0 +1,52 @@
+"""What users stored with a release opens whole. stored/ holds a file that each release wrote.
+
+The page's tests open answer-key-1.json.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mlx_vischat as vc
+from support.tiny_checkpoint import write_checkpoint
+
+STORED = Path(__file__).with_name("stored")
+PICTURE_TIME = 1_700_000_000
+
+
+def test_soft_tokens_open_with_their_rows_and_grid():
+    soft = vc.SoftTokens.load(STORED / "soft-tokens-1.npz")
+    np.testing.assert_array_equal(soft.rows, np.arange(24).reshape(6, 4))
+    assert (soft.grid, soft.tile_grid, soft.family) == ((3, 2), None, "qwen3vl")
+
+
+def test_an_imported_model_is_found_and_not_converted_again(tmp_path, monkeypatch):
+    cache = shutil.copytree(STORED / "cache-1", tmp_path / "cache")
+    monkeypatch.setenv("VISCHAT_CACHE", str(cache))
+    files = {path: path.stat().st_ino for path in cache.rglob("*.gguf")}
+    model = vc.load_model(write_checkpoint(tmp_path / "tiny"))
+    assert model.file.path in files
+    assert {path: path.stat().st_ino for path in cache.rglob("*.gguf")} == files
+
+
+@pytest.mark.parametrize("existing", ["append", "overwrite"])
+def test_a_caption_journal_resumes(tmp_path, tiny, existing):
+    photos = shutil.copytree(STORED / f"captions-1-{existing}", tmp_path / "photos")
+    os.utime(photos / "a.png", (PICTURE_TIME, PICTURE_TIME))
+    done = (photos / "a.txt").read_bytes()
+    outputs, params = vc.Outputs(existing=existing), vc.SamplingParams(max_tokens=6)
+    results = vc.caption_pictures(tiny("smolvlm"), photos, outputs=outputs, params=params)
+    assert {r.path.name: r.status for r in results} == {"a.png": "skipped", "broken.png": "failed"}
+    assert (photos / "a.txt").read_bytes() == done
+
+
+def test_goldens_open_and_pass():
+    command = [sys.executable, "-m", "vischat_conformance", "run", "--golden", STORED / "goldens-1"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "smolvlm" in run.stdout
