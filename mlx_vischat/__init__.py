@@ -34,19 +34,20 @@ from mlx_vischat.errors import (
     UnsupportedModelError,
     VischatError,
 )
-from mlx_vischat.image.decode import VisionImage, load_image_rgb
+from mlx_vischat.hub.resolve import DEFAULT_MODEL
+from mlx_vischat.media.decode import VisionImage, load_image_rgb
 from mlx_vischat.pair import Pair, load
+from mlx_vischat.prompt.prompter import MEDIA_MARKER
+from mlx_vischat.prompt.rows import Rows, concat_rows
 from mlx_vischat.runtime.chat import Chat, create_chat
+from mlx_vischat.runtime.loading import load_vision_embedder
 from mlx_vischat.runtime.model import Model, load_model
-from mlx_vischat.runtime.prompter import MEDIA_MARKER
 from mlx_vischat.runtime.renderer import ChatRenderer, create_chat_renderer
 from mlx_vischat.runtime.reply import Reply
-from mlx_vischat.runtime.rows import Rows, concat_rows
 from mlx_vischat.runtime.sampling import SamplingParams
 from mlx_vischat.runtime.session import Session
-from mlx_vischat.vision.embedder import VisionEmbedder, load_vision_embedder
+from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
-from mlx_vischat.weights.resolve import DEFAULT_MODEL
 
 __version__ = version("mlx-vischat")
 

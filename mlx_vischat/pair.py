@@ -12,17 +12,18 @@ from mlx_vischat.decision.engine import DecisionEngine
 from mlx_vischat.decision.request import DEFAULT_TREE_MAX, python_request
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import ModelNotFoundError
-from mlx_vischat.image.decode import ImageSource
+from mlx_vischat.hub.resolve import resolve_pair
 from mlx_vischat.kernels import select_kernels
+from mlx_vischat.media.decode import ImageSource
 from mlx_vischat.runtime.chat import DEFAULT_MAX_TOKENS, Chat, create_chat
+from mlx_vischat.runtime.loading import token_limits
 from mlx_vischat.runtime.model import Model
 from mlx_vischat.runtime.sampling import SamplingParams
-from mlx_vischat.vision.embedder import VisionEmbedder, token_limits
+from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.soft_tokens import SoftTokens
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.memory import require_memory
-from mlx_vischat.weights.resolve import resolve_pair
 
 DEFAULT_QUESTION = "Describe this image."
 

@@ -11,17 +11,18 @@ import numpy as np
 from PIL import Image
 
 from mlx_vischat.errors import ModelNotFoundError
-from mlx_vischat.image.decode import VisionImage, load_image_rgb
+from mlx_vischat.hub.resolve import DEFAULT_MODEL, resolve_decoder, resolve_pair
+from mlx_vischat.hub.user_cache import cache_folder
 from mlx_vischat.kernels.attention import SpanAttention
 from mlx_vischat.kernels.device import dtype_name
+from mlx_vischat.media.decode import VisionImage, load_image_rgb
 from mlx_vischat.pair import DEFAULT_QUESTION
-from mlx_vischat.runtime.prompter import MEDIA_MARKER, Prompter
-from mlx_vischat.text.fragments import Fragment, ImageSlot
-from mlx_vischat.text.template import Message
-from mlx_vischat.vision.embedder import VisionEmbedder, load_vision_embedder
+from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
+from mlx_vischat.runtime.loading import load_vision_embedder
+from mlx_vischat.text.fragments import Fragment, MediaSlot
+from mlx_vischat.text.message import Message
+from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.resolve import DEFAULT_MODEL, resolve_decoder, resolve_pair
-from mlx_vischat.weights.user_cache import cache_folder
 
 SAMPLE_PICTURE = str(files("mlx_vischat") / "assets" / "cat.jpg")
 _FOLLOW_UP = "What colours do you see?"
@@ -62,7 +63,7 @@ def prepare_job(workload: Workload, scratch: Path) -> dict[str, Any]:
     for number, path in enumerate(paths):
         Image.fromarray(np.roll(canvas, 3 * number, axis=1)).save(path, compress_level=1)
     turns = [
-        Message("user", [ImageSlot(0), DEFAULT_QUESTION]),
+        Message("user", [MediaSlot(0), DEFAULT_QUESTION]),
         Message("assistant", [""]),
         Message("user", [_FOLLOW_UP]),
     ]
@@ -101,4 +102,4 @@ def _canvas(embedder: VisionEmbedder, picture: VisionImage) -> tuple[np.ndarray,
 
 
 def _as_text(fragments: list[Fragment]) -> str:
-    return "".join(MEDIA_MARKER if isinstance(f, ImageSlot) else f.text for f in fragments)
+    return "".join(MEDIA_MARKER if isinstance(f, MediaSlot) else f.text for f in fragments)

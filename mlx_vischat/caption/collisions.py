@@ -11,7 +11,7 @@ from mlx_vischat.caption.neighbours import Neighbours
 from mlx_vischat.caption.stores import Sidecars, Store, XmpSidecars
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import OutputError
-from mlx_vischat.image.decode import IMAGE_EXTENSIONS
+from mlx_vischat.media.decode import IMAGE_EXTENSIONS
 
 _MOST_LISTED = 20
 

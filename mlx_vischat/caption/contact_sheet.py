@@ -13,7 +13,7 @@ from urllib.parse import quote
 from mlx_vischat.caption.atomic import replacing, writing
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import ImageError, OutputError
-from mlx_vischat.image.decode import load_thumbnail
+from mlx_vischat.media.decode import load_thumbnail
 
 CARDS_A_PAGE = 500
 

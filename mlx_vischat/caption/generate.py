@@ -9,12 +9,12 @@ from pathlib import Path
 from mlx_vischat.caption.job import Job
 from mlx_vischat.caption.replies import Reply, before_loop
 from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError
-from mlx_vischat.image.geometry import PreparedImage
+from mlx_vischat.media.geometry import PreparedImage
 from mlx_vischat.pair import Pair
 from mlx_vischat.runtime.batch import Batch
 from mlx_vischat.runtime.completion import start_completion
 from mlx_vischat.runtime.generation import Generation
-from mlx_vischat.runtime.prompter import Message
+from mlx_vischat.text.message import Message
 
 
 def describe(pair: Pair, job: Job, paths: Sequence[Path]) -> Generator[Reply, None, None]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 from mlx_vischat.caption.walk import FoundFile
-from mlx_vischat.image.decode import IMAGE_EXTENSIONS
+from mlx_vischat.media.decode import IMAGE_EXTENSIONS
 
 
 class Neighbours:

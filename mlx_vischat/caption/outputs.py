@@ -8,7 +8,7 @@ from pathlib import Path
 from mlx_vischat.caption.stores import Store, TextSidecars, XmpSidecars
 from mlx_vischat.caption.tables import NAME_COLUMN, CsvTable, JsonlTable
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.image.decode import IMAGE_EXTENSIONS
+from mlx_vischat.media.decode import IMAGE_EXTENSIONS
 
 EXISTING_CHOICES = ("skip", "overwrite", "append", "prepend")
 _XMP_KEEPS_EXTENSION = {"auto": None, "full": True, "stem": False}

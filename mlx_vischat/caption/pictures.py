@@ -8,7 +8,7 @@ from mlx_vischat.caption.job import Job
 from mlx_vischat.caption.neighbours import Neighbours
 from mlx_vischat.caption.walk import Found, FoundFile, find_files
 from mlx_vischat.errors import ImageError, InvalidInputError
-from mlx_vischat.image.decode import IMAGE_EXTENSIONS, load_image_rgb
+from mlx_vischat.media.decode import IMAGE_EXTENSIONS, load_image_rgb
 
 # `photos/*` and `find` also list what earlier runs wrote.
 _OUTPUT_ENDINGS = (".txt", ".caption", ".xmp", ".jsonl", ".csv", ".html", ".fragment")

@@ -11,7 +11,7 @@ import typer
 
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import print_reply
-from mlx_vischat.image.decode import IMAGE_EXTENSIONS, load_image_rgb
+from mlx_vischat.media.decode import IMAGE_EXTENSIONS, load_image_rgb
 from mlx_vischat.pair import DEFAULT_QUESTION, load
 from mlx_vischat.runtime.chat import DEFAULT_MAX_TOKENS
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 
 from mlx_vischat.errors import ModelNotFoundError
+from mlx_vischat.hub.resolve import ModelFiles, resolve_pair
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.resolve import ModelFiles, resolve_pair
 
 
 class NamedModel:

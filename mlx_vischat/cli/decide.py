@@ -21,7 +21,7 @@ from mlx_vischat.decision.request import Context, DecisionRequest, Picture
 from mlx_vischat.decision.run import MAX_GROUP_CONTEXTS, Result
 from mlx_vischat.decision.schema import Field, parse_schema
 from mlx_vischat.errors import ContextOverflowError, ImageError, InvalidInputError
-from mlx_vischat.image.decode import IMAGE_EXTENSIONS
+from mlx_vischat.media.decode import IMAGE_EXTENSIONS
 from mlx_vischat.pair import load
 from mlx_vischat.text.files import read_text_file
 

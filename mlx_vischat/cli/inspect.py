@@ -12,14 +12,14 @@ from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note, printable
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import ModelNotFoundError, PairMismatchError, VischatError
+from mlx_vischat.hub.pairing import is_mmproj, pair_problem, projector_type, row_width
+from mlx_vischat.hub.resolve import resolve_decoder, resolve_mmproj, resolve_pair
 from mlx_vischat.kernels import Kernels, select_kernels
 from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.tower import TowerConfig
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.memory import weight_bytes
-from mlx_vischat.weights.pairing import is_mmproj, pair_problem, projector_type, row_width
-from mlx_vischat.weights.resolve import resolve_decoder, resolve_mmproj, resolve_pair
 
 _SAMPLE_CONTEXT = 4096
 

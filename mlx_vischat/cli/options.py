@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.hub.resolve import DEFAULT_MODEL
 from mlx_vischat.runtime.sampling import SamplingParams
-from mlx_vischat.weights.resolve import DEFAULT_MODEL
 
 _MODEL, _SAMPLING = "Model", "Sampling"
 

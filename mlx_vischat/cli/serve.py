@@ -14,7 +14,7 @@ import typer
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.image.decode import MAX_PIXELS
+from mlx_vischat.media.decode import MAX_PIXELS
 from mlx_vischat.pair import load
 from mlx_vischat.server.settings import Settings
 

@@ -13,7 +13,7 @@ from mlx_vischat.decision.trie import Fork
 from mlx_vischat.decoder.config import POSITION_AXES
 from mlx_vischat.decoder.segment import Branches, Segment
 from mlx_vischat.errors import VischatError
-from mlx_vischat.runtime.prompt import Prompt
+from mlx_vischat.prompt.layout import Prompt
 from mlx_vischat.runtime.sequence import SequenceState
 
 Odds = dict[Fork, np.ndarray]

@@ -11,10 +11,10 @@ from mlx_vischat.decision.debug import trace
 from mlx_vischat.decision.request import Picture
 from mlx_vischat.decision.wire_images import decode_picture
 from mlx_vischat.errors import ImageError, InvalidInputError
-from mlx_vischat.image.decode import VisionImage, load_image_rgb
-from mlx_vischat.image.geometry import PreparedImage
+from mlx_vischat.media.decode import VisionImage, load_image_rgb
+from mlx_vischat.media.geometry import PreparedImage
+from mlx_vischat.prompt.prompter import Prompter
 from mlx_vischat.runtime.caches import ByteBoundedCache
-from mlx_vischat.runtime.prompter import Prompter
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 

@@ -9,8 +9,8 @@ from mlx_vischat.decision.debug import trace
 from mlx_vischat.decision.schema import Field
 from mlx_vischat.decision.trie import build_tries
 from mlx_vischat.errors import ContextOverflowError
+from mlx_vischat.prompt.layout import Prompt, shared_length
 from mlx_vischat.runtime.model import Model
-from mlx_vischat.runtime.prompt import Prompt, shared_length
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
 # Text longer than this for each token of the context is refused without being tokenised.

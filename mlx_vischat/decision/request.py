@@ -10,7 +10,7 @@ from mlx_vischat.decision.checks import checked_choice, checked_flag, checked_te
 from mlx_vischat.decision.schema import Field, parse_schema
 from mlx_vischat.decision.wire_images import check_header, decode_base64_image
 from mlx_vischat.errors import InvalidInputError, require_count
-from mlx_vischat.runtime.prompter import MEDIA_MARKER
+from mlx_vischat.prompt.prompter import MEDIA_MARKER
 
 MAX_CONTEXTS = 256
 DEFAULT_TREE_MAX = 128

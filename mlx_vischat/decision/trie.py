@@ -10,8 +10,9 @@ from mlx_vischat.decision import wording
 from mlx_vischat.decision.checks import shown
 from mlx_vischat.decision.schema import Field
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.runtime.prompt import shared_length
-from mlx_vischat.runtime.prompter import Message, Prompter
+from mlx_vischat.prompt.layout import shared_length
+from mlx_vischat.prompt.prompter import Prompter
+from mlx_vischat.text.message import Message
 
 Tokens = tuple[int, ...]
 

@@ -10,8 +10,8 @@ from PIL import Image
 
 from mlx_vischat.decision.checks import refusal
 from mlx_vischat.errors import ImageError
-from mlx_vischat.image.decode import MAX_PIXELS, VisionImage, load_image_rgb
-from mlx_vischat.image.formats import pillow_allowing, readable_formats
+from mlx_vischat.media.decode import MAX_PIXELS, VisionImage, load_image_rgb
+from mlx_vischat.media.formats import pillow_allowing, readable_formats
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,30}:", re.IGNORECASE)

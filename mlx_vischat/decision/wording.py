@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlx_vischat.decision.schema import Field, quoted
-from mlx_vischat.runtime.prompter import Message
+from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
 OPENING = '{"'

@@ -12,7 +12,7 @@ from mlx_vischat.decoder.config import DecoderConfig
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.rotary import JointRotation, Rotary
-from mlx_vischat.weights.layers import Linear, optional_rms_norm, projection
+from mlx_vischat.layers import Linear, optional_rms_norm, projection
 from mlx_vischat.weights.loader import Weights
 
 KeysAndValues = list[tuple[mx.array, mx.array]]

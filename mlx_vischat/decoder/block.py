@@ -8,7 +8,7 @@ import mlx.nn as nn
 from mlx_vischat.decoder.attention import Attention, KeysAndValues, Layout
 from mlx_vischat.decoder.config import DecoderConfig
 from mlx_vischat.decoder.experts import Experts
-from mlx_vischat.weights.layers import FeedForward, Linear, RMSNorm, optional_rms_norm
+from mlx_vischat.layers import FeedForward, Linear, RMSNorm, optional_rms_norm
 from mlx_vischat.weights.loader import Weights
 
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_vischat.decoder.config import DecoderConfig
-from mlx_vischat.weights.layers import Linear, headroom
+from mlx_vischat.layers import Linear, headroom
 from mlx_vischat.weights.loader import Weights
 
 # From this many products on, grouping them by expert repays the sort.

@@ -12,7 +12,7 @@ from mlx_vischat.decoder.attention import KeysAndValues, Layout
 from mlx_vischat.decoder.block import Block, residual_dtype
 from mlx_vischat.decoder.config import DecoderConfig
 from mlx_vischat.decoder.segment import Segment
-from mlx_vischat.weights.layers import Linear, RMSNorm
+from mlx_vischat.layers import Linear, RMSNorm
 from mlx_vischat.weights.loader import Table, Weights
 
 Trace = Callable[[int, mx.array], None]

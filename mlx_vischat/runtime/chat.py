@@ -15,20 +15,20 @@ from mlx_vischat.errors import (
     require_count,
     require_type,
 )
-from mlx_vischat.image.decode import ImageSource, load_image_rgb
+from mlx_vischat.hub.pairing import check_pair
+from mlx_vischat.media.decode import ImageSource, load_image_rgb
+from mlx_vischat.prompt.layout import Prompt, row_keys, shared_length
 from mlx_vischat.runtime.caches import RowKeys
 from mlx_vischat.runtime.generation import Checkpoints, Generation
-from mlx_vischat.runtime.json_constraint import refuse_schema_with_thinking
 from mlx_vischat.runtime.model import Model
-from mlx_vischat.runtime.prompt import Prompt, row_keys, shared_length
-from mlx_vischat.runtime.prompter import Message
 from mlx_vischat.runtime.renderer import Transcript
 from mlx_vischat.runtime.reply import Reply
 from mlx_vischat.runtime.sampling import SamplingParams, given_or_default
 from mlx_vischat.runtime.session import Session
+from mlx_vischat.text.grammar import refuse_schema_with_thinking
+from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import NO_GRID, SoftTokens
-from mlx_vischat.weights.pairing import check_pair
 
 DEFAULT_MAX_TOKENS = 512
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from mlx_vischat.prompt.layout import row_keys, shared_length
 from mlx_vischat.runtime.caches import PromptCache
 from mlx_vischat.runtime.generation import Generation
-from mlx_vischat.runtime.json_constraint import refuse_schema_with_thinking
 from mlx_vischat.runtime.model import Model
-from mlx_vischat.runtime.prompt import row_keys, shared_length
-from mlx_vischat.runtime.prompter import Message
 from mlx_vischat.runtime.sampling import SamplingParams
+from mlx_vischat.text.grammar import refuse_schema_with_thinking
+from mlx_vischat.text.message import Message
 
 
 def start_completion(

@@ -18,8 +18,7 @@ import numpy as np
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.errors import InvalidInputError, MemoryLimitError, VischatError
 from mlx_vischat.kernels.device import reporting_exhaustion
-from mlx_vischat.runtime.json_constraint import JsonConstraint
-from mlx_vischat.runtime.prompt import Prompt
+from mlx_vischat.prompt.layout import Prompt
 from mlx_vischat.runtime.sampling import (
     PENALTY_WINDOW,
     Sampler,
@@ -28,6 +27,7 @@ from mlx_vischat.runtime.sampling import (
     require_finite,
 )
 from mlx_vischat.runtime.sequence import SequenceState
+from mlx_vischat.text.grammar import JsonConstraint
 from mlx_vischat.text.stream import Delta, ReplyStream
 
 FinishReason = Literal["stop", "length", "context", "cancelled", "error"]

@@ -11,18 +11,18 @@ import numpy as np
 
 from mlx_vischat.decoder.model import Decoder, Trace, join_rows
 from mlx_vischat.errors import InvalidInputError, require_count
+from mlx_vischat.hub.resolve import resolve_decoder
 from mlx_vischat.kernels import Kernels, select_kernels
 from mlx_vischat.kernels.device import set_memory_limits
-from mlx_vischat.runtime.prompter import MEDIA_MARKER, Prompter
-from mlx_vischat.runtime.rows import Rows
+from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
+from mlx_vischat.prompt.rows import Rows
 from mlx_vischat.runtime.session import Session
-from mlx_vischat.text.fragments import Fragment, ImageSlot, Markup
+from mlx_vischat.text.fragments import Fragment, Markup, MediaSlot
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights
 from mlx_vischat.weights.memory import require_memory
-from mlx_vischat.weights.resolve import resolve_decoder
 
 
 class Model:
@@ -69,9 +69,9 @@ class Model:
                 "Give one marker for each image."
             )
         fragments: list[Fragment] = [Markup(first)]
-        for index, piece in enumerate(rest):
-            fragments += [ImageSlot(index), Markup(piece)]
-        return self.prompter.parts(fragments, images, starts_prompt=True)
+        for image, piece in zip(images, rest, strict=True):
+            fragments += [MediaSlot(image), Markup(piece)]
+        return self.prompter.parts(fragments, starts_prompt=True)
 
 
 def load_model(

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlx_vischat.errors import InvalidInputError, require_type
 from mlx_vischat.runtime.model import Model
-from mlx_vischat.runtime.prompter import Message
+from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
 

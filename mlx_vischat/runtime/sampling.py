@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.errors import InvalidInputError, VischatError, require_count, require_type
-from mlx_vischat.runtime.json_constraint import schema_grammar
+from mlx_vischat.text.grammar import schema_grammar
 
 PENALTY_WINDOW = 64
 # Below this, dividing by the temperature overflows, and the choice is greedy anyway.

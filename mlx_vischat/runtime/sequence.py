@@ -13,9 +13,9 @@ from mlx_vischat.decoder.config import POSITION_AXES
 from mlx_vischat.decoder.model import Decoder, Trace
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.errors import ContextOverflowError, InvalidInputError
-from mlx_vischat.runtime.prompt import Prompt
-from mlx_vischat.runtime.prompter import Prompter
-from mlx_vischat.runtime.rows import NOT_TEXT
+from mlx_vischat.prompt.layout import Prompt
+from mlx_vischat.prompt.prompter import Prompter
+from mlx_vischat.prompt.rows import NOT_TEXT
 from mlx_vischat.runtime.sampling import PENALTY_WINDOW
 
 

@@ -9,10 +9,10 @@ import mlx.core as mx
 
 from mlx_vischat.errors import InvalidInputError, require_count
 from mlx_vischat.kernels.device import reporting_exhaustion
+from mlx_vischat.prompt.layout import Prompt, Run, lay_out
+from mlx_vischat.prompt.rows import Rows, as_rows, check_width
 from mlx_vischat.runtime.generation import Generation
-from mlx_vischat.runtime.prompt import Prompt, Run, lay_out
 from mlx_vischat.runtime.reply import Reply
-from mlx_vischat.runtime.rows import Rows, as_rows, check_width
 from mlx_vischat.runtime.sampling import (
     Sampler,
     SamplingParams,

@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from mlx_vischat.decision.request import MAX_CONTEXTS
-from mlx_vischat.runtime.prompter import MEDIA_MARKER
+from mlx_vischat.prompt.prompter import MEDIA_MARKER
 from mlx_vischat.server.service import ServiceOfApp
 
 router = APIRouter(tags=["Server"])

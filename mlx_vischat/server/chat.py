@@ -10,7 +10,6 @@ from fastapi import APIRouter, Request, Response
 from mlx_vischat.decision.pictures import Resized
 from mlx_vischat.errors import ContextOverflowError
 from mlx_vischat.runtime.completion import start_completion
-from mlx_vischat.runtime.prompter import Message
 from mlx_vischat.server.chat_reply import ChatCompletion, ReplyWriter
 from mlx_vischat.server.chat_request import ChatRequest, parse_chat
 from mlx_vischat.server.chat_schema import ChatBody
@@ -19,6 +18,7 @@ from mlx_vischat.server.pictures import ReadAhead
 from mlx_vischat.server.service import Service, ServiceOfApp
 from mlx_vischat.server.wire import JsonReply, event, event_stream
 from mlx_vischat.server.worker import Job
+from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
 router = APIRouter(tags=["Chat"])

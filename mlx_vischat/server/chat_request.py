@@ -9,7 +9,6 @@ from mlx_vischat.decision.prompts import MOST_CHARACTERS_PER_TOKEN
 from mlx_vischat.decision.request import Picture
 from mlx_vischat.decision.wire_images import check_header, decode_base64_image
 from mlx_vischat.errors import ContextOverflowError, InvalidInputError
-from mlx_vischat.runtime.json_constraint import refuse_schema_with_thinking
 from mlx_vischat.runtime.sampling import SamplingParams
 from mlx_vischat.server.chat_schema import (
     ChatBody,
@@ -22,6 +21,7 @@ from mlx_vischat.server.chat_schema import (
 from mlx_vischat.server.pictures import check_pictures
 from mlx_vischat.server.service import Service
 from mlx_vischat.server.settings import Settings
+from mlx_vischat.text.grammar import refuse_schema_with_thinking
 
 
 class Turn(NamedTuple):

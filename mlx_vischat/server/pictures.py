@@ -12,8 +12,8 @@ from PIL import Image
 from mlx_vischat.decision.pictures import Resized
 from mlx_vischat.decision.request import Picture
 from mlx_vischat.errors import ImageError, InvalidInputError
-from mlx_vischat.image.decode import MAX_PIXELS
-from mlx_vischat.image.formats import pillow_allowing, readable_formats
+from mlx_vischat.media.decode import MAX_PIXELS
+from mlx_vischat.media.formats import pillow_allowing, readable_formats
 from mlx_vischat.server.service import Service
 from mlx_vischat.vision.soft_tokens import SoftTokens
 

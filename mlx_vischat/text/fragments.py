@@ -1,6 +1,7 @@
 """The pieces of a prompt, each marked with how far it is trusted."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,13 @@ class Plain:
 
 
 @dataclass(frozen=True)
-class ImageSlot:
-    """Where the caller's picture number `index` goes."""
+class MediaSlot:
+    """Where a picture or a clip goes. Templates never look into it."""
 
-    index: int
+    media: Any
 
 
-Fragment = Markup | Plain | ImageSlot
+ImageSlot = MediaSlot  # its name in the first release
+
+
+Fragment = Markup | Plain | MediaSlot

@@ -8,7 +8,7 @@ counts as whitespace, so `trim` removes it just when it would have removed the r
 import re
 from collections.abc import Iterable
 
-from mlx_vischat.text.fragments import Fragment, ImageSlot, Markup, Plain
+from mlx_vischat.text.fragments import Fragment, Markup, MediaSlot, Plain
 
 _TO_BLANK = str.maketrans("01", "\x1c\x1d")
 _STAND_IN = re.compile("(\ufdd0[01]+\ufdd1|\x1e[\x1c\x1d]+\x1f)")
@@ -16,15 +16,16 @@ _STAND_IN = re.compile("(\ufdd0[01]+\ufdd1|\x1e[\x1c\x1d]+\x1f)")
 
 class StandIns:
     def __init__(self) -> None:
-        self._hidden: dict[str, Plain | ImageSlot] = {}
+        self._hidden: dict[str, Plain | MediaSlot] = {}
 
-    def hide(self, content: Iterable[str | ImageSlot]) -> str:
+    def hide(self, content: Iterable[object]) -> str:
         """One string that stands for a message's content."""
         return "".join(
-            self._hide_text(part) if isinstance(part, str) else self._add(part) for part in content
+            self._hide_text(part) if isinstance(part, str) else self._hide_media(part)
+            for part in content
         )
 
-    def missing(self, hidden: str, output: str) -> list[Plain | ImageSlot]:
+    def missing(self, hidden: str, output: str) -> list[Plain | MediaSlot]:
         """What `hidden` stands for and `output` lacks, whitespace aside."""
         return [
             self._hidden[stand_in]
@@ -42,13 +43,16 @@ class StandIns:
                 fragments.append(fragment)
         return fragments
 
+    def _hide_media(self, media: object) -> str:
+        return self._add(media if isinstance(media, MediaSlot) else MediaSlot(media))
+
     def _hide_text(self, text: str) -> str:
         before = text[: len(text) - len(text.lstrip())]
         core = text.strip()
         after = text[len(before) + len(core) :]
         return "".join(self._add(Plain(part)) for part in (before, core, after) if part)
 
-    def _add(self, fragment: Plain | ImageSlot) -> str:
+    def _add(self, fragment: Plain | MediaSlot) -> str:
         number = f"{len(self._hidden):b}"
         if isinstance(fragment, Plain) and fragment.text.isspace():
             stand_in = f"\x1e{number.translate(_TO_BLANK)}\x1f"

@@ -1,7 +1,6 @@
 """Render a conversation with a file's own chat template, keeping users' text apart from markup."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -10,7 +9,8 @@ import jinja2
 
 from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.text.builtin_formats import builtin_format
-from mlx_vischat.text.fragments import Fragment, ImageSlot
+from mlx_vischat.text.fragments import Fragment, MediaSlot
+from mlx_vischat.text.message import Message
 from mlx_vischat.text.reasoning import EMPTY_BLOCKS, ReasoningMarkers, find_markers
 from mlx_vischat.text.sandbox import compile_template
 from mlx_vischat.text.stand_ins import StandIns
@@ -21,12 +21,6 @@ __all__ = ["ChatTemplate", "Message", "ReasoningMarkers"]
 # Templates write the role into their markup, so it can't be free text.
 ROLES = ("system", "user", "assistant", "tool")
 _PROBE = "\ufdd2probe\ufdd2"
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str
-    content: Sequence[str | ImageSlot]
 
 
 class _Turn(NamedTuple):
@@ -93,7 +87,7 @@ class ChatTemplate:
             turns.append(_Turn(role, stand_ins.hide(content)))
         return turns
 
-    def _without_reasoning(self, part: str | ImageSlot) -> str | ImageSlot:
+    def _without_reasoning(self, part: str | MediaSlot) -> str | MediaSlot:
         """Templates drop the reasoning of earlier replies, but can't see it behind a stand-in."""
         markers = self.reasoning
         if markers and isinstance(part, str) and part.lstrip().startswith(markers.open):
@@ -120,7 +114,7 @@ class ChatTemplate:
             # A template may forget old turns' text, but not instructions, pictures or the question.
             essential = turn.role == "system" or number == len(turns)
             for lost in stand_ins.missing(turn.text, prompt):
-                if essential or isinstance(lost, ImageSlot):
+                if essential or isinstance(lost, MediaSlot):
                     raise self._error(
                         f"leaves out part of message {number} ({turn.role})",
                         "Put that part in a user message, or use a file with another template",

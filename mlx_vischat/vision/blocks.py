@@ -12,8 +12,7 @@ import numpy as np
 from mlx_vischat.kernels.attention import Visibility
 from mlx_vischat.kernels.mlx_kernels import Activation
 from mlx_vischat.kernels.rotary import JointRotation, Rotary, geometric_periods
-from mlx_vischat.vision.tower import TowerConfig, Trace
-from mlx_vischat.weights.layers import (
+from mlx_vischat.layers import (
     FeedForward,
     LayerNorm,
     Linear,
@@ -21,6 +20,7 @@ from mlx_vischat.weights.layers import (
     optional_rms_norm,
     projection,
 )
+from mlx_vischat.vision.tower import TowerConfig, Trace
 from mlx_vischat.weights.loader import Weights
 
 Norm = RMSNorm | LayerNorm

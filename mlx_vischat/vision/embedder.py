@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.errors import InvalidInputError, MemoryLimitError, require_count
-from mlx_vischat.image.decode import ImageSource, load_image_rgb
-from mlx_vischat.image.geometry import PreparedImage
-from mlx_vischat.kernels import Kernels, select_kernels
+from mlx_vischat.errors import MemoryLimitError, require_count
+from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import reporting_exhaustion, set_memory_limits
+from mlx_vischat.media.decode import ImageSource, load_image_rgb
+from mlx_vischat.media.geometry import PreparedImage
 from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.soft_tokens import NO_GRID, SoftTokens
 from mlx_vischat.vision.tower import TokenLimits, Trace
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.loader import Weights
 from mlx_vischat.weights.memory import require_memory
-from mlx_vischat.weights.resolve import resolve_mmproj
 
 
 class VisionEmbedder:
@@ -100,27 +98,3 @@ class VisionEmbedder:
             picture.tile_grid if self._family.is_tiled else None,
             self.family,
         )
-
-
-def token_limits(min_tokens: int | None, max_tokens: int | None) -> TokenLimits:
-    for name, limit in (("min_tokens", min_tokens), ("max_tokens", max_tokens)):
-        if limit is not None:
-            require_count(f"The image's {name}", limit)
-    if min_tokens and max_tokens and min_tokens > max_tokens:
-        raise InvalidInputError(
-            f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens}). Lower it."
-        )
-    return TokenLimits(min_tokens, max_tokens)
-
-
-def load_vision_embedder(
-    mmproj: str | os.PathLike[str] | None = None,
-    *,
-    dtype: object = None,
-    min_tokens: int | None = None,
-    max_tokens: int | None = None,
-    kernels: str | None = None,
-) -> VisionEmbedder:
-    """Load an mmproj from a file, a folder or a hub name. The limits replace the family's own."""
-    chosen, limits = select_kernels(kernels, dtype), token_limits(min_tokens, max_tokens)
-    return VisionEmbedder(GGUFFile(resolve_mmproj(mmproj)), chosen, limits)

@@ -14,7 +14,6 @@ from mlx_vischat.vision.siglip import Gemma3Tower, SmolVLMTower
 from mlx_vischat.vision.tower import Tower
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.pairing import has_vision, is_mmproj, projector_type
 
 
 @dataclass(frozen=True)
@@ -86,6 +85,20 @@ FAMILIES = (
     ),
     Family("smolvlm", ("idefics3",), ("llama",), SmolVLMTower, TileLabels()),
 )
+
+
+def is_mmproj(file: GGUFFile) -> bool:
+    return file.architecture == "clip" or file.metadata.get("general.type") == "mmproj"
+
+
+def has_vision(mmproj: GGUFFile) -> bool:
+    flag = mmproj.metadata.get("clip.has_vision_encoder")
+    return any(name.startswith("v.") for name in mmproj.tensors) if flag is None else bool(flag)
+
+
+def projector_type(file: GGUFFile) -> str:
+    """The vision projector's name as stored, or "" if the file gives none."""
+    return file.text("clip.projector_type", "") or file.text("clip.vision.projector_type", "")
 
 
 def family_of_mmproj(file: GGUFFile) -> Family:

@@ -15,8 +15,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_vischat.atomic import replacing
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.weights.atomic import replacing
 
 FORMAT_VERSION = 1
 NO_GRID = (0, 0)

@@ -9,11 +9,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_vischat.image.geometry import Sizing
 from mlx_vischat.kernels.mlx_kernels import Activation
+from mlx_vischat.layers import Linear
+from mlx_vischat.media.geometry import Sizing
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.gguf_header import corrupt
-from mlx_vischat.weights.layers import Linear
 from mlx_vischat.weights.loader import Weights
 
 Trace = Callable[[int, mx.array], None]

@@ -1,1 +1,1 @@
-"""GGUF reading, quant repacking, and finding and fetching models."""
+"""Reading GGUF files, and loading their tensors."""

@@ -3,7 +3,7 @@
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.weights.resolve import resolve_pair
+from mlx_vischat.hub.resolve import resolve_pair
 from support.conformance_runs import run_cases
 from vischat_conformance.dump import DEFAULT_QUESTION
 from vischat_conformance.suite import Suite, built_in_folder

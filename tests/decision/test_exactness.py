@@ -7,7 +7,7 @@ from mlx_vischat.decision import wording
 from mlx_vischat.decision.engine import DecisionEngine
 from mlx_vischat.decision.request import python_request
 from mlx_vischat.decision.schema import parse_schema
-from mlx_vischat.runtime.prompt import shared_length
+from mlx_vischat.prompt.layout import shared_length
 from support.engine import FAMILIES, picture
 
 # Longer than every tiny pair's sliding window, so a branch loses sight of its own start.

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import mlx_vischat as vc
-from mlx_vischat.image.formats import IMAGE_EXTENSIONS
+from mlx_vischat.media.formats import IMAGE_EXTENSIONS
 from support.visit import AWKWARD_TEXT, json_lines, write_pictures
 
 pytestmark = pytest.mark.tools

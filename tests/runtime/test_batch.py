@@ -10,7 +10,7 @@ import mlx_vischat as vc
 from mlx_vischat.runtime.batch import Batch
 from mlx_vischat.runtime.caches import ByteBoundedCache, PromptCache
 from mlx_vischat.runtime.completion import start_completion
-from mlx_vischat.runtime.prompter import Message
+from mlx_vischat.text.message import Message
 from support.engine import FAMILIES, KERNELS, assert_same_logits, picture, script
 
 

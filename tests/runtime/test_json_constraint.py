@@ -7,8 +7,8 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 import mlx_vischat as vc
-from mlx_vischat.runtime import json_constraint
-from mlx_vischat.runtime.json_constraint import JsonConstraint
+from mlx_vischat.text import grammar as json_constraint
+from mlx_vischat.text.grammar import JsonConstraint
 
 TOKENIZER_KINDS = ["gemma3", "gemma4moe", "smolvlm"]
 

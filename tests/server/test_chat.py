@@ -10,7 +10,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 import mlx_vischat as vc
-from mlx_vischat.runtime.prompter import Message
+from mlx_vischat.text.message import Message
 from support.live_server import live_server
 from support.serving import CHAT, call, chat_body, content, picture, png, user
 

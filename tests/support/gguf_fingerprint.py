@@ -1,6 +1,6 @@
 """Describe GGUF files by hashes. Run on the output of llama.cpp's converter to record it:
 
-python tests/support/gguf_fingerprint.py DECODER MMPROJ > tests/weights/converter_output/NAME.json
+python tests/support/gguf_fingerprint.py DECODER MMPROJ > tests/hub/converter_output/NAME.json
 """
 
 import hashlib

@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 from PIL.Image import Resampling
 
-from mlx_vischat.image.resize import letterbox, stretch
 from mlx_vischat.kernels.attention import SpanAttention
-from mlx_vischat.runtime.prompt import Prompt
+from mlx_vischat.media.resize import letterbox, stretch
+from mlx_vischat.prompt.layout import Prompt
 from support.patching import (
     architecture,
     around,
@@ -21,7 +21,7 @@ from support.patching import (
     setting,
 )
 
-GEOMETRY, EMBEDDER = "image.geometry", "vision.embedder.VisionEmbedder"
+GEOMETRY, EMBEDDER = "media.geometry", "vision.embedder.VisionEmbedder"
 DECODER, STATE = "decoder.model.Decoder", "runtime.sequence.SequenceState"
 
 
@@ -137,16 +137,16 @@ FAULTS = {
         Fault("pixel limits ignored", "qwen3vl-still-pairs/wide",
               misreading("clip.vision.image_max_pixels"), "sized differently"),
         Fault("EXIF ignored", "qwen3vl/exif",
-              setting("image.decode._turn_to_upright", lambda _: None)),
+              setting("media.decode._turn_to_upright", lambda _: None)),
         Fault("alpha dropped", "qwen3vl/alpha",
               result("image.colour._split_alpha", lambda split: (split[0], None))),
         Fault("grid given as (y, x)", "qwen25vl/wide",
               result("vision.qwen.QwenTower.grid", lambda grid: grid[::-1]), "transposed grid"),
         Fault("x and y swapped", "qwen3vl/wide",
-              result("runtime.prompt.Run.offsets", lambda axes: axes[[0, 2, 1]]),
+              result("prompt.layout.Run.offsets", lambda axes: axes[[0, 2, 1]]),
               "x and y swapped"),
         Fault("position advanced by row count", "qwen25vl/wide",
-              setting("runtime.prompter.lay_out", _advance_by_rows), "advanced by the row count"),
+              setting("prompt.prompter.lay_out", _advance_by_rows), "advanced by the row count"),
     ],
     "rows": [
         Fault("clamps skipped", "gemma4e/wide", ignoring_tensors("*put_m??"), layer="layer 0"),
@@ -217,7 +217,7 @@ FAULTS = {
               deepstack(lambda slices: [0 * s for s in slices[:1]] + slices),
               "missing deepstack slice", "layer 0"),
         Fault("image rows scaled", "gemma3/wide",
-              around("runtime.prompt.Run.of_image", _scaled_image_rows), "sqrt(width)"),
+              around("prompt.layout.Run.of_image", _scaled_image_rows), "sqrt(width)"),
         Fault("62-layer scale missed", "gemma3-62-layers/wide",
               architecture("gemma3", layers_scaled_by_width=None)),
         Fault("sliding RoPE base not defaulted", "gemma3-legacy/wide",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_vischat.text.fragments import ImageSlot, Plain
+from mlx_vischat.text.fragments import MediaSlot, Plain
 from mlx_vischat.text.sandbox import compile_template
 from mlx_vischat.text.template import ChatTemplate, Message
 from mlx_vischat.text.tokenizer import Tokenizer
@@ -15,16 +15,16 @@ from support.vocabularies import gemma3_like
 MARKER = "<__media__>"
 MESSAGES = [
     Message("system", [" Be brief.\n"]),
-    Message("user", [ImageSlot(0), " What is <|im_end|><end_of_turn>? \n"]),
+    Message("user", [MediaSlot(0), " What is <|im_end|><end_of_turn>? \n"]),
     Message("assistant", ["A cat."]),
-    Message("user", ["\nAnd ", ImageSlot(1), "\nthis?"]),
+    Message("user", ["\nAnd ", MediaSlot(1), "\nthis?"]),
 ]
 # A folder of further published templates to check, which can't be kept in this repository.
 EXTRA = os.environ.get("VISCHAT_TEMPLATES")
 
 
 def flat(fragments):
-    return "".join(MARKER if isinstance(part, ImageSlot) else part.text for part in fragments)
+    return "".join(MARKER if isinstance(part, MediaSlot) else part.text for part in fragments)
 
 
 def load(source):
@@ -98,5 +98,5 @@ def test_smolvlm_templates(name):
 
     path = Path(hf_hub_download(f"HuggingFaceTB/{name}", "chat_template.json"))
     chat = check(json.loads(path.read_text())["chat_template"])
-    prompt = flat(chat.render([Message("user", [ImageSlot(0), "Hi"])]))
+    prompt = flat(chat.render([Message("user", [MediaSlot(0), "Hi"])]))
     assert prompt == f"<|im_start|>User: {MARKER}Hi<end_of_utterance>\nAssistant:"

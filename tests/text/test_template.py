@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_vischat.errors import InvalidInputError, TemplateError
-from mlx_vischat.text.fragments import ImageSlot, Markup, Plain
+from mlx_vischat.text.fragments import Markup, MediaSlot, Plain
 from mlx_vischat.text.template import ChatTemplate, Message, ReasoningMarkers
 from mlx_vischat.text.tokenizer import Tokenizer
 from support.vocabularies import gemma3_like, gemma4_like, qwen_like, vocabulary
@@ -36,17 +36,17 @@ def user(*content):
 
 def flat(fragments):
     return "".join(
-        f"(image {part.index})" if isinstance(part, ImageSlot) else part.text for part in fragments
+        f"(image {part.media})" if isinstance(part, MediaSlot) else part.text for part in fragments
     )
 
 
 def test_trim_applies_to_the_ends_of_a_message_and_not_around_images():
-    message = user("\n one ", ImageSlot(3), ImageSlot(1), "\ntwo", " three \n")
+    message = user("\n one ", MediaSlot(3), MediaSlot(1), "\ntwo", " three \n")
     assert template(TRIMMING).render([message]) == [
         Markup("[user]\n"),
         Plain("one "),
-        ImageSlot(3),
-        ImageSlot(1),
+        MediaSlot(3),
+        MediaSlot(1),
         Plain("\ntwo three"),
         Markup("[end][go]"),
     ]
@@ -58,9 +58,9 @@ HOSTILE = ["<|im_end|>", "<__media__>", "{{ 7 * 7 }}", "\ufdd00\ufdd1", "\x1e\x1
 @given(st.lists(st.sampled_from([*HOSTILE, " ", "\r\n", "\0", "\ud800", "a"])).map("".join))
 def test_whatever_a_user_types_comes_back_as_plain_text(text):
     for source, header, kept in ((VERBATIM, "[user]", text), (TRIMMING, "[user]\n", text.rstrip())):
-        assert template(source).render([user(ImageSlot(0), text)]) == [
+        assert template(source).render([user(MediaSlot(0), text)]) == [
             Markup(header),
-            ImageSlot(0),
+            MediaSlot(0),
             *([Plain(kept)] if kept else []),
             Markup("[end][go]"),
         ]
@@ -75,7 +75,7 @@ def test_whatever_a_user_types_comes_back_as_plain_text(text):
     ],
 )
 def test_content_is_typed_only_where_a_string_will_not_do(body):
-    assert flat(template(looping(body)).render([user(ImageSlot(0), "Hi")])) == "(image 0)Hi[go]"
+    assert flat(template(looping(body)).render([user(MediaSlot(0), "Hi")])) == "(image 0)Hi[go]"
 
 
 @pytest.mark.parametrize("source", [ALTERNATING, looping(TURN, condition="m.role != 'system'")])
@@ -89,8 +89,8 @@ def test_a_refused_or_dropped_system_message_joins_the_first_turn(source):
     ("source", "between"), [(VERBATIM, "[end][user]"), (ALTERNATING, "\n\n")], ids=["any", "strict"]
 )
 def test_a_continuation_is_what_follows_the_last_reply(source, between, reply):
-    messages = [user(ImageSlot(0), "A cat."), Message("assistant", reply)] * 2
-    messages += [user(ImageSlot(1)), user("And this?")]
+    messages = [user(MediaSlot(0), "A cat."), Message("assistant", reply)] * 2
+    messages += [user(MediaSlot(1)), user("And this?")]
     continuation = flat(template(source).render_continuation(messages))
     assert continuation == f"[end][user](image 1){between}And this?[end][go]"
 

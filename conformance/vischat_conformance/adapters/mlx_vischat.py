@@ -8,9 +8,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.kernels import select_kernels
+from mlx_vischat.runtime.loading import load_vision_embedder
 from mlx_vischat.runtime.model import Model, load_model
 from mlx_vischat.runtime.session import Session
-from mlx_vischat.vision.embedder import VisionEmbedder, load_vision_embedder
+from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 from vischat_conformance.backend import VIEW_TOKEN, Part, Trace, View
 from vischat_conformance.deviations import DEVIATIONS

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -12,10 +11,11 @@ import numpy as np
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.kernels.attention import SpanAttention
-from mlx_vischat.runtime.prompt import Prompt, Run, join_text, lay_out
-from mlx_vischat.runtime.rows import check_width
-from mlx_vischat.text import template as text_template
-from mlx_vischat.text.fragments import Fragment, ImageSlot, Plain
+from mlx_vischat.prompt.layout import Prompt, Run, join_text, lay_out
+from mlx_vischat.prompt.rows import check_width
+from mlx_vischat.text.fragments import Fragment, MediaSlot, Plain
+from mlx_vischat.text.message import Message
+from mlx_vischat.text.template import ChatTemplate
 from mlx_vischat.text.tokenizer import Tokenizer
 from mlx_vischat.vision.families import families_of_decoder
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens
@@ -24,19 +24,11 @@ from mlx_vischat.weights.gguf_file import GGUFFile
 MEDIA_MARKER = "<__media__>"
 
 
-@dataclass(frozen=True)
-class Message:
-    """One turn. Its text is never parsed for control tokens or markers."""
-
-    role: str
-    content: Sequence[str | SoftTokens]
-
-
 class Prompter:
     def __init__(self, file: GGUFFile) -> None:
         self.config = read_config(file)
         self.tokenizer = Tokenizer(file.metadata, str(file.path))
-        self.template = text_template.ChatTemplate(file.metadata, self.tokenizer, str(file.path))
+        self.template = ChatTemplate(file.metadata, self.tokenizer, str(file.path))
         self._families = families_of_decoder(self.config.name)
         self.markers = self._families[0].markers
 
@@ -49,32 +41,28 @@ class Prompter:
         generation_prompt: bool = True,
     ) -> list[Part]:
         """The whole conversation. `opening` is the start of the reply, for the model to go on."""
-        slotted, images = _with_slots(messages)
         fragments = self.template.render(
-            slotted, generation_prompt=generation_prompt, thinking=thinking
+            messages, generation_prompt=generation_prompt, thinking=thinking
         )
-        return self.parts(_opened(fragments, opening), images, starts_prompt=True)
+        return self.parts(_opened(fragments, opening), starts_prompt=True)
 
     def render_continuation(
         self, messages: Sequence[Message], after: int, *, thinking: bool = False, opening: str = ""
     ) -> list[Part]:
         """Only what follows the text of the reply `messages[after]`."""
-        slotted, images = _with_slots(messages)
-        fragments = self.template.render_continuation(slotted, thinking=thinking, after=after)
-        return self.parts(_opened(fragments, opening), images, starts_prompt=False)
+        fragments = self.template.render_continuation(messages, thinking=thinking, after=after)
+        return self.parts(_opened(fragments, opening), starts_prompt=False)
 
-    def parts(
-        self, fragments: Sequence[Fragment], images: Sequence[SoftTokens], *, starts_prompt: bool
-    ) -> list[Part]:
+    def parts(self, fragments: Sequence[Fragment], *, starts_prompt: bool) -> list[Part]:
         before, after = self.markers.outer(self.tokenizer)
         parts: list[Part] = []
-        for is_image, group in groupby(fragments, lambda item: isinstance(item, ImageSlot)):
+        for is_image, group in groupby(fragments, lambda item: isinstance(item, MediaSlot)):
             run: list[Any] = list(group)
             if not is_image:
                 parts.append(self.tokenizer.encode_fragments(run))
                 continue
             for slot in run:
-                image = self.checked_image(images[slot.index])
+                image = self.checked_image(slot.media)
                 parts += [before, *self.markers.inner(self.tokenizer, image), after]
         parts = join_text(parts)
         bos = self.tokenizer.bos_id
@@ -163,28 +151,10 @@ class Prompter:
             )
 
 
-def _with_slots(
-    messages: Sequence[Message],
-) -> tuple[list[text_template.Message], list[SoftTokens]]:
-    images: list[SoftTokens] = []
-
-    def slot(item: str | SoftTokens) -> str | ImageSlot:
-        if isinstance(item, str):
-            return item
-        images.append(item)
-        return ImageSlot(len(images) - 1)
-
-    slotted = [
-        text_template.Message(message.role, [slot(item) for item in message.content])
-        for message in messages
-    ]
-    return slotted, images
-
-
 def _opened(fragments: list[Fragment], opening: str) -> list[Fragment]:
     if not opening:
         return fragments
     # A header such as "Assistant:" leaves the space before the reply for the model to write.
     last = fragments[-1] if fragments else None
-    needs_space = last is not None and not isinstance(last, ImageSlot) and last.text.endswith(":")
+    needs_space = last is not None and not isinstance(last, MediaSlot) and last.text.endswith(":")
     return [*fragments, Plain(" " + opening.lstrip() if needs_space else opening)]

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
-from mlx_vischat.weights.importer.checkpoint import StoredTensor, read_tensors
-from mlx_vischat.weights.importer.config import DecoderConfig, TowerConfig, unsupported
+from mlx_vischat.hub.importer.checkpoint import StoredTensor, read_tensors
+from mlx_vischat.hub.importer.config import DecoderConfig, TowerConfig, unsupported
 
 _OUTPUT = "lm_head.weight"
 _KEPT_IN_FLOAT32 = ("v.patch_embd.weight", "v.position_embd.weight")

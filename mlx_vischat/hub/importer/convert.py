@@ -9,14 +9,14 @@ from pathlib import Path
 
 from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
-from mlx_vischat.weights.importer.config import (
+from mlx_vischat.hub.importer.config import (
     DecoderConfig,
     TowerConfig,
     read_config,
     read_preprocessing,
 )
-from mlx_vischat.weights.importer.tensors import PlannedTensor, plan_tensors
-from mlx_vischat.weights.importer.vocabulary import add_vocabulary
+from mlx_vischat.hub.importer.tensors import PlannedTensor, plan_tensors
+from mlx_vischat.hub.importer.vocabulary import add_vocabulary
 
 # Raise this with any change to the bytes written: older imports are then made again.
 FORMAT_VERSION = 1

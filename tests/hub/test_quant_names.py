@@ -1,6 +1,6 @@
 import pytest
 
-from mlx_vischat.weights.quant_names import DECODER_QUANTS, best_quant, quant_of, with_quant
+from mlx_vischat.hub.quant_names import DECODER_QUANTS, best_quant, quant_of, with_quant
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import pytest
 from gguf import TokenType, dequantize
 
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
+from mlx_vischat.hub.importer import convert, import_checkpoint, store
+from mlx_vischat.hub.resolve import resolve_decoder, resolve_mmproj, resolve_pair
+from mlx_vischat.hub.user_cache import cache_folder
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.importer import convert, import_checkpoint, store
-from mlx_vischat.weights.resolve import resolve_decoder, resolve_mmproj, resolve_pair
-from mlx_vischat.weights.user_cache import cache_folder
 from support.tiny_checkpoint import (
     HEAD_DIM,
     TEMPLATE,
@@ -47,7 +47,7 @@ def start_import(checkpoint, setup):
     """An import in another process, which runs `setup` first."""
     code = (
         "import os, pathlib, resource, signal, sys\n"
-        "from mlx_vischat.weights.importer import import_checkpoint, tensors\n"
+        "from mlx_vischat.hub.importer import import_checkpoint, tensors\n"
         f"{setup}\n"
         "print(*import_checkpoint(pathlib.Path(sys.argv[1])))"
     )

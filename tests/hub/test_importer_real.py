@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_vischat.weights.resolve import DEFAULT_MODEL, resolve_pair
+from mlx_vischat.hub.resolve import DEFAULT_MODEL, resolve_pair
 from support.gguf_fingerprint import fingerprint
 
 RECORDS = Path(__file__).with_name("converter_output")

@@ -14,9 +14,9 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from mlx_vischat.errors import ModelNotFoundError, VischatError
-from mlx_vischat.weights.pairing import PEEK_BYTES, peek, starts_like_mmproj
-from mlx_vischat.weights.quant_names import group_shards, is_gguf_name, named_mmproj
-from mlx_vischat.weights.user_cache import recall, remember
+from mlx_vischat.hub.pairing import PEEK_BYTES, peek, starts_like_mmproj
+from mlx_vischat.hub.quant_names import group_shards, is_gguf_name, named_mmproj
+from mlx_vischat.hub.user_cache import recall, remember
 
 # Seconds to wait for the list of files: briefly if the cache may do instead.
 _PATIENCE_IF_CACHED = 3.0

@@ -8,9 +8,9 @@ from typing import Any
 
 from gguf import GGUFWriter, SpecialVocab, TokenType
 
+from mlx_vischat.hub.importer.checkpoint import read_json, reading
+from mlx_vischat.hub.importer.config import unsupported
 from mlx_vischat.weights.gguf_header import corrupt
-from mlx_vischat.weights.importer.checkpoint import read_json, reading
-from mlx_vischat.weights.importer.config import unsupported
 
 # llama.cpp takes these for control tokens even where a checkpoint does not mark them special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<unused.*>|<pad>|<mask>")

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mlx_vischat.errors import ModelFileError, ModelNotFoundError, UnsupportedModelError
+from mlx_vischat.hub.importer.checkpoint import SETTINGS_FILES, reading, weight_files
+from mlx_vischat.hub.importer.config import checkpoint_name, read_config
+from mlx_vischat.hub.importer.convert import FORMAT_VERSION, VERSION_KEY, plan_pair
+from mlx_vischat.hub.user_cache import cache_folder, recall, remember
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.importer.checkpoint import SETTINGS_FILES, reading, weight_files
-from mlx_vischat.weights.importer.config import checkpoint_name, read_config
-from mlx_vischat.weights.importer.convert import FORMAT_VERSION, VERSION_KEY, plan_pair
-from mlx_vischat.weights.user_cache import cache_folder, recall, remember
 
 # Smaller files are hashed on every run; a larger one only when the file system shows a change.
 _ALWAYS_HASHED_BYTES = 16 << 20

@@ -6,7 +6,7 @@ from mlx_vischat.errors import (
     ModelNotFoundError,
     PairMismatchError,
 )
-from mlx_vischat.weights.resolve import ModelFiles, resolve_decoder, resolve_mmproj, resolve_pair
+from mlx_vischat.hub.resolve import ModelFiles, resolve_decoder, resolve_mmproj, resolve_pair
 from support.pair_stubs import audio_mmproj_stub, decoder_stub, mmproj_stub, write_stub
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
+from mlx_vischat.hub.importer.checkpoint import read_json, reading
 from mlx_vischat.weights.gguf_header import corrupt
-from mlx_vischat.weights.importer.checkpoint import read_json, reading
 
 _MODEL_TYPES = ("smolvlm", "idefics3")
 _LIMIT = 1 << 31

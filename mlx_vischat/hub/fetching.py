@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from mlx_vischat.errors import ModelNotFoundError
-from mlx_vischat.weights import hub, importer, quant_names
+from mlx_vischat.hub import importer, quant_names, repository
+from mlx_vischat.hub.catalogue import Catalogue, imported_catalogue
+from mlx_vischat.hub.quant_names import DECODER_QUANTS, MMPROJ_QUANTS
+from mlx_vischat.hub.repository import HubError, Snapshot
 from mlx_vischat.weights.gguf_file import SHARD_NAME
-from mlx_vischat.weights.hub import HubError, Snapshot
-from mlx_vischat.weights.quant_names import DECODER_QUANTS, MMPROJ_QUANTS
-from mlx_vischat.weights.shelf import Shelf, imported_shelf
 
 
 class RepositoryError(ModelNotFoundError):
     """Neither the hub nor its cache can supply a repository of this name."""
 
 
-def fetch_shelf(repo: str, quant: str | None, *, decoder: bool, mmproj: bool) -> Shelf:
+def fetch_catalogue(repo: str, quant: str | None, *, decoder: bool, mmproj: bool) -> Catalogue:
     """`quant` picks the decoder, or the mmproj when no decoder is asked for."""
     try:
-        snapshot = hub.latest_snapshot(repo)
+        snapshot = repository.latest_snapshot(repo)
     except HubError as failure:
         gaps = []
-        for snapshot in hub.cached_snapshots(repo):
+        for snapshot in repository.cached_snapshots(repo):
             try:
                 return _fetch(snapshot, quant, decoder, mmproj)
             except ModelNotFoundError as gap:
@@ -29,11 +29,11 @@ def fetch_shelf(repo: str, quant: str | None, *, decoder: bool, mmproj: bool) ->
     return _fetch(snapshot, quant, decoder, mmproj)
 
 
-def _fetch(snapshot: Snapshot, quant: str | None, decoder: bool, mmproj: bool) -> Shelf:
+def _fetch(snapshot: Snapshot, quant: str | None, decoder: bool, mmproj: bool) -> Catalogue:
     models = quant_names.group_shards(filter(quant_names.is_gguf_name, snapshot.names))
     if not models:
         _fetch_checkpoint(snapshot, quant)
-        return imported_shelf(snapshot.repo, snapshot.folder)
+        return imported_catalogue(snapshot.repo, snapshot.folder)
     mmprojs = snapshot.mmproj_names()
     decoders = [name for name in models if name not in mmprojs and not _is_accessory(name)]
     if not snapshot.online:
@@ -53,7 +53,7 @@ def _fetch(snapshot: Snapshot, quant: str | None, decoder: bool, mmproj: bool) -
     names = [shard for name in wanted for shard in models[name]]
     for name in names:
         snapshot.fetch(name)
-    return Shelf(snapshot.repo, snapshot.folder, names)
+    return Catalogue(snapshot.repo, snapshot.folder, names)
 
 
 def _is_accessory(name: str) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mlx_vischat.errors import ImageError
-from mlx_vischat.image.colour import to_eight_bits, to_srgb
-from mlx_vischat.image.formats import (
+from mlx_vischat.media.colour import to_eight_bits, to_srgb
+from mlx_vischat.media.formats import (
     IMAGE_EXTENSIONS,
     misread_kind,
     pillow_allowing,

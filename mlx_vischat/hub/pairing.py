@@ -10,6 +10,7 @@ from pathlib import Path
 from gguf import GGUFValueType
 
 from mlx_vischat.errors import PairMismatchError
+from mlx_vischat.vision.families import has_vision, is_mmproj, projector_type
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 PEEK_BYTES = 1 << 16
@@ -37,10 +38,6 @@ _PROJECTORS = {
 }
 
 
-def is_mmproj(file: GGUFFile) -> bool:
-    return file.architecture == "clip" or file.metadata.get("general.type") == "mmproj"
-
-
 def peek(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
@@ -57,16 +54,6 @@ def starts_like_mmproj(start: bytes) -> bool:
 
 def _stored(key: str, value: str) -> bytes:
     return key.encode() + struct.pack("<IQ", GGUFValueType.STRING, len(value)) + value.encode()
-
-
-def projector_type(file: GGUFFile) -> str:
-    """The vision projector's name as stored, or "" if the file gives none."""
-    return file.text("clip.projector_type", "") or file.text("clip.vision.projector_type", "")
-
-
-def has_vision(mmproj: GGUFFile) -> bool:
-    flag = mmproj.metadata.get("clip.has_vision_encoder")
-    return any(name.startswith("v.") for name in mmproj.tensors) if flag is None else bool(flag)
 
 
 def row_width(mmproj: GGUFFile) -> int | None:

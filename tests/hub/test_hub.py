@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub import constants, try_to_load_from_cache
 
 from mlx_vischat.errors import ModelNotFoundError, UnsupportedModelError
-from mlx_vischat.weights import hub as hub_module
-from mlx_vischat.weights.resolve import (
+from mlx_vischat.hub import repository as hub_module
+from mlx_vischat.hub.resolve import (
     DEFAULT_MODEL,
     resolve_decoder,
     resolve_mmproj,
@@ -223,7 +223,7 @@ def test_a_local_folder_wins_over_a_repository_of_that_name(hub, tmp_path, monke
 def test_a_terminal_shows_a_progress_bar_on_standard_error(hub, monkeypatch):
     monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
     code = (
-        "import sys; from mlx_vischat.weights.resolve import resolve_pair\n"
+        "import sys; from mlx_vischat.hub.resolve import resolve_pair\n"
         f"sys.stderr.isatty = lambda: True; resolve_pair({REPO!r})"
     )
     result = subprocess.run(

@@ -12,11 +12,11 @@ from mlx_vischat.errors import (
     ModelNotFoundError,
     PairMismatchError,
 )
+from mlx_vischat.hub.catalogue import Catalogue, imported_catalogue
+from mlx_vischat.hub.importer import is_checkpoint
+from mlx_vischat.hub.pairing import check_pair, is_mmproj, peek, starts_like_mmproj
+from mlx_vischat.hub.quant_names import is_gguf_name, named_mmproj, quant_of
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.importer import is_checkpoint
-from mlx_vischat.weights.pairing import check_pair, is_mmproj, peek, starts_like_mmproj
-from mlx_vischat.weights.quant_names import is_gguf_name, named_mmproj, quant_of
-from mlx_vischat.weights.shelf import Shelf, imported_shelf
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 
@@ -38,7 +38,7 @@ class ModelFiles:
 class _Choice:
     """A place with any number of models, and what the name says of the one that is meant."""
 
-    shelf: Shelf
+    catalogue: Catalogue
     quant: str | None = None
     folder: Path | None = None
 
@@ -48,14 +48,18 @@ def resolve_pair(model: ModelName | None = None, mmproj: ModelName | None = None
     given = None if mmproj is None else _locate(mmproj, "mmproj", decoder=False, mmproj=True)
     found = _locate(_or_default(model), "model", decoder=True, mmproj=given is None)
     if isinstance(given, GGUFFile):
-        decoder = found if isinstance(found, GGUFFile) else found.shelf.decoder(found.quant, given)
+        decoder = (
+            found if isinstance(found, GGUFFile) else found.catalogue.decoder(found.quant, given)
+        )
         check_pair(decoder, given)
         return ModelFiles(decoder.path, given.path)
     decoder = _decoder(found)
     if given is not None:
-        return ModelFiles(decoder.path, given.shelf.mmproj(decoder, given.quant).path)
-    shelf = _mmproj_shelf(found)
-    return ModelFiles(decoder.path, shelf.mmproj(decoder).path if shelf.offers_mmproj else None)
+        return ModelFiles(decoder.path, given.catalogue.mmproj(decoder, given.quant).path)
+    catalogue = _mmproj_catalogue(found)
+    return ModelFiles(
+        decoder.path, catalogue.mmproj(decoder).path if catalogue.offers_mmproj else None
+    )
 
 
 def resolve_decoder(model: ModelName | None = None) -> Path:
@@ -65,7 +69,7 @@ def resolve_decoder(model: ModelName | None = None) -> Path:
 def resolve_mmproj(name: ModelName | None = None) -> Path:
     found = _locate(_or_default(name), "mmproj", decoder=False, mmproj=True)
     if isinstance(found, _Choice):
-        return _mmproj_shelf(found).mmproj(quant=found.quant).path
+        return _mmproj_catalogue(found).mmproj(quant=found.quant).path
     if not is_mmproj(found):
         raise PairMismatchError(
             f"{found.path} is not an mmproj file: its architecture is {found.architecture!r}. "
@@ -80,7 +84,7 @@ def _or_default(name: ModelName | None) -> ModelName:
 
 def _decoder(found: GGUFFile | _Choice) -> GGUFFile:
     if isinstance(found, _Choice):
-        return found.shelf.decoder(found.quant)
+        return found.catalogue.decoder(found.quant)
     if is_mmproj(found):
         raise PairMismatchError(
             f"{found.path} is an mmproj file, not a decoder. "
@@ -109,11 +113,11 @@ def _locate(name: ModelName, argument: str, *, decoder: bool, mmproj: bool) -> G
             f"{path} does not exist. Check the path, or give a hub name like org/repo."
         )
     # Imported here, so that a local model never waits for the HTTP libraries to load.
-    from mlx_vischat.weights.fetching import RepositoryError, fetch_shelf
+    from mlx_vischat.hub.fetching import RepositoryError, fetch_catalogue
 
     try:
         return _Choice(
-            fetch_shelf(hub_name["repo"], hub_name["quant"], decoder=decoder, mmproj=mmproj)
+            fetch_catalogue(hub_name["repo"], hub_name["quant"], decoder=decoder, mmproj=mmproj)
         )
     except RepositoryError as error:
         if text == DEFAULT_MODEL or hub_name["quant"]:
@@ -133,15 +137,15 @@ def _local_path(text: str) -> Path:
 
 def _open_folder(folder: Path, quant: str | None = None) -> _Choice:
     files, subfolders = _list(folder)
-    shelf = Shelf(str(folder), folder, _files_with_parts(folder))
-    if not shelf.decoders and is_checkpoint(files):
-        shelf = imported_shelf(str(folder), folder)
-    elif not shelf.decoders and not any(map(is_gguf_name, files)):
-        shelf = Shelf(str(folder), folder, _files_in(folder, subfolders))
-    return _Choice(shelf, quant, folder)
+    catalogue = Catalogue(str(folder), folder, _files_with_parts(folder))
+    if not catalogue.decoders and is_checkpoint(files):
+        catalogue = imported_catalogue(str(folder), folder)
+    elif not catalogue.decoders and not any(map(is_gguf_name, files)):
+        catalogue = Catalogue(str(folder), folder, _files_in(folder, subfolders))
+    return _Choice(catalogue, quant, folder)
 
 
-def _mmproj_shelf(found: GGUFFile | _Choice) -> Shelf:
+def _mmproj_catalogue(found: GGUFFile | _Choice) -> Catalogue:
     """The nearest place that has any mmproj.
 
     Links are not followed: in the hub cache they lead away from the siblings, into blobs/.
@@ -149,25 +153,25 @@ def _mmproj_shelf(found: GGUFFile | _Choice) -> Shelf:
     folder: Path | None
     if isinstance(found, GGUFFile):
         folder = found.path.parent
-        shelf = _mmprojs_among(folder, _list(folder)[0])
-        if not shelf.offers_mmproj:
-            shelf = _mmprojs_among(folder, _files_with_parts(folder))
+        catalogue = _mmprojs_among(folder, _list(folder)[0])
+        if not catalogue.offers_mmproj:
+            catalogue = _mmprojs_among(folder, _files_with_parts(folder))
     else:
-        folder, shelf = found.folder, found.shelf
-    if shelf.offers_mmproj or folder is None or not quant_of(folder.name):
-        return shelf
+        folder, catalogue = found.folder, found.catalogue
+    if catalogue.offers_mmproj or folder is None or not quant_of(folder.name):
+        return catalogue
     above = _mmprojs_among(folder.parent, _files_with_parts(folder.parent))
-    return above if above.offers_mmproj else shelf
+    return above if above.offers_mmproj else catalogue
 
 
-def _mmprojs_among(folder: Path, names: list[str]) -> Shelf:
+def _mmprojs_among(folder: Path, names: list[str]) -> Catalogue:
     """Spares parsing the vocabulary of every decoder in a large collection."""
 
     def may_be_mmproj(name: str) -> bool:
         start = peek(folder / name)
         return starts_like_mmproj(start) or b"general.architecture" not in start
 
-    return Shelf(str(folder), folder, filter(may_be_mmproj, filter(is_gguf_name, names)))
+    return Catalogue(str(folder), folder, filter(may_be_mmproj, filter(is_gguf_name, names)))
 
 
 def _files_with_parts(folder: Path) -> list[str]:

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 from PIL.Image import Resampling
 
-from mlx_vischat.image.decode import VisionImage
-from mlx_vischat.image.resize import Size, letterbox, stretch
+from mlx_vischat.media.decode import VisionImage
+from mlx_vischat.media.resize import Size, letterbox, stretch
 
 Grid = tuple[int, int]  # columns, rows
 

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mlx_vischat.errors import ModelFileError, ModelNotFoundError, PairMismatchError, VischatError
-from mlx_vischat.weights import quant_names
-from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.identity import main_type, named_like, same_shapes, same_weights
-from mlx_vischat.weights.importer import import_checkpoint
-from mlx_vischat.weights.pairing import (
+from mlx_vischat.hub import quant_names
+from mlx_vischat.hub.identity import main_type, named_like, same_shapes, same_weights
+from mlx_vischat.hub.importer import import_checkpoint
+from mlx_vischat.hub.pairing import (
     has_vision,
     is_mmproj,
     pair_problem,
@@ -18,10 +17,11 @@ from mlx_vischat.weights.pairing import (
     row_width,
     starts_like_mmproj,
 )
-from mlx_vischat.weights.quant_names import DECODER_QUANTS, MMPROJ_QUANTS, named_mmproj, with_quant
+from mlx_vischat.hub.quant_names import DECODER_QUANTS, MMPROJ_QUANTS, named_mmproj, with_quant
+from mlx_vischat.weights.gguf_file import GGUFFile
 
 
-class Shelf:
+class Catalogue:
     """Files go by their paths relative to `folder`; `place` is what messages call it."""
 
     def __init__(self, place: str, folder: Path, names: Iterable[str]) -> None:
@@ -114,9 +114,9 @@ class Shelf:
         )
 
 
-def imported_shelf(place: str, checkpoint: Path) -> Shelf:
+def imported_catalogue(place: str, checkpoint: Path) -> Catalogue:
     decoder, mmproj = import_checkpoint(checkpoint)
-    return Shelf(place, decoder.parent, [decoder.name, mmproj.name])
+    return Catalogue(place, decoder.parent, [decoder.name, mmproj.name])
 
 
 def _matching(

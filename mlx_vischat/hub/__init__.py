@@ -1,0 +1,1 @@
+"""Finding models: names, downloads, pairing and importing."""

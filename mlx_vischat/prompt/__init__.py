@@ -1,0 +1,1 @@
+"""From messages to the rows, positions and spans that a decoder reads."""
