@@ -7,6 +7,7 @@ from vischat_conformance import deviations
 from vischat_conformance.backend import MEDIA_MARKER
 from vischat_conformance.pairs.catalogue import FAMILIES
 from vischat_conformance.pairs.spec import PairSpec
+from vischat_conformance.pairs.vocabulary import MARKED_WORD
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ def _built_in_cases(spec: PairSpec) -> Iterator[Case]:
     def asking(name: str, *pictures: str) -> Case:
         return Case(spec.name, name, (prompt.turn(QUESTION, [f"{p}.png" for p in pictures]),))
 
-    text_only = Case(spec.name, "text-only", (prompt.turn(LONG_TEXT),))
+    text = f"{LONG_TEXT} {MARKED_WORD}" if spec.decoder.dialect == "qwen35" else LONG_TEXT
+    text_only = Case(spec.name, "text-only", (prompt.turn(text),))
     if spec.name == "qwen25vl-epsilon":
         yield replace(text_only, deviation=deviations.QWEN2VL_EPSILON)
         return

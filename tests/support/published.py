@@ -58,6 +58,17 @@ _QWEN3_30B = replace(
 _QWEN3_OMNI = replace(
     _QWEN3_30B, ffn=768, vocab_size=152064, context=65536, rope_base=1e6, deepstack=0,
     metadata={"qwen3vlmoe.expert_shared_feed_forward_length": 0})
+_QWEN35_4B = DecoderSpec(
+    "qwen35", "qwen35", layers=2, width=2560, heads=16, kv_heads=4, head_size=256, ffn=9216,
+    vocab_size=248320, context=262144, rope_base=1e7, sections=(11, 11, 10, 0), rotated=64,
+    global_every=2, key_heads=16, value_heads=32, state_size=128, types=TIED_Q4_K_M)
+_QWEN35_08B = replace(
+    _QWEN35_4B, layers=4, global_every=4, width=1024, heads=8, kv_heads=2, ffn=3584,
+    value_heads=16, fused_delta=True, mtp_blocks=1)
+_QWEN35_27B = replace(_QWEN35_4B, width=5120, heads=24, ffn=17408, value_heads=48)
+_QWEN35_35B = replace(
+    _QWEN35_4B, arch="qwen35moe", width=2048, kv_heads=2, ffn=0, tied=False, experts=256,
+    experts_used=8, expert_ffn=512, shared_expert_ffn=512, types=UNTIED_Q4_K_M)
 _SMOLVLM2 = DecoderSpec(
     "llama", "smolvlm", layers=2, width=2048, heads=32, kv_heads=32, head_size=64, ffn=8192,
     vocab_size=49280, tied=False, rope_base=130000, epsilon=1e-5, types=UNTIED_Q4_K_M)
@@ -84,6 +95,7 @@ _QWEN3_SMALL_TOWER = TowerSpec(
     positions=2304, deepstack=(0, 1, 2), types=F16)
 _QWEN3_TOWER = replace(
     _QWEN3_SMALL_TOWER, layers=2, width=1152, ffn=4304, deepstack=(0,), types=Q8_0)
+_QWEN35_TOWER = replace(_QWEN3_SMALL_TOWER, layers=2, deepstack=())
 _SMOLVLM2_TOWER = TowerSpec(
     "idefics3", layers=1, width=1152, heads=16, ffn=4304, patch=14, image_size=384, merge=3,
     longest_edge=1536, types=Q8_0)
@@ -102,6 +114,11 @@ PUBLISHED = {spec.name: spec for spec in (
     PairSpec("qwen3vl-30b", "Qwen3-VL 30B-A3B", _QWEN3_30B, _QWEN3_TOWER),
     PairSpec("qwen3omni-30b", "Qwen3-Omni 30B-A3B", _QWEN3_OMNI,
              replace(_QWEN3_TOWER, deepstack=(), audio="qwen3a", types=BF16)),
+    PairSpec("qwen35-0.8b", "Qwen3.5 0.8B", _QWEN35_08B,
+             replace(_QWEN35_TOWER, width=768, heads=12, ffn=3072)),
+    PairSpec("qwen35-4b", "Qwen3.5 4B", _QWEN35_4B, _QWEN35_TOWER),
+    PairSpec("qwen35-27b", "Qwen3.5 27B", _QWEN35_27B, replace(_QWEN3_TOWER, deepstack=())),
+    PairSpec("qwen35-35b", "Qwen3.5 35B-A3B", _QWEN35_35B, replace(_QWEN3_TOWER, deepstack=())),
     PairSpec("smolvlm2-2.2b", "SmolVLM2 2.2B", _SMOLVLM2, _SMOLVLM2_TOWER),
 )}
 # fmt: on

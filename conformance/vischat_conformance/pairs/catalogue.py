@@ -16,7 +16,7 @@ GEMMA4 = DecoderSpec(
     "gemma4", "gemma4", layers=4, width=48, heads=4, kv_heads=2, head_size=32, ffn=64,
     window=40, global_every=2, sliding_head_size=16, global_kv_heads=1, soft_cap=30, rope_base=100)
 # Rounding can swap the last chosen expert for the next. With 11 of 12 and a sharp router that
-# expert weighs next to nothing; the two -routing pairs are the ones that choose few, and evenly.
+# expert weighs next to nothing; the -routing pairs are the ones that choose few, and evenly.
 GEMMA4MOE = replace(GEMMA4, experts=12, experts_used=11, expert_ffn=16)
 QWEN25 = DecoderSpec(
     "qwen2vl", "qwen25", layers=3, width=64, heads=4, kv_heads=2, head_size=16, ffn=96,
@@ -25,6 +25,14 @@ QWEN3 = DecoderSpec(
     "qwen3vl", "qwen3", layers=4, width=48, heads=4, kv_heads=2, head_size=32, ffn=64,
     rope_base=100, sections=(6, 5, 5, 0), deepstack=3)
 QWEN3MOE = replace(QWEN3, arch="qwen3vlmoe", tied=False, experts=12, experts_used=11, expert_ffn=16)
+QWEN35 = DecoderSpec(
+    "qwen35", "qwen35", layers=8, width=48, heads=4, kv_heads=2, head_size=32, ffn=64,
+    rope_base=100, sections=(3, 3, 2, 0), rotated=16, global_every=4,
+    key_heads=2, value_heads=6, state_size=32, fused_delta=True)
+# llama.cpp reads only the split delta-net tensors for this architecture.
+QWEN35MOE = replace(
+    QWEN35, arch="qwen35moe", layers=4, ffn=0, tied=False, key_heads=4, value_heads=8,
+    fused_delta=False, experts=12, experts_used=11, expert_ffn=16, shared_expert_ffn=24)
 SMOLVLM = DecoderSpec(
     "llama", "smolvlm", layers=3, width=64, heads=4, kv_heads=2, head_size=16, ffn=96,
     tied=False, rope_base=1000, epsilon=1e-5)
@@ -44,6 +52,7 @@ QWEN25_TOWER = TowerSpec(
 QWEN3_TOWER = TowerSpec(
     "qwen3vl_merger", layers=4, width=32, heads=2, ffn=48, patch=16, image_size=768,
     positions=2304, deepstack=(0, 2, 3))
+QWEN35_TOWER = replace(QWEN3_TOWER, layers=2, deepstack=())
 SMOLVLM_TOWER = TowerSpec(
     "idefics3", layers=2, width=32, heads=2, ffn=48, patch=8, image_size=64, merge=4,
     longest_edge=192)
@@ -72,6 +81,10 @@ FAMILIES = (
         replace(QWEN3MOE, layers=3, deepstack=0,
                 metadata={"qwen3vlmoe.expert_shared_feed_forward_length": 0}),
         replace(QWEN3_TOWER, layers=2, deepstack=(), audio="qwen3a")),
+    PairSpec("qwen35", "Qwen3.5: delta-net layers with fused tensors", QWEN35, QWEN35_TOWER),
+    PairSpec(
+        "qwen35moe", "Qwen3.5-MoE: split tensors, experts and a shared expert",
+        QWEN35MOE, QWEN35_TOWER),
     PairSpec("smolvlm", "SmolVLM2: tiles", SMOLVLM, SMOLVLM_TOWER),
 )
 
@@ -125,6 +138,30 @@ VARIANTS = (
                 router_gain=1),
         replace(QWEN3_TOWER, layers=2, deepstack=())),
     PairSpec(
+        "qwen35-mtp", "Qwen3.5: an MTP block, the interval without the array, split tensors",
+        replace(QWEN35, layers=4, global_every=3, mtp_blocks=1, fused_delta=False, tied=False,
+                key_heads=3, value_heads=6, state_size=16,
+                metadata={"qwen35.attention.recurrent_layers": None}),
+        QWEN35_TOWER),
+    PairSpec(
+        "qwen35-uneven",
+        "Qwen3.5: an array that overrules the interval, fused QKV, an MTP key with no block",
+        replace(QWEN35, layers=4, attending=(0, 2), fused_qkv=True, key_heads=2, value_heads=2,
+                state_size=128, conv_taps=3, head_size=256, heads=2, kv_heads=1, rotated=64,
+                sections=(11, 11, 10, 0), metadata={
+                    "qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1,
+                    "qwen35.attention.recurrent_layers": [False, True, False, True, False]}),
+        QWEN35_TOWER),
+    PairSpec(
+        "qwen35-epsilon",
+        "Qwen3.5 with an epsilon so large that the delta-net's scale and L2 norm matter",
+        replace(QWEN35, layers=4, epsilon=0.1, delta_gain=8), QWEN35_TOWER),
+    PairSpec(
+        "qwen35moe-routing", "Qwen3.5-MoE: few experts of many, fused; a flat shared gate; MTP",
+        replace(QWEN35MOE, layers=2, global_every=2, experts=10, experts_used=2, expert_ffn=32,
+                router_gain=1, fused_experts=True, flat_shared_gate=True, mtp_blocks=1),
+        QWEN35_TOWER),
+    PairSpec(
         "smolvlm-old", "SmolVLM2, older files: no preproc_image_size, swapped FFN names",
         replace(SMOLVLM, layers=2, heads=2, kv_heads=1, head_size=64),
         replace(SMOLVLM_TOWER, longest_edge=0, swapped_ffn=True)),
@@ -163,6 +200,11 @@ QUANTISED = (
         replace(GEMMA4MOE, layers=2, width=256, heads=2, ffn=32, expert_ffn=32,
                 types=(("blk.0.ffn_down*", "Q8_0"), ("*", "Q4_K"))),
         replace(GEMMA4_TOWER, layers=1)),
+    PairSpec(
+        "qwen35-q4_k", "Q4_K, Q5_K and Q8_0 in delta-net layers, with several heads to a block",
+        replace(QWEN35, layers=3, global_every=3, width=256, heads=2, kv_heads=1, value_heads=8,
+                types=(("*ssm_out*", "Q5_K"), ("*ssm_beta*", "Q8_0"), ("*", "Q4_K"))),
+        QWEN35_TOWER),
     PairSpec(
         "gemma4e-q6_k", "A Q4_K_M mix: Q6_K, a Q5_K per-layer table, one BF16 matrix",
         replace(GEMMA4E, layers=4, width=256, ffn=32, shared_ffn=64, global_every=2,

@@ -5,23 +5,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from vischat_conformance.pairs import qwen35
 from vischat_conformance.pairs.seeded import Tensor, bias, matrix, scale
 from vischat_conformance.pairs.spec import DecoderSpec
 from vischat_conformance.pairs.vocabulary import tokenizer_metadata, vocabulary_size
 
 LOGIT_STD = 2.5
-# Spread of attention scores: sharp enough that masks and positions move the logits, and soft
-# enough that rounding noise does not grow from layer to layer.
-SCORE_STD = 1.6
 
 
 def decoder_metadata(spec: DecoderSpec) -> dict[str, Any]:
     layers = range(spec.layers)
     keys: dict[str, Any] = {
-        "block_count": spec.layers,
+        "block_count": spec.layers + spec.mtp_blocks,
         "context_length": spec.context,
         "embedding_length": spec.width,
-        "feed_forward_length": _scalar_if_equal([spec.ffn_at(n) for n in layers]),
+        "feed_forward_length": _scalar_if_equal([spec.ffn_at(n) for n in layers]) or None,
         "attention.head_count": spec.heads,
         "attention.head_count_kv": _scalar_if_equal([spec.kv_heads_at(n) for n in layers]),
         "attention.layer_norm_rms_epsilon": float(spec.epsilon),
@@ -71,6 +69,8 @@ def _arch_keys(spec: DecoderSpec) -> dict[str, Any]:
     elif spec.arch == "llama":
         keys["vocab_size"] = vocabulary_size(spec.dialect, spec.vocab_size)
         keys["rope.dimension_count"] = spec.head_size
+    elif spec.state_size:
+        keys |= qwen35.metadata(spec)
     else:
         keys["n_deepstack_layers"] = spec.deepstack
     return keys
@@ -97,8 +97,9 @@ def decoder_tensors(spec: DecoderSpec) -> Iterator[Tensor]:
         )
         yield matrix("per_layer_model_proj.weight", total, spec.width)
         yield scale("per_layer_proj_norm.weight", spec.per_layer_width)
-    for layer in range(spec.layers):
-        for part in (_attention, _feed_forward, _gemma_extras):
+    for layer in range(spec.layers + spec.mtp_blocks):
+        mixer = qwen35.delta_net if spec.is_recurrent(layer) else _attention
+        for part in (mixer, _feed_forward, _gemma_extras, qwen35.extras):
             for tensor in part(spec, layer):
                 yield replace(tensor, name=f"blk.{layer}.{tensor.name}")
 
@@ -108,21 +109,23 @@ def _attention(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
     queries, keys = spec.heads * head, spec.kv_heads_at(layer) * head
     has_keys = spec.owns_kv(layer) or spec.junk_shared_kv
     value_from_key = spec.global_kv_heads and not spec.is_sliding(layer)
-    sizes = {"q": queries}
+    # Qwen3.5 follows each query with a gate, which halves the layer's output on average.
+    gating = 2 if spec.state_size else 1
+    sizes = {"q": gating * queries}
     if spec.fused_qkv:
-        sizes = {"qkv": queries + 2 * keys}
+        sizes = {"qkv": gating * queries + 2 * keys}
     elif has_keys:
         sizes |= {"k": keys} if value_from_key else {"k": keys, "v": keys}
 
     yield scale("attn_norm.weight", spec.width)
     for name, size in sizes.items():
-        yield matrix(f"attn_{name}.weight", size, spec.width, gain=math.sqrt(SCORE_STD))
+        yield matrix(f"attn_{name}.weight", size, spec.width, gain=math.sqrt(spec.score_std))
         if spec.arch.startswith("qwen2"):
             yield bias(f"attn_{name}.bias", size)
-    yield matrix("attn_output.weight", spec.width, queries)
+    yield matrix("attn_output.weight", spec.width, queries, gain=gating)
     if spec.arch.startswith(("gemma", "qwen3")):
         # Gemma 4 does not scale its scores, so its query norm has to.
-        gain = SCORE_STD / (math.sqrt(head) if spec.arch == "gemma4" else 1)
+        gain = spec.score_std / (math.sqrt(head) if spec.arch == "gemma4" else 1)
         yield scale("attn_q_norm.weight", head, gain)
         if has_keys:
             yield scale("attn_k_norm.weight", head)
@@ -130,8 +133,8 @@ def _attention(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
 
 def _feed_forward(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
     width, experts, hidden = spec.width, spec.experts, spec.expert_ffn
-    yield scale("ffn_norm.weight", width)
-    if spec.arch != "qwen3vlmoe":
+    yield scale("post_attention_norm.weight" if spec.state_size else "ffn_norm.weight", width)
+    if not spec.arch.endswith("moe"):
         yield matrix("ffn_gate.weight", spec.ffn_at(layer), width)
         yield matrix("ffn_up.weight", spec.ffn_at(layer), width)
         yield matrix("ffn_down.weight", width, spec.ffn_at(layer))
@@ -140,11 +143,13 @@ def _feed_forward(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
     router = matrix("ffn_gate_inp.weight", experts, width, gain=spec.router_gain)
     yield replace(router, always_f32=True)
     yield matrix("ffn_down_exps.weight", experts, width, hidden)
-    if spec.arch == "qwen3vlmoe":
+    if spec.fused_experts or spec.arch == "gemma4":
+        yield matrix("ffn_gate_up_exps.weight", experts, 2 * hidden, width)
+    else:
         yield matrix("ffn_gate_exps.weight", experts, hidden, width)
         yield matrix("ffn_up_exps.weight", experts, hidden, width)
+    if spec.arch != "gemma4":
         return
-    yield matrix("ffn_gate_up_exps.weight", experts, 2 * hidden, width)
     yield scale("ffn_gate_inp.scale", width, math.sqrt(width))
     yield Tensor("ffn_down_exps.scale", (experts,), std=0.45, mean=1.0)
     for name in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"):

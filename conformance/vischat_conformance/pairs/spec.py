@@ -10,7 +10,7 @@ TypeRules = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    arch: str  # gemma3, gemma4, llama, qwen2, qwen2vl, qwen3vl or qwen3vlmoe
+    arch: str  # gemma3, gemma4, llama, qwen2, qwen2vl, qwen3vl(moe) or qwen35(moe)
     dialect: str  # a key of vocabulary.DIALECTS
     layers: int
     width: int
@@ -26,6 +26,9 @@ class DecoderSpec:
     epsilon: float = 1e-6
     soft_cap: float = 0.0
     suppressed: tuple[str, ...] = ()
+    # Spread of attention scores: sharp enough that masks and positions move the logits, and soft
+    # enough that rounding noise does not grow from layer to layer.
+    score_std: float = 1.6
 
     window: int = 0
     global_every: int = 6
@@ -41,9 +44,23 @@ class DecoderSpec:
     experts_used: int = 0
     expert_ffn: int = 0
     router_gain: float = 3.0  # spread of the router's logits
+    fused_experts: bool = False  # Qwen: gate and up in one tensor, as Gemma 4 always has them
+    shared_expert_ffn: int = 0
+    flat_shared_gate: bool = False  # the shared expert's gate is [width], not [1, width]
 
     sections: tuple[int, ...] = ()
+    rotated: int = 0  # values of each head that RoPE rotates, if not all
     deepstack: int = 0
+
+    # Qwen3.5: every `global_every`th layer attends, and the others are gated delta-net layers.
+    key_heads: int = 0
+    value_heads: int = 0
+    state_size: int = 0  # of a delta-net head
+    conv_taps: int = 4
+    attending: tuple[int, ...] = ()  # the layers that attend, if they keep to no interval
+    fused_delta: bool = False  # attn_qkv_gate and ssm_beta_alpha in place of four tensors
+    delta_gain: float = 1.0  # size of ssm_norm
+    mtp_blocks: int = 0  # multi-token prediction blocks after the `layers`
 
     embedding_gain: float = 1.0
     residual_gain: float = 1.0  # Gemma: size of the residual from the first FFN onward
@@ -54,8 +71,15 @@ class DecoderSpec:
     def is_sliding(self, layer: int) -> bool:
         return self.window > 0 and (layer + 1) % self.global_every != 0
 
+    def is_recurrent(self, layer: int) -> bool:
+        if not self.state_size or layer >= self.layers:
+            return False
+        if self.attending:
+            return layer not in self.attending
+        return (layer + 1) % self.global_every != 0
+
     def owns_kv(self, layer: int) -> bool:
-        return layer < self.layers - self.shared_layers
+        return not self.layers - self.shared_layers <= layer < self.layers
 
     def head_size_at(self, layer: int) -> int:
         return (self.is_sliding(layer) and self.sliding_head_size) or self.head_size

@@ -60,6 +60,56 @@ def qwen(image: str, *, default_system: bool) -> str:
     )
 
 
+# Qwen3.5 thinks unless told not to. Replies before the last question lose their thoughts, so a
+# later prompt is no extension of an earlier one. Tool calls are tags with unquoted strings.
+QWEN35 = (
+    "{% macro body(message) %}{% if message.content %}"
+    + _content(
+        "<|vision_start|><|image_pad|><|vision_end|>"
+        "{% elif item.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>",
+        "",
+    )
+    + "{% endif %}{% endmacro %}"
+    "{% set seen = namespace(question=-1) %}{% for message in messages %}"
+    "{% if message.role == 'user' %}{% set seen.question = loop.index0 %}"
+    "{% elif message.role == 'system' and not loop.first %}"
+    "{{ raise_exception('Only the first message may be a system message') }}{% endif %}"
+    "{% endfor %}"
+    "{% if seen.question < 0 %}{{ raise_exception('There is no user message') }}{% endif %}"
+    "{% set system = body(messages[0]) | trim if messages[0].role == 'system' else '' %}"
+    "{% if '<|vision_start|>' in system %}"
+    "{{ raise_exception('A system message cannot hold a picture') }}{% endif %}"
+    "{% if tools %}{{ '<|im_start|>system\\n<tools>\\n' }}"
+    "{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}"
+    "{{ '</tools>\\nCall one as <tool_call>\\n<function=NAME>\\n<parameter=KEY>\\nVALUE\\n' }}"
+    "{{ '</parameter>\\n</function>\\n</tool_call>' ~ ('\\n\\n' ~ system if system else '') }}"
+    "{{ '<|im_end|>\\n' }}"
+    "{% elif messages[0].role == 'system' %}"
+    "{{ '<|im_start|>system\\n' ~ system ~ '<|im_end|>\\n' }}{% endif %}"
+    "{% for message in messages %}{% set text = body(message) | trim %}"
+    "{% if message.role == 'user' %}{{ '<|im_start|>user\\n' ~ text ~ '<|im_end|>\\n' }}"
+    "{% elif message.role == 'tool' %}"
+    "{% if messages[loop.index0 - 1].role != 'tool' %}<|im_start|>user{% endif %}"
+    "{{ '\\n<tool_response>\\n' ~ text ~ '\\n</tool_response>' }}"
+    "{% if loop.last or messages[loop.index].role != 'tool' %}{{ '<|im_end|>\\n' }}{% endif %}"
+    "{% elif message.role == 'assistant' %}{% set pieces = text.split('</think>') %}"
+    "{% set answer = pieces[-1] | trim %}{{ '<|im_start|>assistant\\n' }}"
+    "{% if loop.index0 > seen.question %}"
+    "{% set inline = pieces[0] | replace('<think>', '') if pieces | length > 1 else '' %}"
+    "{{ '<think>\\n' ~ (message.reasoning_content or inline) | trim ~ '\\n</think>\\n\\n' }}"
+    "{% endif %}{{ answer }}"
+    "{% for call in message.tool_calls or [] %}"
+    "{% if not loop.first %}{{ '\\n' }}{% elif answer %}{{ '\\n\\n' }}{% endif %}"
+    "{{ '<tool_call>\\n<function=' ~ call.function.name ~ '>\\n' }}"
+    "{% for key, value in call.function.arguments | items %}{{ '<parameter=' ~ key ~ '>\\n' }}"
+    "{{ value if value is string else value | tojson }}{{ '\\n</parameter>\\n' }}{% endfor %}"
+    "{{ '</function>\\n</tool_call>' }}{% endfor %}{{ '<|im_end|>\\n' }}"
+    "{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}"
+    "{% if enable_thinking is defined and not enable_thinking %}{{ '\\n</think>\\n\\n' }}"
+    "{% endif %}{% endif %}"
+)
+
 # Typed content lists only: a plain string renders as an empty turn.
 SMOLVLM = (
     "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}:"

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from vischat_conformance.pairs.audio import audio_metadata, audio_tensors
-from vischat_conformance.pairs.decoder import SCORE_STD
 from vischat_conformance.pairs.seeded import Tensor, bias, matrix, scale
 from vischat_conformance.pairs.spec import PairSpec, TowerSpec
 
+SCORE_STD = 1.6  # spread of attention scores
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
 CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
 

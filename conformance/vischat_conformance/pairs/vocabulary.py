@@ -13,6 +13,8 @@ WORDS = (
     "user|model|system|assistant|thought|User|Assistant|What|You|And|Describe|\n\n|  "
     "| is| in| this| the| a| and| are| of| one| picture| image| helpful| assistant| two| cat"
 )
+# A letter and a combining mark: one token under the qwen35 pre-split, and parted under qwen2's.
+MARKED_WORD = "\u0915\u093f"
 PRINTABLE = "\n" + "".join(map(chr, range(32, 127)))
 
 
@@ -24,6 +26,7 @@ class Dialect:
     visible: tuple[str, ...]  # special, yet printed in a reply
     roles: Mapping[str, str]  # "bos" -> the token's text, and so on
     keys: Mapping[str, Any] = field(default_factory=dict)
+    words: str = WORDS
 
 
 _GEMMA_FIRST = ("<pad>", "<eos>", "<bos>", "<unk>", "<mask>")
@@ -42,15 +45,21 @@ _GEMMA4 = Dialect(
 )
 
 
+_QWEN_CONTROL = (
+    *("<|endoftext|>", "<|im_end|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    "<|im_start|>",
+)
+_QWEN_ROLES = {"eos": "<|im_end|>", "padding": "<|endoftext|>"}
+_TOOL_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+
+
 def _qwen(markers: tuple[str, str, str], *, default_system: bool, bos: bool) -> Dialect:
-    stops = ("<|endoftext|>", "<|im_end|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
-    roles = {"eos": "<|im_end|>", "padding": "<|endoftext|>"}
     return Dialect(
         "gpt2",
         templates.qwen("".join(markers), default_system=default_system),
-        (*stops, "<|im_start|>", *markers),
+        (*_QWEN_CONTROL, *markers),
         ("<think>", "</think>"),
-        {**roles, "bos": "<|endoftext|>"} if bos else roles,
+        {**_QWEN_ROLES, "bos": "<|endoftext|>"} if bos else _QWEN_ROLES,
         {"pre": "qwen2", "add_bos_token": False},
     )
 
@@ -76,6 +85,15 @@ DIALECTS = {
     "qwen25": _qwen(_VL_MARKERS, default_system=True, bos=True),
     "qwen25omni": _qwen(_OMNI_MARKERS, default_system=True, bos=False),
     "qwen3": _qwen(_VL_MARKERS, default_system=False, bos=True),
+    "qwen35": Dialect(
+        "gpt2",
+        templates.QWEN35,
+        (*_QWEN_CONTROL, *_VL_MARKERS, "<|video_pad|>"),
+        ("<think>", "</think>", *_TOOL_TAGS),
+        _QWEN_ROLES,
+        {"pre": "qwen35", "add_bos_token": False},
+        f"{WORDS}|{MARKED_WORD}",
+    ),
     "smolvlm": Dialect(
         "gpt2",
         templates.SMOLVLM,
@@ -103,8 +121,8 @@ def _byte_alphabet() -> list[str]:
     return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
 
 
-def _merges(spell: Callable[[str], str]) -> list[tuple[str, str]]:
-    words = [spell(word) for word in WORDS.split("|")]
+def _merges(dialect: Dialect, spell: Callable[[str], str]) -> list[tuple[str, str]]:
+    words = [spell(word) for word in dialect.words.split("|")]
     steps = ((word[:end], word[end]) for word in words for end in range(1, len(word)))
     # A word that starts with a space must win over the same word without it.
     return sorted(dict.fromkeys(steps), key=lambda step: not step[0].startswith(spell(" ")))
@@ -115,12 +133,12 @@ def _pieces(dialect: Dialect) -> tuple[dict[str, TokenType], list[tuple[str, str
     special |= dict.fromkeys(dialect.visible, TokenType.USER_DEFINED)
     if dialect.model == "gpt2":
         alphabet = _byte_alphabet()
-        merges = _merges(lambda word: "".join(alphabet[byte] for byte in word.encode()))
+        merges = _merges(dialect, lambda word: "".join(alphabet[byte] for byte in word.encode()))
         normal = alphabet + [left + right for left, right in merges]
         return dict.fromkeys(normal, TokenType.NORMAL) | special, merges
     if dialect.model == "llama":
         special["<unk>"] = TokenType.UNKNOWN
-    merges = _merges(lambda word: word.replace(" ", "▁"))
+    merges = _merges(dialect, lambda word: word.replace(" ", "▁"))
     normal = [left + right for left, right in merges] + list(PRINTABLE.replace(" ", "▁"))
     raw_bytes = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
     return special | raw_bytes | dict.fromkeys(normal, TokenType.NORMAL), merges
