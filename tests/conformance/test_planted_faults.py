@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 
 from support.conformance_runs import run_cases
+from support.faults import FAULTS
 from support.patching import architecture, around
-from support.planted_faults import FAULTS
 from vischat_conformance.adapters.mlx_vischat import MlxVischat
 from vischat_conformance.outcome import Stage
 from vischat_conformance.tolerances import PROFILES

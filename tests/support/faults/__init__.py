@@ -1,0 +1,10 @@
+"""Faults that ports of these models really have, by the stage that exposes each."""
+
+from support.faults import decoder, pictures, sequence, text, towers, weights
+from vischat_conformance.outcome import Stage
+
+AREAS = (text, pictures, towers, weights, decoder, sequence)
+FAULTS = {
+    stage.value: [fault for area in AREAS for fault in area.FAULTS.get(stage, ())]
+    for stage in Stage
+}
