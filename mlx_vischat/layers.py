@@ -44,7 +44,7 @@ class Linear(nn.Module):
         if rows is not None and isinstance(source, TensorInfo):
             source = source.rows(rows.start, rows.stop)
         self.outputs = source.shape[0]
-        self.matrix = weights.matrix(source, self.dtype)
+        self.matrix = weights.matrix(source, dtype=self.dtype)
         self.scale = _scalar(weights, f"{name}.scale")
         self.input_limits = _limits(weights, f"{name}.input")
         self.output_limits = _limits(weights, f"{name}.output")

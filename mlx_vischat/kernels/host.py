@@ -11,11 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
+from gguf import GGMLQuantizationType
 from threadpoolctl import ThreadpoolController
 
+from mlx_vischat.kernels import host_plan
 from mlx_vischat.kernels.attention import Visibility, query_blocks
 from mlx_vischat.kernels.host_matrices import FEW_ROWS, flat_view, loops, uses_loops, view
+from mlx_vischat.kernels.matrices import JoinedMatrix, Matrix
 from mlx_vischat.kernels.mlx_kernels import SIGMOID_TERMS, Activation, Kernels, Result
+from mlx_vischat.kernels.plan import Plan, Role
 from mlx_vischat.kernels.rotary import Rotary, Rotation
 
 # Blocks that fit in a core's cache.
@@ -27,7 +31,6 @@ _SAFE_TOTAL = 1e25
 
 class HostKernels(Kernels):
     name = "host"
-    packs_weights = False
 
     def __init__(self, dtype: object = None) -> None:
         super().__init__(dtype)
@@ -39,6 +42,14 @@ class HostKernels(Kernels):
         blas = _blas().info()
         names = {f"{one['internal_api']} {one.get('architecture') or ''}".strip() for one in blas}
         return ", ".join([super().describe(), *sorted(names)])
+
+    def plan(
+        self, kind: GGMLQuantizationType, shape: tuple[int, ...], role: Role, dtype: mx.Dtype
+    ) -> Plan:
+        return host_plan.plan(kind, shape, role)
+
+    def join(self, matrices: Sequence[Matrix]) -> Matrix:
+        return JoinedMatrix(matrices)
 
     def run_passes(
         self, run: Callable[[np.ndarray], Result], batches: Sequence[np.ndarray]

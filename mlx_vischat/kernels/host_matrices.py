@@ -12,6 +12,8 @@ from types import ModuleType
 import mlx.core as mx
 import numpy as np
 
+from mlx_vischat.kernels.matrices import Matrix
+
 # Up to this many rows, BLAS does not repay widening the weights for it.
 FEW_ROWS = 128
 # Smaller matrices do not repay the compiler's start.
@@ -46,10 +48,11 @@ def loops() -> ModuleType:
     return importlib.import_module("mlx_vischat.kernels.host_loops")
 
 
-class HostMatrix:
+class HostMatrix(Matrix):
     """`weight` is float32, or float16 where `uses_loops` allows."""
 
     def __init__(self, weight: np.ndarray) -> None:
+        super().__init__(len(weight))
         self.weight = weight
         if uses_loops(weight.size):
             loops()  # Attention will need them, and the wait belongs to loading, not to a reply.
@@ -82,10 +85,13 @@ class HostMatrix:
         return y
 
 
-class HostLookup:
+class HostLookup(Matrix):
     """A table or a stack of experts that stays in its file; only the entries used are unpacked."""
 
-    def __init__(self, entries_as_floats: Callable[[np.ndarray | int], np.ndarray]) -> None:
+    def __init__(
+        self, entries_as_floats: Callable[[np.ndarray | int], np.ndarray], outputs: int
+    ) -> None:
+        super().__init__(outputs)
         self._source = entries_as_floats
 
     def rows(self, ids: mx.array) -> mx.array:

@@ -1,39 +1,88 @@
-"""Weight matrices as the `mlx` kernels hold them: dense, in MLX's affine groups, or Q6_K."""
+"""Weight matrices: what every kernel set offers, and those that MLX's stock kernels multiply."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Protocol
+import copy
+from collections.abc import Hashable, Sequence
+from itertools import accumulate, groupby, pairwise
 
 import mlx.core as mx
-
-from mlx_vischat.kernels.metal import q6_k
+import mlx.nn as nn
 
 GROUP_SIZE = 32
-# Beyond this many rows, unpacking Q6_K once costs less than passing over it again and again.
-_FEW_ROWS = 32
-_UNPACKED_VALUES = 32 << 20
 
 
-class Matrix(Protocol):
-    """A weight of shape [out, in]."""
+class Matrix(nn.Module):
+    """A weight [outputs, inputs], or a stack [experts, outputs, inputs], in any storage."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.outputs = outputs
 
     def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
         """x @ W.T + bias."""
+        raise NotImplementedError
 
     def rows(self, ids: mx.array) -> mx.array:
         """The given rows as floats; the others are never unpacked."""
-
-
-class ExpertMatrix(Protocol):
-    """A weight of shape [experts, out, in]."""
+        raise NotImplementedError
 
     def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
-        """Row i of x [n, in] through the matrix of experts[i]."""
+        """Row i of x [n, inputs] through the matrix of experts[i]."""
+        raise NotImplementedError
+
+    def split(
+        self, x: mx.array, sizes: Sequence[int], bias: mx.array | None = None
+    ) -> list[mx.array]:
+        """The product, cut into pieces of these widths."""
+        return mx.split(self(x, bias), list(accumulate(sizes[:-1])), axis=-1)
 
 
-class DenseMatrix:
+class JoinedMatrix(Matrix):
+    """Matrices of different storage that act as one, with their outputs side by side."""
+
+    def __init__(self, parts: Sequence[Matrix]) -> None:
+        super().__init__(sum(part.outputs for part in parts))
+        self.parts = list(parts)
+
+    def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
+        return self.split(x, [self.outputs], bias)[0]
+
+    def rows(self, ids: mx.array) -> mx.array:
+        ids, rows = ids.astype(mx.int32), mx.array(0)
+        for part, (start, _) in zip(self.parts, self._ranges(), strict=True):
+            own = part.rows(mx.clip(ids - start, 0, part.outputs - 1))
+            rows = mx.where(ids[..., None] >= start, own, rows)
+        return rows
+
+    def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
+        return mx.concatenate([part.routed(x, experts, is_sorted) for part in self.parts], axis=-1)
+
+    def split(
+        self, x: mx.array, sizes: Sequence[int], bias: mx.array | None = None
+    ) -> list[mx.array]:
+        """Only a piece that spans several parts is copied."""
+        products = [
+            (part(x, None if bias is None else bias[start:stop]), start, stop)
+            for part, (start, stop) in zip(self.parts, self._ranges(), strict=True)
+        ]
+        pieces = []
+        for low, high in pairwise(accumulate(sizes, initial=0)):
+            overlaps = [
+                y if low <= start and stop <= high else y[..., max(low - start, 0) : high - start]
+                for y, start, stop in products
+                if start < high and low < stop
+            ]
+            pieces.append(overlaps[0] if len(overlaps) == 1 else mx.concatenate(overlaps, axis=-1))
+        return pieces
+
+    def _ranges(self) -> list[tuple[int, int]]:
+        return list(pairwise(accumulate((part.outputs for part in self.parts), initial=0)))
+
+
+class DenseMatrix(Matrix):
     def __init__(self, weight: mx.array) -> None:
+        super().__init__(weight.shape[-2])
         self.weight = weight
 
     def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
@@ -43,22 +92,38 @@ class DenseMatrix:
         return self.weight[ids]
 
     def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
-        x, weight = x[:, None], self.weight.swapaxes(-1, -2)
-        if mx.default_device() == mx.cpu and x.dtype != mx.float32:
-            # The CPU backend gathers float32 only.
-            return (x @ weight[experts])[:, 0]
-        return mx.gather_mm(x, weight, rhs_indices=experts, sorted_indices=is_sorted)[:, 0]
+        return routed_product(x, self.weight, experts, is_sorted)
 
 
-class AffineMatrix:
-    """Each group of 32 values is scale * q + offset, with q packed at `bits` bits."""
+def routed_product(x: mx.array, stack: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
+    x, stack = x[:, None], stack.swapaxes(-1, -2)
+    if mx.default_device() == mx.cpu and x.dtype != mx.float32:
+        # The CPU backend gathers float32 only.
+        return (x @ stack[experts])[:, 0]
+    return mx.gather_mm(x, stack, rhs_indices=experts, sorted_indices=is_sorted)[:, 0]
 
-    def __init__(self, words: mx.array, scales: mx.array, offsets: mx.array, bits: int) -> None:
-        self.words, self.scales, self.offsets, self.bits = words, scales, offsets, bits
+
+class GroupedMatrix(Matrix):
+    """MLX's own quantised forms, with a scale for each group of 32 values.
+
+    With `offsets` a value is scale * q + offset. Without them the form is MXFP4.
+    """
+
+    def __init__(
+        self,
+        bits: int,
+        dtype: mx.Dtype,
+        words: mx.array,
+        scales: mx.array,
+        offsets: mx.array | None = None,
+    ) -> None:
+        super().__init__(words.shape[-2])
+        self.bits, self.dtype, self.mode = bits, dtype, "mxfp4" if offsets is None else "affine"
+        self.words, self.scales, self.offsets = words, scales, offsets
 
     def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
         y = mx.quantized_matmul(
-            x, self.words, self.scales, self.offsets, group_size=GROUP_SIZE, bits=self.bits
+            x, self.words, self.scales, self.offsets, True, GROUP_SIZE, self.bits, self.mode
         )
         return y if bias is None else y + bias
 
@@ -66,9 +131,11 @@ class AffineMatrix:
         return mx.dequantize(
             self.words[ids],
             self.scales[ids],
-            self.offsets[ids],
+            None if self.offsets is None else self.offsets[ids],
             group_size=GROUP_SIZE,
             bits=self.bits,
+            mode=self.mode,
+            dtype=self.dtype,
         )
 
     def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
@@ -80,42 +147,29 @@ class AffineMatrix:
             rhs_indices=experts,
             group_size=GROUP_SIZE,
             bits=self.bits,
+            mode=self.mode,
             sorted_indices=is_sorted,
         )[:, 0]
 
 
-class Q6KMatrix:
-    """Q6_K has a scale for every 16 values, which no affine group can hold."""
-
-    def __init__(self, weight: q6_k.Q6K, dtype: mx.Dtype) -> None:
-        self.weight, self.dtype = weight, dtype
-
-    def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
-        flat = x.reshape(-1, x.shape[-1])
-        if not 0 < len(flat) <= _FEW_ROWS:
-            y = self._in_blocks(flat, _unpacked_product)
-        elif q6_k.kernel_passes(flat):
-            y = q6_k.kernel_product(flat, self.weight)
-        else:
-            y = self._in_blocks(flat, q6_k.twin_product)
-        y = y.reshape(*x.shape[:-1], y.shape[1])
-        return y if bias is None else y + bias
-
-    def rows(self, ids: mx.array) -> mx.array:
-        return self.weight.take(ids).dequantised(self.dtype)
-
-    def _in_blocks(
-        self, x: mx.array, product: Callable[[mx.array, q6_k.Q6K], mx.array]
-    ) -> mx.array:
-        outputs, step = len(self.weight.words), max(1, _UNPACKED_VALUES // x.shape[1])
-        if outputs <= step:
-            return product(x, self.weight)
-        blocks = []
-        for start in range(0, outputs, step):
-            blocks.append(product(x, self.weight.take(slice(start, start + step))))
-            mx.eval(blocks[-1])  # Frees what this block unpacked before the next block does.
-        return mx.concatenate(blocks, axis=1)
+def fuse(matrices: Sequence[Matrix]) -> Matrix:
+    """One matrix with the outputs of all. Neighbours of one storage share a launch."""
+    parts = [_concatenated(list(alike)) for _, alike in groupby(matrices, _storage)]
+    return parts[0] if len(parts) == 1 else JoinedMatrix(parts)
 
 
-def _unpacked_product(x: mx.array, weight: q6_k.Q6K) -> mx.array:
-    return x @ weight.dequantised(x.dtype).T
+def _storage(matrix: Matrix) -> Hashable:
+    """Equal for matrices that differ only in their outputs."""
+    arrays = tuple((name, a.dtype, a.shape[-1]) for name, a in matrix.parameters().items())
+    return type(matrix), arrays, getattr(matrix, "format", None)
+
+
+def _concatenated(matrices: Sequence[Matrix]) -> Matrix:
+    if len(matrices) == 1:
+        return matrices[0]
+    fused = copy.copy(matrices[0])
+    fused.outputs = sum(matrix.outputs for matrix in matrices)
+    for name in fused.parameters():
+        fused[name] = mx.concatenate([matrix[name] for matrix in matrices], axis=-2)
+    mx.eval(fused.parameters())
+    return fused

@@ -10,11 +10,14 @@ from typing import Literal, TypeVar
 
 import mlx.core as mx
 import numpy as np
+from gguf import GGMLQuantizationType
 
-from mlx_vischat.kernels import device
+from mlx_vischat.kernels import device, mlx_plan
 from mlx_vischat.kernels.attention import Visibility, fused_attention
+from mlx_vischat.kernels.matrices import Matrix, fuse
 from mlx_vischat.kernels.metal import describe_custom_kernels
 from mlx_vischat.kernels.metal.mrope import checked_rotation
+from mlx_vischat.kernels.plan import Plan, Role
 from mlx_vischat.kernels.rotary import (
     JointRotation,
     Rotary,
@@ -37,7 +40,6 @@ SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {
 
 class Kernels:
     name = "mlx"
-    packs_weights = True
 
     def __init__(self, dtype: object = None) -> None:
         self.dtype = device.parse_dtype(dtype)
@@ -55,6 +57,16 @@ class Kernels:
     def describe(self) -> str:
         text = f"{self.name} kernels, {device.dtype_name(self.dtype)}, {device.device_name()}"
         return f"{text}; custom kernels: {describe_custom_kernels()}" if self.uses_metal else text
+
+    def plan(
+        self, kind: GGMLQuantizationType, shape: tuple[int, ...], role: Role, dtype: mx.Dtype
+    ) -> Plan:
+        """How a tensor of this type and shape will be held."""
+        return mlx_plan.plan(kind, shape, dtype)
+
+    def join(self, matrices: Sequence[Matrix]) -> Matrix:
+        """One matrix with the outputs of all, side by side."""
+        return fuse(matrices)
 
     def run_passes(
         self, run: Callable[[np.ndarray], Result], batches: Sequence[np.ndarray]

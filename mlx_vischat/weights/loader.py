@@ -1,10 +1,9 @@
-"""Bring a file's tensors into memory, each in the form that the kernel set multiplies best."""
+"""Bring a file's tensors into memory, each by the plan that the kernel set makes for it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -13,27 +12,22 @@ from gguf import GGMLQuantizationType as Type
 
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
 from mlx_vischat.kernels import Kernels
-from mlx_vischat.kernels.host_matrices import HostLookup, HostMatrix, uses_loops
-from mlx_vischat.kernels.matrices import AffineMatrix, DenseMatrix, ExpertMatrix, Matrix, Q6KMatrix
-from mlx_vischat.kernels.metal.q6_k import Q6K
+from mlx_vischat.kernels.matrices import Matrix
+from mlx_vischat.kernels.plan import Plan, Role
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.repack import affine_bits, stays_q6_k, to_affine, to_q6_k
 from mlx_vischat.weights.tensor import TensorInfo
 
 Shape = Sequence[int | None]
 """An expected shape; None stands for any length."""
 
+Table = Matrix
+"""A matrix whose rows are only ever looked up."""
 
-class Table(Protocol):
-    def rows(self, ids: mx.array) -> mx.array: ...
-
-
-def is_quantised(kind: Type) -> bool:
-    return GGML_QUANT_SIZES[kind][0] > 1
+_AUDIO_PREFIXES = ("a.", "mm.a.")
 
 
 class Weights:
-    """Every array is evaluated before it is returned, so any thread may use it."""
+    """A file's tensors on one kernel set. What it returns is evaluated, for any thread to use."""
 
     def __init__(self, file: GGUFFile, kernels: Kernels) -> None:
         self.file = file
@@ -72,39 +66,46 @@ class Weights:
         mx.eval(array)
         return array
 
-    def matrix(self, source: TensorInfo | np.ndarray, dtype: mx.Dtype | None = None) -> Matrix:
-        if self.kernels.packs_weights:
-            if isinstance(source, np.ndarray):
-                return DenseMatrix(self.constant(source, dtype))
-            if stays_q6_k(source):
-                packed = Q6K(*_convert(source, to_q6_k, [mx.uint32, mx.int8, mx.float16]))
-                return Q6KMatrix(packed, dtype or self.kernels.dtype)
-            return self._on_device(source, dtype or self.kernels.dtype)
-        if isinstance(source, np.ndarray):
-            return HostMatrix(np.ascontiguousarray(source))
-        if source.type == Type.F32:
-            return HostMatrix(source.floats())
-        if source.type == Type.F16 and uses_loops(source.size):
-            return HostMatrix(source.data.view(np.float16))
-        weight = np.empty(source.shape, np.float32)
-        for rows, chunk in source.chunks():
-            weight[rows] = chunk.floats()
-        return HostMatrix(weight)
+    def matrix(self, *sources: TensorInfo | np.ndarray, dtype: mx.Dtype | None = None) -> Matrix:
+        """One matrix whose outputs are those of the sources, side by side.
 
-    def table(self, tensor: TensorInfo) -> Table:
-        """A matrix whose rows are only ever looked up."""
-        return self.matrix(tensor) if self.kernels.packs_weights else HostLookup(tensor.floats)
+        Sources share one product where their types allow.
+        """
+        tensors = [TensorInfo.of(s) if isinstance(s, np.ndarray) else s for s in sources]
+        matrices = [self.plan(tensor, dtype).load(tensor) for tensor in tensors]
+        return matrices[0] if len(matrices) == 1 else self.kernels.join(matrices)
 
-    def experts(self, tensor: TensorInfo) -> ExpertMatrix:
-        if self.kernels.packs_weights:
-            return self._on_device(tensor, self.kernels.dtype)
-        return HostLookup(tensor.floats)
+    # A tensor's name and rank decide its role, so these differ only in what they tell the reader.
+    table = experts = matrix
 
-    def _on_device(self, tensor: TensorInfo, dtype: mx.Dtype) -> DenseMatrix | AffineMatrix:
-        if not is_quantised(tensor.type):
-            return DenseMatrix(*_convert(tensor, _dense_rows, [dtype]))
-        words, scales, offsets = _convert(tensor, to_affine, [mx.uint32, dtype, dtype])
-        return AffineMatrix(words, scales, offsets, affine_bits(tensor.type))
+    def plan(self, tensor: TensorInfo, dtype: mx.Dtype | None = None) -> Plan:
+        return self.kernels.plan(
+            tensor.type, tensor.shape, self._role(tensor), dtype or self.kernels.dtype
+        )
+
+    def plans(self) -> dict[str, Plan]:
+        """The plan of every tensor that a model loads. It reads no weights."""
+        unused = (*_AUDIO_PREFIXES, *self._draft_blocks())
+        return {
+            name: self.plan(tensor)
+            for name, tensor in self.file.tensors.items()
+            if not name.startswith(unused)
+        }
+
+    def _role(self, tensor: TensorInfo) -> Role:
+        if tensor.name == "per_layer_token_embd.weight":
+            return "table"
+        if tensor.name == "token_embd.weight" and "output.weight" in self:
+            return "table"
+        return "experts" if len(tensor.shape) == 3 else "matrix"
+
+    def _draft_blocks(self) -> list[str]:
+        """The prefixes of the last layers, if they only serve speculative decoding."""
+        layers, drafts = (
+            self.file.integer(f"{self.file.architecture}.{key}", 0, minimum=0)
+            for key in ("block_count", "nextn_predict_layers")
+        )
+        return [f"blk.{index}." for index in range(max(layers - drafts, 0), layers)]
 
 
 def _fits(actual: Sequence[int], expected: Shape) -> bool:
@@ -120,29 +121,3 @@ def _can_dequantise(kind: Type) -> bool:
     except NotImplementedError:
         return False
     return True
-
-
-def _dense_rows(chunk: TensorInfo) -> tuple[np.ndarray]:
-    return (chunk.data.view(np.float16) if chunk.type == Type.F16 else chunk.floats(),)
-
-
-def _convert(
-    tensor: TensorInfo,
-    convert: Callable[[TensorInfo], Sequence[np.ndarray]],
-    dtypes: Sequence[mx.Dtype],
-) -> list[mx.array]:
-    """Fill the results in place, a chunk at a time, so that no tensor is ever held twice."""
-    row_count = tensor.size // tensor.shape[-1]
-    results: list[mx.array] = []
-    for rows, chunk in tensor.chunks():
-        pieces = [mx.array(p).astype(d) for p, d in zip(convert(chunk), dtypes, strict=True)]
-        if chunk.shape[0] == row_count:
-            results = pieces
-            continue
-        results = results or [mx.zeros((row_count, p.shape[1]), p.dtype) for p in pieces]
-        for result, piece in zip(results, pieces, strict=True):
-            result[rows] = piece
-        mx.eval(results)
-    results = [result.reshape(*tensor.shape[:-1], -1) for result in results]
-    mx.eval(results)
-    return results

@@ -3,83 +3,122 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from mlx.utils import tree_flatten
 
 import mlx_vischat as vc
-from mlx_vischat.kernels import select_kernels
-from mlx_vischat.weights import tensor as tensor_module
-from mlx_vischat.weights.gguf_file import GGUFFile
+from mlx_vischat.kernels import mlx_plan, select_kernels
 from mlx_vischat.weights.loader import Weights
 from mlx_vischat.weights.memory import weight_bytes
 from support.engine import KERNELS
+from support.quant_blocks import COLUMNS, FLOATS, stored
 
-EXACT = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0, Type.Q4_K, Type.Q5_K]
-FLOATS = [Type.F32, Type.F16, Type.BF16]
+GROUPED = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0, Type.Q4_K, Type.Q5_K]
+COMPACT = [Type.Q2_K, Type.Q3_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4]
 READABLE = sorted({*FLOATS, *gguf.quants._type_traits})
-COLUMNS = 512
 
 
-def seeded_rows(kind, count):
-    """Random blocks of any type, keeping those whose values are finite and of a weight's size."""
-    random = np.random.default_rng(int(kind))
-    if kind in FLOATS:
-        return gguf.quantize(random.normal(0, 1, (count, COLUMNS)).astype(np.float32), kind)
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    needed = count * COLUMNS // values
-    blocks = random.integers(0, 256, (needed * 64, size), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
-    return blocks[(peaks > 1e-2) & (peaks < 300)][:needed].reshape(count, -1)
+def held_bytes(module):
+    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))
 
 
-def stored(tmp_path, kind, shape):
-    rows = seeded_rows(kind, int(np.prod(shape)))
-    data = rows.reshape(*shape, -1)
-    writer = gguf.GGUFWriter(tmp_path / "w.gguf", "llama")
-    writer.add_tensor("w", data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return GGUFFile(tmp_path / "w.gguf"), gguf.dequantize(data, kind)
+def assert_close(actual, expected):
+    assert np.abs(np.array(actual) - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+def inputs(rows):
+    return np.random.default_rng(1).normal(size=(rows, COLUMNS)).astype(np.float32)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("kind", READABLE, ids=lambda kind: kind.name)
 def test_every_type_loads_within_its_stated_error(tmp_path, monkeypatch, kind, kernels):
-    monkeypatch.setattr(tensor_module, "_VALUES_PER_CHUNK", 5 * COLUMNS)
+    monkeypatch.setattr(mlx_plan, "_VALUES_A_CHUNK", 5 * COLUMNS)
     file, expected = stored(tmp_path, kind, (12,))
-    matrix = Weights(file, select_kernels(kernels, "float32")).matrix(file.tensors["w"])
+    weights = Weights(file, select_kernels(kernels, "float32"))
+    matrix = weights.matrix(file.tensors["w"])
     held = np.array(matrix.rows(mx.arange(12)))
     ranges = np.ptp(expected.reshape(-1, 32), axis=1, keepdims=True)
-    is_exact = kernels == "host" or kind in [*EXACT, Type.Q6_K, *FLOATS]
+    is_exact = kernels == "host" or kind in [*GROUPED, *COMPACT, *FLOATS]
+    assert weights.plans()["w"].exact == is_exact
     allowed = ranges * (1e-6 if is_exact else 1 / 509) + 1e-6 * np.abs(expected).max()
     assert (np.abs(held - expected).reshape(-1, 32) <= allowed).all()
-    x = np.random.default_rng(1).normal(size=(3, COLUMNS)).astype(np.float32)
-    product = x @ held.T
-    assert np.abs(np.array(matrix(mx.array(x))) - product).max() < 1e-4 * np.abs(product).max()
+    for rows in (3, 40):
+        assert_close(matrix(mx.array(inputs(rows))), inputs(rows) @ held.T)
 
 
-@pytest.mark.parametrize("kind", EXACT, ids=lambda kind: kind.name)
-def test_packed_types_stay_near_their_file_size(tmp_path, kind):
-    file, _ = stored(tmp_path, kind, (256,))
+@pytest.mark.parametrize("kind", READABLE, ids=lambda kind: kind.name)
+def test_the_plan_gives_the_bytes_that_parameters_hold(tmp_path, kind):
+    file, _ = stored(tmp_path, kind, (16,))
     kernels = select_kernels("mlx", "half")
-    matrix = Weights(file, kernels).matrix(file.tensors["w"])
-    held = sum(value.nbytes for value in vars(matrix).values() if isinstance(value, mx.array))
-    assert matrix.scales.dtype == mx.float16
-    assert held < 1.15 * file.nbytes
+    held = held_bytes(Weights(file, kernels).matrix(file.tensors["w"]))
     assert held == weight_bytes(file, kernels)
+    assert kind not in GROUPED or held < 1.15 * file.nbytes
+
+
+@pytest.mark.parametrize("shape", [(12,), (3, 4)], ids=["matrix", "experts"])
+@pytest.mark.parametrize("kind", COMPACT, ids=lambda kind: kind.name)
+def test_compact_types_are_bit_exact_near_their_file_size(tmp_path, kind, shape):
+    file, expected = stored(tmp_path, kind, shape)
+    matrix = Weights(file, select_kernels("mlx", "float32")).matrix(file.tensors["w"])
+    assert held_bytes(matrix) <= 1.2 * file.nbytes
+    if len(shape) == 1:
+        np.testing.assert_array_equal(matrix.rows(mx.arange(12)), expected)
+    else:
+        columns = matrix.routed(mx.eye(COLUMNS), mx.full(COLUMNS, 2, mx.uint32), True)
+        np.testing.assert_array_equal(columns.T, expected[2])
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("kind", [Type.F16, Type.Q5_0, Type.Q4_K], ids=lambda kind: kind.name)
-def test_experts_multiply_each_row_by_its_own_matrix(tmp_path, kind, kernels):
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q5_0, Type.Q4_K, *COMPACT], ids=lambda k: k.name)
+def test_experts_multiply_each_row_by_its_own_matrix(tmp_path, kind, rows, kernels):
     file, expected = stored(tmp_path, kind, (4, 8))
     experts = Weights(file, select_kernels(kernels, "float32")).experts(file.tensors["w"])
-    x = np.random.default_rng(1).normal(size=(5, COLUMNS)).astype(np.float32)
-    chosen = np.array([3, 0, 3, 1, 0], np.uint32)
+    x, chosen = inputs(rows), np.resize(np.array([3, 0, 3, 1, 0], np.uint32), rows)
     product = np.einsum("noi,ni->no", expected[chosen], x)
-    actual = np.array(experts.routed(mx.array(x), mx.array(chosen), False))
-    assert np.abs(actual - product).max() < 1e-4 * np.abs(product).max()
+    assert_close(experts.routed(mx.array(x), mx.array(chosen), False), product)
+
+
+def several(tmp_path, kinds, shapes):
+    files, values = zip(*map(stored, [tmp_path] * len(kinds), kinds, shapes), strict=True)
+    return files[0], [file.tensors["w"] for file in files], np.concatenate(values, axis=-2)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(
+    ("names", "products"),
+    [
+        ("Q4_K Q4_K Q4_0", 1),
+        ("F16 BF16 F32", 1),
+        ("Q2_K Q2_K Q2_K", 1),
+        ("Q4_K Q4_K Q6_K", 2),
+        ("IQ4_XS IQ4_NL MXFP4", 3),
+    ],
+)
+def test_several_tensors_make_one_matrix(tmp_path, names, products, kernels):
+    kinds = [Type[name] for name in names.split()]
+    file, tensors, expected = several(tmp_path, kinds, [(8,), (4,), (6,)])
+    matrix = Weights(file, select_kernels(kernels, "float32")).matrix(*tensors)
+    x, bias = inputs(2), np.arange(18, dtype=np.float32)
+    product = x @ expected.T + bias
+
+    assert_close(matrix(mx.array(x), mx.array(bias)), product)
+    for sizes in ([8, 4, 6], [12, 6], [3, 11, 4]):
+        pieces = matrix.split(mx.array(x), sizes, mx.array(bias))
+        assert [piece.shape[1] for piece in pieces] == sizes
+        assert_close(np.hstack(pieces), product)
+    assert_close(matrix.rows(mx.array([17, 0, 9])), expected[[17, 0, 9]])
+    assert kernels == "host" or len(getattr(matrix, "parts", [matrix])) == products
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("second", [Type.Q3_K, Type.Q8_0], ids=lambda kind: kind.name)
+def test_stacks_of_experts_fuse_too(tmp_path, second, kernels):
+    file, tensors, expected = several(tmp_path, [Type.Q3_K, second], [(3, 4), (3, 6)])
+    experts = Weights(file, select_kernels(kernels, "float32")).experts(*tensors)
+    x, chosen = inputs(2), np.array([2, 1], np.uint32)
+    product = np.einsum("noi,ni->no", expected[chosen], x)
+    assert_close(experts.routed(mx.array(x), mx.array(chosen), False), product)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7, 60, 129])

@@ -96,13 +96,13 @@ def kernel_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
 
 
 def checked_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
-    """The kernel wherever it has passed its check, else its twin."""
+    """The kernel wherever it has passed its check, else stock RoPE."""
     kernel = functools.cache(lambda: kernel_rotation(rotary, positions))
-    twin = functools.cache(lambda: one_by_one(fused_rotation(rotary, positions)))
+    plain = functools.cache(lambda: one_by_one(fused_rotation(rotary, positions)))
 
     def turn(*arrays: mx.array) -> Sequence[mx.array]:
         passes = CHECK.passes(arrays[0].dtype, len(arrays), rotary.adjacent)
-        return (kernel() if passes else twin())(*arrays)
+        return (kernel() if passes else plain())(*arrays)
 
     return turn
 
@@ -117,8 +117,8 @@ def _probe(
         mx.array(random.standard_normal((2, heads, rows, 80), np.float32)).astype(dtype)
         for heads in (6, 2)[:count]
     ]
-    twin = one_by_one(fused_rotation(rotary, positions))
-    return kernel_rotation(rotary, positions)(*arrays), twin(*arrays)
+    plain = one_by_one(fused_rotation(rotary, positions))
+    return kernel_rotation(rotary, positions)(*arrays), plain(*arrays)
 
 
-CHECK = SelfCheck("M-RoPE", _probe)
+CHECK = SelfCheck("M-RoPE", _probe, [(1, False), (2, False), (1, True), (2, True)])

@@ -1,4 +1,4 @@
-"""A custom kernel runs only after it has agreed with its twin on this machine's GPU."""
+"""A custom kernel runs only after it has agreed with its plain version on this machine's GPU."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ import numpy as np
 from mlx_vischat.kernels.device import dtype_name, has_gpu
 
 Probe = Callable[..., tuple[Sequence[mx.array], Sequence[mx.array]]]
-"""Given a dtype and a variant, the kernel's and the twin's results on the same seeded input."""
+"""Given a dtype and a variant, the kernel's and the plain version's results on one input."""
 
-# Of the largest result. The twins round between steps, and the newest GPUs multiply in TF32.
+# Of the largest result. Plain versions round between steps, and the newest GPUs multiply in TF32.
 _TOLERANCES = {"float32": 2e-3, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 class SelfCheck:
-    def __init__(self, name: str, probe: Probe) -> None:
-        self.name, self._probe = name, probe
+    """One kernel's record of passes and failures. `variants` are all that `probe` takes."""
+
+    def __init__(self, name: str, probe: Probe, variants: Sequence[tuple[Hashable, ...]]) -> None:
+        self.name, self.probe, self.variants = name, probe, variants
         self._passed: set[tuple[Hashable, ...]] = set()
         self._failure: str | None = None
 
@@ -53,13 +55,13 @@ class SelfCheck:
         name = dtype_name(dtype)
         try:
             # Metal compiles a kernel when its result is first evaluated.
-            got, wanted = (_values(results) for results in self._probe(dtype, *variant))
+            got, wanted = (_values(results) for results in self.probe(dtype, *variant))
         except (RuntimeError, ValueError) as error:
             lines = str(error).splitlines() or [type(error).__name__]
             cause = next((line for line in lines if "error:" in line), lines[0])
             return f"failed to compile or run in {name}: {cause.strip().rstrip('.')}"
         gap = np.abs(got - wanted).max() / np.abs(wanted).max()
-        return None if gap <= _TOLERANCES[name] else f"disagreed with its twin in {name}"
+        return None if gap <= _TOLERANCES[name] else f"disagreed with plain MLX in {name}"
 
 
 def _is_switched_off() -> bool:

@@ -1,6 +1,7 @@
 """Runs custom Metal kernels with no GPU: MLX generates their source, and C++ stands in."""
 
 import functools
+import os
 import re
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from mlx_vischat.kernels import Kernels
-from mlx_vischat.kernels.metal import mrope, q6_k, self_check
+from mlx_vischat.kernels.metal import mrope, self_check, self_checks, sub_block
 
 HEADER = Path(__file__).with_name("metal_stand_in.h")
 FLAGS = ["-std=c++17", "-Wall", "-Werror", "-Wno-attributes", "-Wno-unknown-pragmas"]
@@ -65,7 +66,8 @@ class StandIn:
     def program(self, source, parameters):
         if source not in self.programs:
             buffers = [name for name, attribute in parameters if attribute == "buffer"]
-            text = source + MAIN.format(
+            # MLX ends with an instantiation whose attribute only Metal's compiler allows there.
+            text = re.sub(r"template \[\[host_name.*", "", source) + MAIN.format(
                 buffers=" ".join(
                     f"stand_in::Buffer {name}(argv[{7 + index}]);"
                     for index, name in enumerate(buffers)
@@ -91,7 +93,10 @@ def _succeed(command):
 
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
-    compiler = next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None)
+    """CXX chooses the compiler."""
+    names = [os.environ["CXX"]] if "CXX" in os.environ else ["c++", "g++", "clang++"]
+    compiler = next(filter(None, map(shutil.which, names)), None)
+    assert compiler or "CXX" not in os.environ, f"CXX names {names[0]}, which is not on PATH"
     if compiler is None:
         pytest.skip("there is no C++ compiler on PATH to stand in for Metal's")
     return StandIn(compiler, tmp_path_factory.mktemp("metal"))
@@ -105,7 +110,7 @@ class PretendMetal:
 
     def wrap(self, name, make_kernel):
         def launch(variant, **call):
-            self.launches.append(name)
+            self.launches.append(name or variant[0])
             return self.stand_in.run(make_kernel(*variant), self.edit, **call)
 
         return lambda *variant: functools.partial(launch, variant)
@@ -118,8 +123,9 @@ def metal(stand_in, monkeypatch):
     monkeypatch.delenv("VISCHAT_METAL_KERNELS", raising=False)
     monkeypatch.setattr(self_check, "has_gpu", lambda: True)
     monkeypatch.setattr(Kernels, "uses_metal", property(lambda self: self.name == "mlx"))
-    for module in (mrope, q6_k):
-        check = self_check.SelfCheck(module.CHECK.name, module._probe)
-        monkeypatch.setattr(module, "CHECK", check)
-        monkeypatch.setattr(module, "_kernel", pretend.wrap(check.name, module._kernel))
+    for check in self_checks():
+        monkeypatch.setattr(check, "_passed", set())
+        monkeypatch.setattr(check, "_failure", None)
+    monkeypatch.setattr(mrope, "_kernel", pretend.wrap("M-RoPE", mrope._kernel))
+    monkeypatch.setattr(sub_block, "_kernel", pretend.wrap(None, sub_block._kernel))
     return pretend

@@ -13,34 +13,43 @@ struct uint3 {
   uint x, y, z;
 };
 
-#ifdef __aarch64__
-typedef __fp16 NativeHalf;
-#else
-typedef _Float16 NativeHalf;
-#endif
+template <typename To, typename From>
+To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
-// As for Metal's bfloat, widening is implicit and narrowing must be asked for.
+// As for Metal's bfloat, widening is implicit and narrowing must be asked for. The conversions are
+// spelt out because no half type is common to g++ and clang on both x86 and ARM.
 struct float16_t {
-  NativeHalf value;
-  explicit float16_t(float wide) : value(NativeHalf(wide)) {}
-  operator float() const volatile { return value; }
+  uint16_t bits;
+  explicit float16_t(float wide) {
+    uint32_t all = same_bits<uint32_t>(wide), size = all & 0x7FFFFFFF;
+    float magnitude = same_bits<float>(size);
+    if (wide != wide) bits = 0x7E00;
+    else if (magnitude >= 65520.0f) bits = 0x7C00;
+    else if (magnitude < 0x1p-14f) bits = same_bits<uint32_t>(magnitude + 0.5f);  // Rounds to 2^-24.
+    else bits = ((size + 0xFFF + (size >> 13 & 1)) >> 13) - (112 << 10);
+    bits |= all >> 16 & 0x8000;
+  }
+  operator float() const volatile {
+    uint32_t size = uint32_t(bits & 0x7FFF) << 13;
+    float magnitude = size >> 23 == 31 ? same_bits<float>(size | 0x7F800000)
+                                       : same_bits<float>(size) * 0x1p112f;
+    return bits & 0x8000 ? -magnitude : magnitude;
+  }
   template <typename Same>
-  void operator=(Same&& other) volatile { value = other.value; }
+  void operator=(Same&& other) volatile { bits = other.bits; }
 };
 
 struct bfloat16_t {
   uint16_t bits;
   explicit bfloat16_t(float wide) {
-    uint32_t all;
-    memcpy(&all, &wide, 4);
+    uint32_t all = same_bits<uint32_t>(wide);
     bits = (all + 0x7FFF + (all >> 16 & 1)) >> 16;
   }
-  operator float() const volatile {
-    uint32_t all = uint32_t(bits) << 16;
-    float wide;
-    memcpy(&wide, &all, 4);
-    return wide;
-  }
+  operator float() const volatile { return same_bits<float>(uint32_t(bits) << 16); }
   template <typename Same>
   void operator=(Same&& other) volatile { bits = other.bits; }
 };

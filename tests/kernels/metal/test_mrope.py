@@ -26,7 +26,7 @@ ROUNDING = {mx.float32: 1e-4, mx.float16: 2**-10, mx.bfloat16: 2**-7}
         (PARTIAL, 1, (1, 1), 1, 6, mx.float16),  # So small that MLX passes it as `constant`.
     ],
 )
-def test_kernel_agrees_with_its_twin(metal, rotary, batch, heads, rows, size, dtype):
+def test_kernel_agrees_with_stock_rope(metal, rotary, batch, heads, rows, size, dtype):
     random = np.random.default_rng(1)
     positions = random.integers(0, 200, (3, rows))
     arrays = [mx.array(random.normal(size=(batch, n, rows, size))).astype(dtype) for n in heads]

@@ -1,10 +1,11 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from mlx_vischat.kernels import HostKernels, Kernels
-from mlx_vischat.kernels.matrices import Q6KMatrix
-from mlx_vischat.kernels.metal.q6_k import Q6K
+from mlx_vischat.kernels.sub_block_matrix import SubBlockMatrix
+from mlx_vischat.kernels.sub_blocks import FORMATS
 from mlx_vischat.vision.blocks import planar_rotary
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -16,13 +17,18 @@ def rotate(dtype=mx.float32):
     return turn(q, q)[0]
 
 
-def multiply(dtype=mx.float32):
+def q6_k(dtype):
     words = mx.random.randint(0, 2**31 - 1, (8, 144), mx.uint32, key=mx.random.key(0))
-    weight = Q6K(words, mx.ones((8, 48), mx.int8), mx.ones((8, 3), mx.float16))
-    return Q6KMatrix(weight, dtype)(mx.ones((1, 768), dtype))
+    scales = mx.ones((8, 48), mx.int8), mx.ones((8, 3), mx.float16)
+    return SubBlockMatrix(FORMATS[Type.Q6_K], dtype, words, *scales)
 
 
-OPERATIONS = {"M-RoPE": rotate, "Q6_K": multiply}
+PRODUCT, UNPACK = "sub-block product", "sub-block unpack"
+OPERATIONS = {
+    "M-RoPE": rotate,
+    PRODUCT: lambda dtype=mx.float32: q6_k(dtype)(mx.ones((1, 768), dtype)),
+    UNPACK: lambda dtype=mx.float32: q6_k(dtype).rows(mx.arange(8)),
+}
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -32,7 +38,7 @@ def test_a_kernel_is_checked_once_for_each_dtype(metal, name):
         metal.launches.clear()
         OPERATIONS[name](dtype)
         OPERATIONS[name](dtype)
-        assert metal.launches == [name] * 3
+        assert len(metal.launches) == 3
     assert f"{name} in use" in Kernels().describe()
     assert name not in HostKernels().describe()
 
@@ -43,10 +49,10 @@ def test_a_kernel_is_checked_once_for_each_dtype(metal, name):
         ("M-RoPE", "a * sine + b", "a * sine - b", "disagreed"),
         ("M-RoPE", "still < HEAD_SIZE", "still < 2 * PAIRS", "disagreed"),
         ("M-RoPE", "head < HEADS1", "head < HEADS0", "failed to compile or run"),
-        ("Q6_K", "middle >> 28", "middle >> 27", "disagreed"),
-        ("Q6_K", "metal::simd_sum(totals[o][r])", "totals[o][r]", "disagreed"),
+        (UNPACK, "middle >> 28", "middle >> 27", "disagreed"),
+        (PRODUCT, "metal::simd_sum(totals[o][r])", "totals[o][r]", "disagreed"),
         # A pointer with no address space, which Metal refuses.
-        ("Q6_K", "const auto packed", "const uint* packed", "failed to compile or run.*error"),
+        (PRODUCT, "const auto packed", "const uint* packed", "failed to compile or run.*error"),
     ],
 )
 def test_a_faulty_kernel_falls_back_with_one_warning(metal, monkeypatch, name, right, wrong, cause):
@@ -61,7 +67,7 @@ def test_a_faulty_kernel_falls_back_with_one_warning(metal, monkeypatch, name, r
         results = [operation(), operation(mx.float16), operation()]
 
     assert len(warned) == 1
-    assert metal.launches == [name]
+    assert len(metal.launches) == 1
     assert mx.array_equal(results[0], wanted)
     assert f"{name} fell back" in Kernels().describe()
     assert Kernels().describe().count("fell back") == 1
