@@ -78,7 +78,7 @@ FAMILIES = (
     Family(
         "qwen3vl",
         ("qwen3vl_merger",),
-        ("qwen3vl", "qwen3vlmoe"),
+        ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"),
         Qwen3Tower,
         _QWEN_MARKERS,
         uses_mrope=True,
