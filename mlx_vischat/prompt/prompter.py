@@ -11,6 +11,7 @@ import numpy as np
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.kernels.attention import SpanAttention
+from mlx_vischat.prompt.history import History, SampledTokens
 from mlx_vischat.prompt.layout import Prompt, Run, join_text, lay_out
 from mlx_vischat.prompt.rows import check_width
 from mlx_vischat.text.fragments import Fragment, MediaSlot, Plain
@@ -29,6 +30,7 @@ class Prompter:
         self.config = read_config(file)
         self.tokenizer = Tokenizer(file.metadata, str(file.path))
         self.template = ChatTemplate(file.metadata, self.tokenizer, str(file.path))
+        self._history = History(self.template)
         self._families = families_of_decoder(self.config.name)
         self.markers = self._families[0].markers
 
@@ -41,7 +43,7 @@ class Prompter:
         generation_prompt: bool = True,
     ) -> list[Part]:
         """The whole conversation. `opening` is the start of the reply, for the model to go on."""
-        fragments = self.template.render(
+        fragments = self._history.render(
             messages, generation_prompt=generation_prompt, thinking=thinking
         )
         return self.parts(_opened(fragments, opening), starts_prompt=True)
@@ -62,6 +64,9 @@ class Prompter:
                 parts.append(self.tokenizer.encode_fragments(run))
                 continue
             for slot in run:
+                if isinstance(slot.media, SampledTokens):
+                    parts.append(list(slot.media))
+                    continue
                 image = self.checked_image(slot.media)
                 parts += [before, *self.markers.inner(self.tokenizer, image), after]
         parts = join_text(parts)
