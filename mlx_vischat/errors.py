@@ -27,6 +27,10 @@ class MemoryLimitError(VischatError):
     """A model does not fit in this machine's memory."""
 
 
+class GPUTimeoutError(MemoryLimitError):
+    """macOS stopped work that held the GPU too long. As with memory, less at once avoids it."""
+
+
 class ImageError(VischatError):
     """A picture is missing, undecodable or too large."""
 

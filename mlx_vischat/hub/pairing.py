@@ -4,38 +4,20 @@ from __future__ import annotations
 
 import re
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 
 from gguf import GGUFValueType
 
 from mlx_vischat.errors import PairMismatchError
-from mlx_vischat.vision.families import has_vision, is_mmproj, projector_type
+from mlx_vischat.vision.families import FAMILIES, Family, has_vision, is_mmproj, projector_type
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 PEEK_BYTES = 1 << 16
 _DEEPSTACK_LAYER = re.compile(r"v\.deepstack\.\d+\.fc1\.weight")
 
 
-@dataclass(frozen=True)
-class _Projector:
-    architectures: tuple[str, ...]
-    last_matrix: str
-    output_axis: int = 0
-
-
-_GEMMA4 = _Projector(("gemma4",), "mm.input_projection.weight")
-_QWEN2 = _Projector(("qwen2vl",), "mm.2.weight")
-_PROJECTORS = {
-    "gemma3": _Projector(("gemma3",), "mm.input_projection.weight", output_axis=-1),
-    "gemma4v": _GEMMA4,
-    "gemma4uv": _GEMMA4,
-    "idefics3": _Projector(("llama",), "mm.model.fc.weight"),
-    "qwen2vl_merger": _QWEN2,
-    "qwen2.5vl_merger": _QWEN2,
-    "qwen2.5o": _QWEN2,
-    "qwen3vl_merger": _Projector(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), "mm.2.weight"),
-}
+def _family(mmproj: GGUFFile) -> Family | None:
+    return next((one for one in FAMILIES if projector_type(mmproj) in one.projectors), None)
 
 
 def peek(path: Path) -> bytes:
@@ -58,11 +40,11 @@ def _stored(key: str, value: str) -> bytes:
 
 def row_width(mmproj: GGUFFile) -> int | None:
     """The width of the rows that it makes, or None if its projector is not known here."""
-    projector = _PROJECTORS.get(projector_type(mmproj))
-    if projector is None or projector.last_matrix not in mmproj.tensors:
+    family = _family(mmproj)
+    if family is None or family.output_tensor not in mmproj.tensors:
         return None
     slices = 1 + sum(bool(_DEEPSTACK_LAYER.fullmatch(name)) for name in mmproj.tensors)
-    return mmproj.tensors[projector.last_matrix].shape[projector.output_axis] * slices
+    return mmproj.tensors[family.output_tensor].shape[family.output_axis] * slices
 
 
 def pair_problem(decoder: GGUFFile, mmproj: GGUFFile) -> str | None:
@@ -74,18 +56,17 @@ def pair_problem(decoder: GGUFFile, mmproj: GGUFFile) -> str | None:
     if not has_vision(mmproj):
         audio = mmproj.metadata.get("clip.has_audio_encoder")
         return "the mmproj encodes audio only" if audio else "the mmproj has no vision encoder"
-    name, architecture = projector_type(mmproj), decoder.architecture
-    if name not in _PROJECTORS:
+    name, architecture, family = projector_type(mmproj), decoder.architecture, _family(mmproj)
+    if family is None:
         return None
-    projector = _PROJECTORS[name]
-    if architecture not in projector.architectures:
+    if architecture not in family.architectures:
         return (
-            f"a {name} projector needs a {' or '.join(projector.architectures)} decoder, "
+            f"a {name} projector needs a {' or '.join(family.architectures)} decoder, "
             f"and this decoder's architecture is {architecture!r}"
         )
     made = row_width(mmproj)
     if made is None:
-        return f"the mmproj lacks the tensor {projector.last_matrix}"
+        return f"the mmproj lacks the tensor {family.output_tensor}"
     width = decoder.integer(f"{architecture}.embedding_length")
     slices = 1 + decoder.integer(f"{architecture}.n_deepstack_layers", 0, minimum=0)
     if made != width * slices:

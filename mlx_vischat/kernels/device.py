@@ -12,7 +12,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_vischat.errors import InvalidInputError, MemoryLimitError
+from mlx_vischat.errors import GPUTimeoutError, InvalidInputError, MemoryLimitError
 
 _DTYPES = {
     "half": mx.float16,
@@ -22,9 +22,13 @@ _DTYPES = {
 }
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _EXHAUSTED = re.compile(r"malloc|alloc(ate|ation)|memory", re.IGNORECASE)
+_TIMED_OUT = re.compile(r"GPU (Timeout|Hang)|Impacting ?Interactivity|CallbackError(Timeout|Hang)")
 # MLX keeps freed buffers for reuse, by default up to nearly all of the machine's memory.
 _GPU_BUFFER_CACHE_BYTES = 1 << 30
 _CPU_BUFFER_CACHE_BYTES = 64 << 20
+
+if os.environ.get("VISCHAT_GPU") == "0":
+    mx.set_default_device(mx.cpu)
 
 
 def has_gpu() -> bool:
@@ -50,7 +54,7 @@ def parse_dtype(dtype: object) -> mx.Dtype:
 
 
 def memory_limit() -> int:
-    """The bytes that weights may take. VISCHAT_MEMORY_GB overrides what the machine reports."""
+    """The bytes that a model may take. VISCHAT_MEMORY_GB overrides what the machine reports."""
     if override := os.environ.get("VISCHAT_MEMORY_GB"):
         try:
             return math.floor(float(override) * 1e9)
@@ -78,10 +82,16 @@ def set_memory_limits() -> None:
 
 @contextmanager
 def reporting_exhaustion() -> Iterator[None]:
-    """Turn a failed allocation, which MLX reports as a RuntimeError, into a clear error."""
+    """Turn MLX's RuntimeError for a failed allocation, or for Metal's time-out, into advice."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
+        if _TIMED_OUT.search(str(error)):
+            raise GPUTimeoutError(
+                "macOS stopped the GPU because one piece of work held it for too long. Lower the "
+                "image tokens (--max-image-tokens), shorten the conversation, close other programs "
+                "that use the GPU, or use a smaller model."
+            ) from error
         if isinstance(error, RuntimeError) and not _EXHAUSTED.search(str(error)):
             raise
         mx.clear_cache()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mlx_vischat.decoder.config import ARCHITECTURES
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
 from mlx_vischat.kernels.attention import SpanAttention
 from mlx_vischat.vision.gemma4 import Gemma4Tower, Gemma4Unified
@@ -23,10 +24,16 @@ class Family:
     architectures: tuple[str, ...]
     tower: Callable[[Weights], Tower]
     markers: Markers
+    output_tensor: str
+    """The projector's last matrix, whose `output_axis` is as long as the decoder is wide."""
     attention: SpanAttention = SpanAttention.CAUSAL
     causal_widths: tuple[int, ...] = ()
     """Decoder widths at which the family was trained with causal images after all."""
-    uses_mrope: bool = False
+    output_axis: int = 0
+
+    @property
+    def uses_mrope(self) -> bool:
+        return ARCHITECTURES[self.architectures[0]].mrope is not None
 
     @property
     def is_tiled(self) -> bool:
@@ -48,7 +55,9 @@ FAMILIES = (
         ("gemma3",),
         Gemma3Tower,
         Brackets((("<start_of_image>", "<end_of_image>"),)),
+        "mm.input_projection.weight",
         SpanAttention.ALL_LAYERS,
+        output_axis=-1,
     ),
     Family(
         "gemma4v",
@@ -56,6 +65,7 @@ FAMILIES = (
         ("gemma4",),
         Gemma4Tower,
         _GEMMA4_MARKERS,
+        "mm.input_projection.weight",
         SpanAttention.SLIDING_LAYERS,
         causal_widths=(1536, 2560),  # E2B and E4B. No key tells them apart from the rest.
     ),
@@ -65,6 +75,7 @@ FAMILIES = (
         ("gemma4",),
         Gemma4Unified,
         _GEMMA4_MARKERS,
+        "mm.input_projection.weight",
         SpanAttention.SLIDING_LAYERS,
     ),
     Family(
@@ -73,7 +84,7 @@ FAMILIES = (
         ("qwen2vl",),
         Qwen25Tower,
         _QWEN_MARKERS,
-        uses_mrope=True,
+        "mm.2.weight",
     ),
     Family(
         "qwen3vl",
@@ -81,9 +92,9 @@ FAMILIES = (
         ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"),
         Qwen3Tower,
         _QWEN_MARKERS,
-        uses_mrope=True,
+        "mm.2.weight",
     ),
-    Family("smolvlm", ("idefics3",), ("llama",), SmolVLMTower, TileLabels()),
+    Family("smolvlm", ("idefics3",), ("llama",), SmolVLMTower, TileLabels(), "mm.model.fc.weight"),
 )
 
 
