@@ -1,54 +1,54 @@
-"""Keep a reply within a JSON schema, with llguidance."""
+"""Keep a reply within a JSON schema, or within the rules for its tool calls, with llguidance."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Collection, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.text.reasoning import ReasoningMarkers, opens_reasoning, piece_or_marker
+from mlx_vischat.text.rules import (
+    ANY_TEXT,
+    FREE_SPACING,
+    PARSER_LIMITS,
+    Rules,
+    check_enforceable,
+    explained,
+    literal,
+    without,
+)
+from mlx_vischat.text.schema import CheckedSchema
+from mlx_vischat.text.template import ChatTemplate
 from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.tool_formats import PLAIN, ToolFormat
+from mlx_vischat.text.tools import ToolUse
 
-# These replace any that the schema sets. Unbounded whitespace lets a model pad for ever.
-_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,20}", "lenient": False}
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Without a bound, a small model repeats one call until it runs out of tokens.
+MAX_CALLS = 16
+# The space that follows "Assistant:", or the blank line that follows reasoning.
+_GAP = r"/ |\n\n?/?"
 # llguidance takes a token that starts with this byte for one that no text can spell.
 _NOT_TEXT = b"\xff"
 
-_vocabularies: WeakKeyDictionary[Tokenizer, LLTokenizer] = WeakKeyDictionary()
+_vocabularies: WeakKeyDictionary[Tokenizer, dict[frozenset[str], LLTokenizer]] = WeakKeyDictionary()
 
 
-def schema_grammar(schema: object) -> str:
-    """The grammar of a schema. Refuses one that is broken or that can't be enforced in full."""
-    if not isinstance(schema, Mapping):
-        raise InvalidInputError(
-            f"json_schema is a {type(schema).__name__}. Give a JSON Schema object as a dict."
-        )
-    try:
-        text = json.dumps({**schema, "x-guidance": _OPTIONS}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"json_schema is not JSON ({error}). Use plain values.") from None
-    return _checked_grammar(text)
+def check_schema(schema: object) -> CheckedSchema:
+    """Raises InvalidInputError for a schema that is broken, too large or not enforceable in full."""
+    checked = CheckedSchema(schema, "json_schema")
+    check_enforceable(checked)
+    return checked
 
 
-@lru_cache(maxsize=8)
-def _checked_grammar(schema: str) -> str:
-    # The model picks its own tokens, and may open with the space that follows "Assistant:".
-    grammar = f'%llguidance {{"no_forcing": true}}\nstart: " "? value\nvalue: %json {schema}'
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
-    if failed or messages:
-        raise _unenforceable(messages[0])
-    trial = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_LIMITS)
-    trial.consume_token(ord(" "))
-    trial.compute_bitmask()
-    if trial.is_error():  # Some faults, such as a schema that only refers to itself, show late.
-        raise _unenforceable(trial.get_error())
-    return grammar
+schema_grammar = check_schema
+
+
+def JsonConstraint(schema: object, tokenizer: Tokenizer) -> Constraint:
+    rules = Rules("json_schema")
+    return Constraint([rules.grammar(_json_answer(rules, schema))], tokenizer, (), "json_schema")
 
 
 def refuse_schema_with_thinking(schema: object, thinking: bool) -> None:
@@ -59,26 +59,118 @@ def refuse_schema_with_thinking(schema: object, thinking: bool) -> None:
         )
 
 
-class JsonConstraint:
-    """Which tokens may come next in one reply. A stop token may once the JSON is complete."""
+def reply_constraint(
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
+    *,
+    json_schema: object = None,
+    tools: ToolUse | None = None,
+    prompt_tail: Sequence[int] = (),
+    thinking: bool = False,
+) -> Constraint | None:
+    """The constraint for one reply, or None if the reply is free.
 
-    def __init__(self, schema: object, tokenizer: Tokenizer) -> None:
-        grammar = schema_grammar(schema)
-        if tokenizer not in _vocabularies:
-            _vocabularies[tokenizer] = _vocabulary(tokenizer)
-        self._size = len(tokenizer)
-        self._matcher = LLMatcher(_vocabularies[tokenizer], grammar, log_level=0, limits=_LIMITS)
+    Reasoning is free if `prompt_tail` has opened it, or if `thinking` lets the model open it. The
+    answer is then calls of `tools`, a value of `json_schema` or text, as far as each is allowed.
+    Raises InvalidInputError if the schema or the tools can't be enforced.
+    """
+    calls_allowed = bool(tools and tools.offered)
+    tool_format = template.tool_format if tools and tools.tools else PLAIN
+    if json_schema is None and not calls_allowed and tool_format is PLAIN:
+        return None
+    subject = "tools" if json_schema is None else "json_schema"
+    rules, markers = Rules(subject), template.reasoning
+    opened = opens_reasoning(prompt_tail, markers, tokenizer)
+    calls = _calls(rules, tools, tool_format) if tools and calls_allowed else None
+    required = bool(tools and tools.required)
+    answers = []
+    if json_schema is None and not required:
+        thinking = True  # Free text may begin with a reasoning block in any case.
+        answers.append(_free_answer(rules, tool_format.open, calls, markers))
+    elif calls:
+        answers.append(f"{rules.terminal(f'{_GAP} {literal(tool_format.open)}')} {calls}")
+    if json_schema is not None and not required:
+        answers.append(_json_answer(rules, json_schema))
+
+    visible = tool_format.markers if calls else ()
+    reasoning = ""
+    if markers and (opened or thinking):
+        visible += markers.tokens
+        opening = "" if opened else f"{_GAP} {literal(markers.open)}"
+        block = rules.rule(f"{opening} {ANY_TEXT} {literal(markers.close)}", lazy=True)
+        reasoning = block if opened else f"{block}?"
+    grammars = [rules.grammar(f"{reasoning} ({answer})") for answer in answers]
+    return Constraint(grammars, tokenizer, visible, subject)
+
+
+def _json_answer(rules: Rules, json_schema: object) -> str:
+    schema = check_schema(json_schema)
+    return f"{_GAP} {rules.json(schema, schema.root, FREE_SPACING)}"
+
+
+def _calls(rules: Rules, use: ToolUse, tool_format: ToolFormat) -> str:
+    """One or more calls, from just after the first one's opening marker."""
+    bodies = " | ".join(tool_format.body_rule(rules, tool) for tool in use.offered)
+    call = rules.rule(f"({bodies}) {literal(tool_format.close)}")
+    if use.name is not None or not use.parallel:
+        return call
+    return f'{call} ("\\n"? {literal(tool_format.open)} {call}){{0,{MAX_CALLS - 1}}}'
+
+
+def _free_answer(
+    rules: Rules, opener: str, calls: str | None, markers: ReasoningMarkers | None
+) -> str:
+    """Text, in which a call's opening marker leads to `calls`, or is barred if there are none."""
+    no_reasoning = f" & ~({_GAP} {literal(markers.open)} {ANY_TEXT})" if markers else ""
+    if calls is None:
+        return rules.terminal(without(opener) + no_reasoning) + "?"
+    text = rules.terminal(ANY_TEXT + no_reasoning)
+    return f"{text}? | {rules.rule(f'{text} {literal(opener)}', lazy=True)} {calls}"
+
+
+class Constraint:
+    """Which tokens may come next in one reply. A stop token may once the reply is complete.
+
+    The reply must fit one of `grammars`. They run side by side because llguidance's lexer never
+    goes back, so within one grammar a call's opening could shut out JSON that starts alike.
+    """
+
+    def __init__(
+        self, grammars: Sequence[str], tokenizer: Tokenizer, markers: Collection[str], subject: str
+    ) -> None:
+        # Markers that are ordinary tokens change nothing, so most models need one table only.
+        control = frozenset(
+            marker
+            for marker in markers
+            if (token := tokenizer.token_id(marker)) is not None and tokenizer.is_control(token)
+        )
+        tables = _vocabularies.setdefault(tokenizer, {})
+        if control not in tables:
+            tables[control] = _vocabulary(tokenizer, control)
+        self._size, self._subject = len(tokenizer), subject
+        self._matchers = [
+            LLMatcher(tables[control], grammar, log_level=0, limits=PARSER_LIMITS)
+            for grammar in grammars
+        ]
+        self._raise_any_fault()
 
     def allowed(self) -> np.ndarray:
         """A flag for each token of the vocabulary."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise _unenforceable(self._matcher.get_error())
+        masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
+        self._raise_any_fault()
+        bits = np.bitwise_or.reduce(masks)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
 
     def accept(self, token: int) -> None:
-        if not self._matcher.consume_token(token):
-            raise _unenforceable(self._matcher.get_error())
+        """Move past a token. Raises InvalidInputError if it was not allowed."""
+        fitting = [matcher for matcher in self._matchers if matcher.consume_token(token)]
+        self._matchers = fitting or self._matchers
+        self._raise_any_fault()
+
+    def _raise_any_fault(self) -> None:
+        for matcher in self._matchers:
+            if matcher.is_error():
+                raise explained(self._subject, matcher.get_error())
 
 
 class _TokenTable:
@@ -86,11 +178,12 @@ class _TokenTable:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Collection[str]) -> None:
         hidden = {*tokenizer.stop_ids, *tokenizer.suppressed_ids}
         self.eos_token_id = min(tokenizer.stop_ids)
         self.tokens = [
-            (token not in hidden and tokenizer.piece(token)) or b"%b<%d>" % (_NOT_TEXT, token)
+            (token not in hidden and piece_or_marker(tokenizer, token, markers))
+            or b"%b<%d>" % (_NOT_TEXT, token)
             for token in range(len(tokenizer))
         ]
         self._by_byte = {piece[0]: i for i, piece in enumerate(self.tokens) if len(piece) == 1}
@@ -99,24 +192,14 @@ class _TokenTable:
         return [self._by_byte[byte] for byte in bytes(text) if byte in self._by_byte]
 
 
-def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
+def _vocabulary(tokenizer: Tokenizer, markers: Collection[str]) -> LLTokenizer:
     if not tokenizer.stop_ids:
         raise InvalidInputError(
-            "json_schema needs a token that ends a reply, and this model names none. "
+            "json_schema and tools need a token that ends a reply, and this model names none. "
             "Use its instruction-tuned file."
         )
     return LLTokenizer(
-        TokenizerWrapper(_TokenTable(tokenizer)),
+        TokenizerWrapper(_TokenTable(tokenizer, markers)),
         eos_token=sorted(tokenizer.stop_ids),
         slices=LLTokenizer.json_slices(),
-    )
-
-
-def _unenforceable(cause: str) -> InvalidInputError:
-    # llguidance goes on to quote the grammar, or to name options that are its own.
-    cause = re.split(r"\n\s*\d+ \||\. Enable ", cause.rpartition("JSON schema: ")[2])[0]
-    cause = "no JSON value fits it" if cause.startswith("NoExtension") else cause
-    return InvalidInputError(
-        f"json_schema can't be enforced: {' '.join(cause.split())[:300]}. "
-        "Correct or remove that part."
     )

@@ -1,18 +1,26 @@
-"""Turn generated tokens into text as they come: whole characters, reasoning apart, stops cut."""
+"""Turn generated tokens into whole characters, reasoning and tool calls, as they come."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from mlx_vischat.text.reasoning import ReasoningMarkers
+from mlx_vischat.text.call_reader import CallReader
+from mlx_vischat.text.message import ToolCall
+from mlx_vischat.text.reasoning import ReasoningMarkers, opens_reasoning, piece_or_marker
+from mlx_vischat.text.stops import StopStrings, start_of_partial
 from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.tool_formats import PLAIN, ToolFormat
+from mlx_vischat.text.tools import ToolUse
 
 
 @dataclass(frozen=True)
 class Delta:
+    """What one token adds to a reply."""
+
     text: str = ""
     reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class _Phase(Enum):
@@ -22,10 +30,12 @@ class _Phase(Enum):
 
 
 class ReplyStream:
-    """One reply. A reasoning block counts only before the answer; later, its markers are text.
+    """One reply, read token by token.
 
-    `prompt_tail` is the prompt's last tokens, which may have opened the block already.
-    `keep_leading_space` is for a reply that continues a forced opening.
+    A reasoning block counts only before the answer; later, its markers are text. `prompt_tail` is
+    the prompt's last tokens, which may have opened the block already. `keep_leading_space` is for a
+    reply that continues a forced opening. With `tools`, calls in `tool_format` come out whole.
+    Stop strings apply to the answer's text alone.
     """
 
     def __init__(
@@ -36,48 +46,39 @@ class ReplyStream:
         reasoning: ReasoningMarkers | None = None,
         prompt_tail: Sequence[int] = (),
         keep_leading_space: bool = False,
+        tools: ToolUse | None = None,
+        tool_format: ToolFormat = PLAIN,
     ) -> None:
-        self.stopped = False
         self._tokenizer = tokenizer
-        self._stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self._stops = StopStrings(stop)
         self._markers = reasoning
+        self._calls = CallReader(tools, tool_format) if tools and tools.offered else None
+        self._call_markers = tool_format.markers if self._calls else ()
         self._keep_leading_space = keep_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._reasoning_began = False
-        self._phase = _Phase.REASONING if self._opens_block(prompt_tail) else _Phase.UNDECIDED
+        opened = opens_reasoning(prompt_tail, reasoning, tokenizer)
+        self._phase = _Phase.REASONING if opened else _Phase.UNDECIDED
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has ended the reply."""
+        return self._stops.found
 
     def push(self, token: int) -> Delta:
-        """The text that `token` makes certain. Nothing more comes once `stopped` is true."""
+        """What `token` makes certain. Nothing more comes once `stopped` is true."""
         if self.stopped:
             return Delta()
-        in_answer = self._phase is _Phase.ANSWER
-        piece = self._tokenizer.piece(token) if in_answer else self._piece_or_marker(token)
-        self._held += self._decoder.decode(piece)
+        markers = self._call_markers
+        if self._markers and self._phase is not _Phase.ANSWER:
+            markers += self._markers.tokens
+        self._held += self._decoder.decode(piece_or_marker(self._tokenizer, token, markers))
         return self._release(final=False)
 
     def finish(self) -> Delta:
-        """The text still held back. An unfinished character is dropped."""
+        """What is still held back. An unfinished call is text; an unfinished character drops."""
         return self._release(final=True)
-
-    def _piece_or_marker(self, token: int) -> bytes:
-        markers, tokenizer = self._markers, self._tokenizer
-        if markers and tokenizer.is_control(token):
-            spelling = tokenizer.text_of(token)
-            if spelling == markers.close or markers.open.startswith(spelling):
-                return spelling.encode()
-        return tokenizer.piece(token)
-
-    def _opens_block(self, prompt_tail: Sequence[int]) -> bool:
-        if self._markers is None:
-            return False
-        last_turn = b""
-        for token in prompt_tail:
-            # Any other control token ends a turn: a marker typed before it opens nothing.
-            piece = self._piece_or_marker(token)
-            last_turn = last_turn + piece if piece else b""
-        opened = last_turn.rfind(self._markers.open.encode())
-        return opened > last_turn.rfind(self._markers.close.encode())
 
     def _release(self, final: bool) -> Delta:
         reasoning = ""
@@ -89,7 +90,8 @@ class ReplyStream:
                 self._decide(final)
             if self._phase is phase:
                 return Delta(reasoning=reasoning)
-        return Delta(self._take_answer(final), reasoning)
+        text, calls = self._take_answer(final)
+        return Delta(text, reasoning, calls)
 
     def _decide(self, final: bool) -> None:
         text = self._held.lstrip()
@@ -114,29 +116,19 @@ class ReplyStream:
             text, self._held = text.rstrip(), rest
             self._phase = _Phase.UNDECIDED
         else:
-            text = text[: _start_of_partial(text, [close])].rstrip()
+            text = text[: start_of_partial(text, [close])].rstrip()
             self._held = self._held[len(text) :]
         self._reasoning_began |= bool(text)
         return text
 
-    def _take_answer(self, final: bool) -> str:
-        text = self._held
-        # The stop that ends first wins, so the result does not depend on where tokens divide.
-        hits = [
-            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
-        ]
-        if hits:
-            self.stopped, self._held = True, ""
-            return text[: min(hits)[1]]
-        certain = len(text) if final else _start_of_partial(text, self._stops)
-        self._held = text[certain:]
-        return text[:certain]
-
-
-def _start_of_partial(text: str, targets: Sequence[str]) -> int:
-    """Where the longest ending of `text` that could grow into a target starts."""
-    longest = max(map(len, targets), default=0)
-    for start in range(max(0, len(text) - longest), len(text)):
-        if any(target.startswith(text[start:]) for target in targets):
-            return start
-    return len(text)
+    def _take_answer(self, final: bool) -> tuple[str, tuple[ToolCall, ...]]:
+        held, self._held = self._held, ""
+        parts: Iterable[str | ToolCall] = self._calls.feed(held, final) if self._calls else [held]
+        text, calls = "", []
+        for part in parts:
+            if isinstance(part, str):
+                text += self._stops.feed(part, final=False)
+            elif not self.stopped:
+                text += self._stops.feed("", final=True)
+                calls.append(part)
+        return text + self._stops.feed("", final), tuple(calls)

@@ -67,7 +67,7 @@ def test_control_tokens_are_barred_and_only_a_stop_follows_the_end(tiny, name):
 
 def test_the_vocabulary_is_built_once_and_only_when_needed(pair_files, monkeypatch):
     built, build = [], json_constraint._vocabulary
-    monkeypatch.setattr(json_constraint, "_vocabulary", lambda t: built.append(t) or build(t))
+    monkeypatch.setattr(json_constraint, "_vocabulary", lambda *given: built.append(given) or build(*given))
     pair = vc.Pair(vc.load_model(pair_files("smolvlm")[0]))
     pair.ask(None, "Well?", max_tokens=1)
     assert not built

@@ -1,0 +1,279 @@
+"""Tool calls in each format: what the grammar allows, and what the stream reads back."""
+
+import json
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Annotated, Literal
+
+import numpy as np
+import pytest
+from pydantic import BaseModel, ConfigDict, Field
+
+from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.text.grammar import MAX_CALLS, reply_constraint
+from mlx_vischat.text.message import ToolCall
+from mlx_vischat.text.reasoning import ReasoningMarkers
+from mlx_vischat.text.stream import ReplyStream
+from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.tool_formats import PLAIN, TRAINED
+from mlx_vischat.text.tools import Tool, ToolUse
+from support.vocabularies import BYTE_TOKENS, vocabulary
+
+FORMATS = {form.name: form for form in (*TRAINED, PLAIN)}
+THINK = ReasoningMarkers("<think>", "</think>")
+MARKERS = sorted({marker for form in TRAINED for marker in form.markers} | set(THINK.tokens))
+TOKENIZERS = {
+    kind: Tokenizer(
+        vocabulary("gemma4", ["▁"], byte=BYTE_TOKENS, merges=[], unknown=["<eos>"], **groups), kind
+    )
+    for kind, groups in {
+        "text": {},
+        "user": {"user": MARKERS},
+        "control": {"control": MARKERS},
+    }.items()
+}
+each_format = pytest.mark.parametrize("form", FORMATS)
+each_marker_type = pytest.mark.parametrize("kind", TOKENIZERS)
+Short = Annotated[str, Field(max_length=3)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Part(Strict):
+    code: Annotated[str, Field(pattern=r"^\d{2}[ab]$")]
+    inner: "Part | None" = None
+
+
+class Order(Strict):
+    kind: Literal["chat 🐈", 'a "dog"', "5"]
+    Count: Annotated[int, Field(ge=0, le=4)]
+    names: Annotated[list[Short], Field(min_length=1, max_length=2)]
+    part: Part
+    either: Short | Literal[7]
+    side: Annotated[str, Field(pattern="^left$|^right$")]
+    flags: Annotated[dict[Literal["x", "y"], bool], Field(max_length=1)] = {}
+    note: Short | None = None
+    urgent: bool = False
+
+
+ORDER_SCHEMA = Order.model_json_schema()
+ORDER_SCHEMA["properties"]["flags"] = {"type": "object", "properties": {"x": {"type": "boolean"}}}
+ORDER = Tool("order", "Orders.", ORDER_SCHEMA)
+WEATHER = Tool(
+    "weather",
+    "",
+    {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]},
+)
+NOW = Tool("now")
+USE = ToolUse([WEATHER, NOW])
+CALL = ToolCall("weather", {"city": "5", "days": 5})
+WRITTEN = {
+    "json": '<tool_call>\n{"name": "weather", "arguments": {"city": "5", "days": 5}}\n</tool_call>',
+    "tags": "<tool_call>\n<function=weather>\n<parameter=city>\n5\n</parameter>\n"
+    "<parameter=days>\n5\n</parameter>\n</function>\n</tool_call>",
+    "gemma4": '<|tool_call>call:weather{city:<|"|>5<|"|>,days:5}<tool_call|>',
+    "plain": '{"tool": "weather", "arguments": {"city": "5", "days": 5}}',
+}
+
+
+def constraint(form, use, kind="user", prompt="", **options):
+    template, tokenizer = (
+        SimpleNamespace(tool_format=FORMATS[form], reasoning=THINK),
+        TOKENIZERS[kind],
+    )
+    tail = tokenizer.encode(prompt, special=True)
+    return reply_constraint(template, tokenizer, tools=use, prompt_tail=tail, **options)
+
+
+def allows(form, use, text, kind="user", **options):
+    """Whether the reply may be `text` and then end."""
+    rule, tokenizer = constraint(form, use, kind, **options), TOKENIZERS[kind]
+    for token in [*tokenizer.encode(text, special=True), *tokenizer.stop_ids]:
+        if not rule.allowed()[token]:
+            return False
+        rule.accept(token)
+    return True
+
+
+def read(form, use, reply, kind="user", **options):
+    tokenizer = TOKENIZERS[kind]
+    tokens = tokenizer.encode(reply, special=True) if isinstance(reply, str) else reply
+    stream = ReplyStream(
+        tokenizer, tools=use, tool_format=FORMATS[form], reasoning=THINK, **options
+    )
+    deltas = [*map(stream.push, tokens), stream.finish()]
+    calls = [call for delta in deltas for call in delta.tool_calls]
+    assert len({call.id for call in calls} - {""}) == len(calls)
+    return "".join(delta.text for delta in deltas), [replace(call, id="") for call in calls]
+
+
+def random_reply(rule, tokenizer, seed):
+    rng, tokens = random.Random(seed), []
+    for _ in range(20_000):
+        token = int(rng.choice(np.flatnonzero(rule.allowed())))
+        if token in tokenizer.stop_ids:
+            return tokens
+        rule.accept(token)
+        tokens.append(token)
+    pytest.fail(f"no end: {tokenizer.decode(tokens[-200:])!r}")
+
+
+@each_format
+@each_marker_type
+def test_any_reply_to_a_required_call_ends_and_fits_the_schema(form, kind):
+    use = ToolUse([ORDER], "required")
+    for seed in range(8):
+        tokens = random_reply(constraint(form, use, kind), TOKENIZERS[kind], seed)
+        text, calls = read(form, use, tokens, kind)
+        assert calls
+        assert not text
+        for call in calls:
+            Order.model_validate_json(json.dumps(call.arguments))
+
+
+@each_format
+@pytest.mark.parametrize(
+    ("schema", "fits"),
+    [
+        (None, lambda value: value == {}),
+        ({"type": "object", "maxProperties": 0}, lambda value: value == {}),
+        ({"const": {"a:b": [1]}}, lambda value: value == {"a:b": [1]}),
+        (
+            {"properties": {"a>\n:": {"const": "x"}}, "required": ["a>\n:"]},
+            lambda value: value == {"a>\n:": "x"},
+        ),
+        (
+            {"properties": {"day": {"type": "string", "format": "date"}}, "required": ["day"]},
+            lambda value: np.datetime64(value["day"][:7]) and len(value["day"]) == 10,
+        ),
+        (
+            {
+                "properties": {"a": {"type": ["boolean", "null"]}, "b": {"$ref": "#/properties/a"}},
+                "required": ["b"],
+            },
+            lambda value: value["b"] in (True, False, None),
+        ),
+        (
+            {"properties": {"a": {"enum": ["5", 6, None]}}, "required": ["a"]},
+            lambda value: value["a"] in ("5", 6, None),
+        ),
+    ],
+)
+def test_schemas_that_a_notation_cannot_express_are_enforced_too(form, schema, fits):
+    use = ToolUse([Tool("odd", "", schema), NOW], name="odd")
+    for seed in range(6):
+        tokens = random_reply(constraint(form, use), TOKENIZERS["user"], seed)
+        text, (call,) = read(form, use, tokens)
+        assert (text, call.name) == ("", "odd")
+        assert fits(call.arguments), call
+
+
+@each_format
+@each_marker_type
+def test_calls_come_apart_from_text_and_reasoning(form, kind):
+    call = WRITTEN[form]
+    reply = f"<think>Maybe {FORMATS[form].open}?</think>\n\nLet me see.\n\n{call}\n{call}"
+    assert allows(form, USE, reply, kind)
+    assert read(form, USE, reply, kind) == ("Let me see.", [CALL, CALL])
+
+
+@each_format
+def test_each_choice(form):
+    call, required = WRITTEN[form], replace(USE, choice="required")
+    wrong = call.replace("days", "years")
+    assert [allows(form, USE, text) for text in ("Hi {<", call, wrong)] == [True, True, False]
+    assert [allows(form, required, text) for text in ("Hi", "", call)] == [False, False, True]
+    assert allows(form, required, call * MAX_CALLS)
+    assert not allows(form, required, call * (MAX_CALLS + 1))
+    for single in (replace(USE, parallel=False), replace(USE, name="weather")):
+        assert [allows(form, single, text) for text in (call, call * 2)] == [True, False]
+    assert not allows(form, replace(USE, name="now"), call)
+
+
+@pytest.mark.parametrize("form", ["json", "tags", "gemma4"])
+def test_none_bars_a_call(form):
+    use = replace(USE, choice="none")
+    assert [allows(form, use, text) for text in ("Hi", "Hi" + WRITTEN[form])] == [True, False]
+
+
+def test_a_free_reply_has_no_constraint():
+    assert constraint("json", None) is None
+    assert constraint("plain", replace(USE, choice="none")) is None
+
+
+@each_format
+def test_a_schema_with_tools_allows_a_value_or_a_call(form):
+    schema, value = (
+        {"properties": {"tool": {"type": "string"}}, "type": "object"},
+        '{"tool": "saw"}',
+    )
+    verdicts = [
+        allows(form, USE, text, json_schema=schema) for text in (value, WRITTEN[form], "Hi")
+    ]
+    assert verdicts == [True, True, False]
+    assert read(form, USE, value) == (value, [])
+
+
+@each_marker_type
+@pytest.mark.parametrize(
+    ("use", "schema", "answer"),
+    [(None, {"const": 7}, "7"), (replace(USE, choice="required"), None, WRITTEN["tags"])],
+)
+def test_reasoning_is_free_and_the_answer_is_not(kind, use, schema, answer):
+    def verdict(text, **options):
+        return allows("tags", use, text, kind, json_schema=schema, **options)
+
+    rest = f"Hm, 8 < 9.\n</think>\n\n{answer}"
+    assert verdict(rest, prompt="<think>\n")
+    assert verdict(f"<think>{rest}", thinking=True)
+    assert verdict(answer, thinking=True)
+    assert not verdict(f"<think>{rest}")
+    assert not verdict("Hm", prompt="<think>\n")
+    assert not verdict("Hm</think>8", prompt="<think>\n")
+
+
+@each_format
+def test_a_closing_marker_within_a_string_does_not_end_the_call(form):
+    city = f"a{FORMATS[form].close}b"
+    reply = WRITTEN[form].replace("5", city, 1)
+    assert allows(form, USE, reply)
+    assert read(form, USE, reply) == ("", [ToolCall("weather", {"city": city, "days": 5})])
+
+
+@each_format
+def test_a_broken_call_comes_out_as_text(form):
+    call = WRITTEN[form]
+    for broken in (call[:-1], call[: len(call) // 2], call.replace("weather", "wether")):
+        assert read(form, USE, f"So: {broken}") == (f"So: {broken}", [])
+    unknown = call.replace("weather", "wether")
+    assert read(form, USE, f"{unknown}\n{call}") == (unknown, [CALL])
+
+
+@each_format
+def test_stop_strings_apply_to_text_and_not_to_calls(form):
+    reply = f"A ci{WRITTEN[form]} A city{WRITTEN[form]}"
+    assert read(form, USE, reply, stop=["city"]) == ("A ciA ", [CALL])
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: Tool("a b"), "can't be a tool's name"),
+        (lambda: Tool("a", 5), "description"),
+        (lambda: Tool("a", "", "{}"), "tool 'a' is a str"),
+        (lambda: Tool("a", "", {"type": "string"}), "must be 'object'"),
+        (lambda: Tool("a", "", {"properties": {"b": {"uniqueItems": True}}}), "'a'.*uniqueItems"),
+        (lambda: Tool("a", "", {"anyOf": 5}), "'a' can't be enforced"),
+        (lambda: ToolUse([NOW, NOW]), "Two tools"),
+        (lambda: ToolUse([NOW] * 129), "128 at most"),
+        (lambda: ToolUse([NOW], "any"), "auto, none, required"),
+        (lambda: ToolUse([], "required"), "no tool may be called"),
+        (lambda: ToolUse([NOW], name="then"), "not among the tools"),
+    ],
+)
+def test_bad_tools_are_refused(build, cause):
+    with pytest.raises(InvalidInputError, match=cause):
+        build()
