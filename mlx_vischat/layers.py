@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
-from mlx_vischat.kernels.mlx_kernels import Activation
+from mlx_vischat.kernels.specs import Activation, Array
 from mlx_vischat.weights.loader import Weights
 from mlx_vischat.weights.tensor import TensorInfo
 
@@ -16,7 +15,7 @@ from mlx_vischat.weights.tensor import TensorInfo
 _FLOAT16_HEADROOM = 32.0
 
 
-class Linear(nn.Module):
+class Linear:
     """A matrix with whatever the file stores beside it: a bias, a scale, clamps.
 
     `rows` takes one projection out of a fused tensor; `weight` replaces the stored one.
@@ -33,7 +32,6 @@ class Linear(nn.Module):
         rows: range | None = None,
         weight: np.ndarray | None = None,
     ) -> None:
-        super().__init__()
         source: TensorInfo | np.ndarray
         source = weights.tensor(f"{name}.weight", (outputs, inputs)) if weight is None else weight
         self.kernels, self.dtype = weights.kernels, dtype or weights.kernels.dtype
@@ -48,43 +46,73 @@ class Linear(nn.Module):
         self.scale = _scalar(weights, f"{name}.scale")
         self.input_limits = _limits(weights, f"{name}.input")
         self.output_limits = _limits(weights, f"{name}.output")
+        self.is_plain = (self.scale, self.input_limits, self.output_limits) == (None, None, None)
 
-    def __call__(self, x: mx.array, shrunk_by: float = 1.0) -> mx.array:
+    def __call__(self, x: Array, shrunk_by: float = 1.0) -> Array:
         """If x was divided by `shrunk_by`, the result is at full size, in float32."""
+        if self.is_plain and shrunk_by == 1:
+            return self.matrix(self.kernels.cast(x, self.dtype), self.bias)
+        x = self.kernels.export(x)
         if self.input_limits is not None:
             x = mx.clip(x, *(limit / shrunk_by for limit in self.input_limits))
-        x = x.astype(self.dtype)
-        if shrunk_by == 1 and self.scale is None:
-            y = self.matrix(x, self.bias)
-        else:
-            y = self.matrix(x)
-            y = y if shrunk_by == 1 else y.astype(mx.float32)
-            y = y * (shrunk_by * (self.scale or 1.0))
-            y = y if self.bias is None else y + self.bias
+        y = self.matrix(x.astype(self.dtype))
+        y = y if shrunk_by == 1 else y.astype(mx.float32)
+        if (factor := shrunk_by * (self.scale or 1.0)) != 1:
+            y = y * factor
+        y = y if self.bias is None else y + self.bias
         return y if self.output_limits is None else mx.clip(y, *self.output_limits)
 
-    def some(self, x: mx.array, outputs: mx.array) -> mx.array:
+    def select(self, x: mx.array, outputs: mx.array) -> mx.array:
         """Only the given outputs, in float32, from only their rows of the matrix."""
         rows = self.matrix.rows(outputs).astype(mx.float32)
         y = self.kernels.matmul(x.astype(mx.float32), rows.T) * (self.scale or 1.0)
         return y if self.bias is None else y + self.bias[outputs]
 
 
-class RMSNorm(nn.Module):
+class JoinedLinear:
+    """Linear layers with the same input, in one product where their types allow.
+
+    `outputs` has each stored tensor's name and height. Their rows, end to end, are cut into pieces
+    of `sizes`, and any that are left over are not loaded.
+    """
+
+    def __init__(
+        self, weights: Weights, outputs: dict[str, int], inputs: int, sizes: tuple[int, ...]
+    ) -> None:
+        self.kernels, self.dtype, self.sizes = weights.kernels, weights.kernels.dtype, sizes
+        tensors = [weights.tensor(f"{name}.weight", (n, inputs)) for name, n in outputs.items()]
+        if spare := sum(outputs.values()) - sum(sizes):
+            tensors[-1] = tensors[-1].rows(0, tensors[-1].shape[0] - spare)
+        self.matrix = weights.matrix(*tensors)
+        biases = [_bias(weights, name, height) for name, height in outputs.items()]
+        scales = [np.full(n, _scalar(weights, f"{name}.scale") or 1) for name, n in outputs.items()]
+        bias, scale = (np.concatenate(parts)[: sum(sizes)] for parts in (biases, scales))
+        self.is_plain = bool((scale == 1).all())
+        self.bias = weights.constant(bias) if bias.any() else None
+        self.scale = None if self.is_plain else weights.constant(scale.astype(np.float32))
+
+    def __call__(self, x: Array) -> list[Array]:
+        x = self.kernels.cast(x, self.dtype)
+        if self.scale is None:
+            return self.matrix.split(x, self.sizes, self.bias)
+        y = self.kernels.export(self.matrix(x)) * self.scale
+        y = y if self.bias is None else y + self.bias
+        return [self.kernels.adopt(p) for p in mx.split(y, np.cumsum(self.sizes[:-1]).tolist(), -1)]
+
+
+class RMSNorm:
     def __init__(
         self, weights: Weights, name: str, width: int, eps: float, dtype: mx.Dtype | None = None
     ) -> None:
-        super().__init__()
         self.kernels, self.eps = weights.kernels, eps
         self.weight = weights.array(f"{name}.weight", (width,), dtype)
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: Array) -> Array:
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
 
-class LayerNorm(nn.Module):
+class LayerNorm:
     def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
-        super().__init__()
         self.kernels, self.eps = weights.kernels, eps
         self.weight = weights.array(f"{name}.weight", (width,), mx.float32)
         self.bias = weights.optional(f"{name}.bias", (width,), mx.float32)
@@ -93,7 +121,7 @@ class LayerNorm(nn.Module):
         return self.kernels.layer_norm(x, self.weight, self.bias, self.eps)
 
 
-class FeedForward(nn.Module):
+class FeedForward:
     """down(activation(up(x))), or down(activation(gate(x)) * up(x)) with a gate."""
 
     def __init__(
@@ -108,7 +136,6 @@ class FeedForward(nn.Module):
         gate: str | None = None,
         overflows_half: bool = False,
     ) -> None:
-        super().__init__()
         self.kernels, self.activation = weights.kernels, activation
         self.up = Linear(weights, up, None, inputs)
         self.gate = None if gate is None else Linear(weights, gate, self.up.outputs, inputs)
@@ -142,6 +169,12 @@ def projection(
     start = sum(sizes[earlier] for earlier in "qkv"[: "qkv".index(which)])
     rows = range(start, start + sizes[which])
     return Linear(weights, f"{block}.attn_qkv", sum(sizes.values()), width, rows=rows)
+
+
+def _bias(weights: Weights, name: str, outputs: int) -> np.ndarray:
+    if f"{name}.bias" not in weights:
+        return np.zeros(outputs, np.float32)
+    return weights.tensor(f"{name}.bias", (outputs,)).floats()
 
 
 def _scalar(weights: Weights, name: str) -> float | None:

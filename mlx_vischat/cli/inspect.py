@@ -81,16 +81,17 @@ def _open(model: str | None, mmproj: str | None) -> tuple[list[GGUFFile], list[s
 
 def _decoder_facts(file: GGUFFile, kernels: Kernels) -> dict[str, Any]:
     config = read_config(file)
-    shapes = {f"{layer.heads}/{layer.kv_heads} x {layer.head_size}" for layer in config.layers}
+    attending = config.attention_layers
+    shapes = {f"{layer.heads}/{layer.kv_heads} x {layer.head_size}" for layer in attending}
     embeddings = file.tensors.get("token_embd.weight")
-    cache_bytes = config.cache_values(_SAMPLE_CONTEXT) * kernels.dtype.size
+    cache_bytes = config.cache_bytes(_SAMPLE_CONTEXT, kernels.dtype.size)
     return {
         "architecture": config.name,
         "layers": len(config.layers),
         "width": config.width,
         "heads": ", ".join(sorted(shapes)),
         "experts": f"{config.experts_used} of {config.experts}" if config.experts else None,
-        "sliding_window": max(layer.window or 0 for layer in config.layers) or None,
+        "sliding_window": max((layer.window or 0 for layer in attending), default=0) or None,
         "vocabulary": embeddings.shape[0] if embeddings else None,
         "context_length": config.context_length,
         "row_width": config.row_width,

@@ -60,16 +60,12 @@ class BranchRows:
         self._fork_rows.append(row)
 
     def segment(self, state: SequenceState) -> Segment:
-        lineage = np.eye(len(self), dtype=bool)
-        for (parent, _), row in self._rows.items():
-            if parent != _NO_PARENT:
-                lineage[row] |= lineage[parent]
-        depths = lineage.sum(axis=1) - 1
+        branches = Branches(np.array([up for up, _ in self._rows]), np.array(self._fork_rows))
         return Segment(
             state.cache,
             mx.array([token for _, token in self._rows], mx.uint32),
-            np.tile(state.position + depths, (POSITION_AXES, 1)),
-            branches=Branches(lineage, depths, np.array(self._fork_rows)),
+            np.tile(state.position + branches.depths, (POSITION_AXES, 1)),
+            branches=branches,
         )
 
 

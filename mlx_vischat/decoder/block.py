@@ -2,91 +2,58 @@
 
 from __future__ import annotations
 
-import mlx.core as mx
-import mlx.nn as nn
+from collections.abc import Sequence
 
-from mlx_vischat.decoder.attention import Attention, KeysAndValues, Layout
-from mlx_vischat.decoder.config import DecoderConfig
-from mlx_vischat.decoder.experts import Experts
-from mlx_vischat.layers import FeedForward, Linear, RMSNorm, optional_rms_norm
+from mlx_vischat.decoder.attention import Attention
+from mlx_vischat.decoder.config import AttentionConfig, DecoderConfig
+from mlx_vischat.decoder.delta_net import DeltaNet
+from mlx_vischat.decoder.feed_forward import BlockNorms, load_feed_forward
+from mlx_vischat.decoder.layout import Layout
+from mlx_vischat.decoder.state import LayerState
+from mlx_vischat.kernels.specs import Array
+from mlx_vischat.layers import Linear
 from mlx_vischat.weights.loader import Weights
 
+States = Sequence[Sequence[LayerState]]
+"""One layer's state for each sequence, in the layout's groups."""
 
-def residual_dtype(weights: Weights, config: DecoderConfig) -> mx.Dtype:
-    return mx.float32 if config.architecture.overflows_half else weights.kernels.dtype
 
+class Block:
+    """A mixer, which is attention or a recurrence, and then a feed-forward."""
 
-class Block(nn.Module):
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
-        super().__init__()
-        block, width, dtype = f"blk.{index}", config.width, residual_dtype(weights, config)
-        self.kernels, self.config = weights.kernels, config
-
-        def norm(name: str) -> RMSNorm:
-            return RMSNorm(weights, f"{block}.{name}", width, config.eps, dtype)
-
-        def optional_norm(name: str) -> RMSNorm | None:
-            return optional_rms_norm(weights, f"{block}.{name}", width, config.eps, dtype)
-
-        self.attn_norm, self.ffn_norm = norm("attn_norm"), norm("ffn_norm")
-        self.attention = Attention(weights, config, index)
-        self.post_attention_norm = optional_norm("post_attention_norm")
-        self.post_ffw_norm = optional_norm("post_ffw_norm")
-        is_routed = f"{block}.ffn_gate_inp.weight" in weights
-        self.experts = Experts(weights, config, block) if is_routed else None
-        self.dense = None
-        if not is_routed or f"{block}.ffn_up.weight" in weights:
-            self.dense = FeedForward(
-                weights,
-                config.architecture.activation,
-                width,
-                width,
-                up=f"{block}.ffn_up",
-                gate=f"{block}.ffn_gate",
-                down=f"{block}.ffn_down",
-                overflows_half=config.architecture.overflows_half,
-            )
-        if is_routed and self.dense is not None:
-            self.dense_norm, self.experts_norm = norm("post_ffw_norm_1"), norm("post_ffw_norm_2")
-            self.pre_experts_norm = norm("pre_ffw_norm_2")
-            router_scale = weights.tensor(f"{block}.ffn_gate_inp.scale", (width,)).floats()
-            self.router_scale = weights.constant(router_scale * width**-0.5, mx.float32)
-        if config.per_layer_width:
-            self.inp_gate = Linear(
-                weights, f"{block}.inp_gate", config.per_layer_width, width, dtype=dtype
-            )
-            self.proj = Linear(weights, f"{block}.proj", width, config.per_layer_width)
-            self.post_norm = norm("post_norm")
-        self.output_scale = weights.optional(f"{block}.layer_output_scale.weight", (1,), dtype)
-
-    def attention_input(self, x: mx.array) -> mx.array:
-        return self.attn_norm(x).astype(self.kernels.dtype)
+        block, layer, width = f"blk.{index}", config.layers[index], config.width
+        norms = BlockNorms(weights, config, block)
+        self.kernels, self.state_layer = weights.kernels, layer.state_layer
+        self.norm = norms.required("attn_norm")
+        self.mixer = (
+            Attention(weights, config, layer, index)
+            if isinstance(layer, AttentionConfig)
+            else DeltaNet(weights, config, layer, index)
+        )
+        is_ffn_input = config.architecture.ffn_norm == "post_attention_norm"
+        self.post_mixer_norm = None if is_ffn_input else norms.optional("post_attention_norm")
+        self.feed_forward = load_feed_forward(weights, config, block)
+        if size := config.per_layer_width:
+            self.input_gate = Linear(weights, f"{block}.inp_gate", size, width, dtype=norms.dtype)
+            self.input_projection = Linear(weights, f"{block}.proj", width, size)
+            self.input_norm = norms.required("post_norm")
+        self.scale = weights.optional(f"{block}.layer_output_scale.weight", (1,), norms.dtype)
 
     def __call__(
-        self,
-        x: mx.array,
-        queries: mx.array,
-        layout: Layout,
-        stored: KeysAndValues,
-        per_layer_input: mx.array | None,
-    ) -> mx.array:
-        mixed = self.attention(queries, layout, stored)
-        mixed = mixed if self.post_attention_norm is None else self.post_attention_norm(mixed)
-        x = self.kernels.add(x, mixed)
-        fed = self._feed_forward(x)
-        x = self.kernels.add(x, fed if self.post_ffw_norm is None else self.post_ffw_norm(fed))
-        if per_layer_input is not None:
-            gated = self.kernels.activate("gelu", self.inp_gate(x), per_layer_input)
-            x = x + self.post_norm(self.proj(gated))
-        return x if self.output_scale is None else x * self.output_scale
+        self, x: Array, layout: Layout, states: States, per_layer_input: Array | None = None
+    ) -> Array:
+        """The rows after this layer. It stages them in `states`, if those are its own."""
+        kernels, mixer = self.kernels, self.mixer
+        mixed = mixer(kernels.project(x, self.norm, mixer.inputs), layout, states)
+        x = kernels.add_projection(x, mixed, mixer.output, self.post_mixer_norm)
+        if per_layer_input is None:
+            return self.feed_forward(x, self.scale)
+        x = self.feed_forward(x, None)
+        gated = kernels.activate("gelu", self.input_gate(x), per_layer_input)
+        return kernels.add_projection(x, gated, self.input_projection, self.input_norm, self.scale)
 
-    def _feed_forward(self, x: mx.array) -> mx.array:
-        normed = self.ffn_norm(x)
-        if self.experts is None:
-            assert self.dense is not None
-            return self.dense(normed)
-        if self.dense is None:
-            return self.experts(normed, normed)
-        router_input = self.kernels.rms_norm(x, self.router_scale, self.config.eps)
-        routed = self.experts(self.pre_experts_norm(x), router_input)
-        return self.dense_norm(self.dense(normed)) + self.experts_norm(routed)
+    def store(self, x: Array, layout: Layout, states: States) -> None:
+        """Stage the rows in an attention layer's states, and do none of the layer's other work."""
+        assert isinstance(self.mixer, Attention)
+        self.mixer.store(self.kernels.project(x, self.norm, self.mixer.inputs), layout, states)

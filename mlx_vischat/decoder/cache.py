@@ -1,73 +1,131 @@
-"""Keys and values of the rows seen so far."""
+"""What the decoder remembers of one sequence: a state for each layer, and checkpoints."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
-from mlx_vischat.decoder.config import DecoderConfig
+from mlx_vischat.decoder.state import LayerState
+from mlx_vischat.kernels.specs import Array
 
-GROWTH_ROWS = 256
+MAX_CHECKPOINTS = 6
 
 
-class LayerCache:
-    """One layer's buffers, written in place. A sliding layer sheds old rows when they fill."""
+class _HasStates(Protocol):
+    def empty_states(self) -> list[LayerState]: ...
 
-    def __init__(self, window: int | None) -> None:
-        self.window = window
-        self.buffers: list[mx.array] = []
-        self.first_row = 0
 
-    def write(self, row: int, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        """Store [1, heads, n, size] arrays from `row` on; return all held rows up to their end."""
-        count = keys.shape[2]
-        if not self.buffers or row - self.first_row + count > self.buffers[0].shape[2]:
-            self._make_room(row, keys)
-        start = row - self.first_row
-        for buffer, new in zip(self.buffers, (keys, values), strict=True):
-            buffer[:, :, start : start + count] = new
-        return self.buffers[0][:, :, : start + count], self.buffers[1][:, :, : start + count]
-
-    def fork(self) -> LayerCache:
-        """New handles on the same memory, which MLX copies when either side writes."""
-        twin = copy.copy(self)
-        twin.buffers = [copy.copy(buffer) for buffer in self.buffers]
-        return twin
-
-    def _make_room(self, row: int, keys: mx.array) -> None:
-        held = row - self.first_row
-        kept = held if self.window is None else min(held, self.window - 1)
-        _, heads, count, size = keys.shape
-        shape = (1, heads, count + GROWTH_ROWS, size)
-        buffers = [mx.zeros(shape, keys.dtype), mx.zeros(shape, keys.dtype)]
-        if kept:
-            buffers = [
-                mx.concatenate([old[:, :, held - kept : held], room], axis=2)
-                for old, room in zip(self.buffers, buffers, strict=True)
-            ]
-        self.buffers, self.first_row = buffers, row - kept
+class Checkpoint(NamedTuple):
+    length: int
+    layers: dict[int, LayerState]
+    """By index, the layers that forget: sliding and recurrent ones."""
 
 
 class Cache:
-    """A decoder pass writes rows after `length`; they count only once they are committed.
+    """The rows that a sequence has been through.
 
-    So an interrupted pass, a token that ends a reply and a decision's branches leave no trace,
-    and nothing ever has to be trimmed.
+    A decoder pass stages rows after `length`, and they count only once they are committed. So an
+    interrupted pass, a token that ends a reply and a decision's branches leave no trace.
     """
 
-    def __init__(self, config: DecoderConfig) -> None:
-        self.layers = [LayerCache(layer.window) for layer in config.kv_layers]
+    def __init__(self, decoder: _HasStates) -> None:
+        self._decoder = decoder
+        self.layers = decoder.empty_states()
         self.length = 0
+        self.checkpoints: tuple[Checkpoint, ...] = ()
 
     @property
     def arrays(self) -> list[mx.array]:
-        return [buffer for layer in self.layers for buffer in layer.buffers]
+        """What to evaluate after a pass."""
+        return _mlx_arrays(self.layers)
+
+    @property
+    def nbytes(self) -> int:
+        """Its memory, checkpoints included. Of buffers shared by a batch, it counts one share.
+
+        A cache that has left a batch keeps those buffers alive, and its forks do not.
+        """
+        saved = [state for checkpoint in self.checkpoints for state in checkpoint.layers.values()]
+        arrays = {id(array): array for array in _arrays([*self.layers, *saved])}
+        return sum(array.nbytes // len(array) for array in arrays.values())
 
     def commit(self, rows: int) -> None:
+        """Count the rows that the last pass staged. `rows` is all of them."""
         self.length += rows
 
-    def fork(self) -> Cache:
-        twin = copy.copy(self)
-        twin.layers = [layer.fork() for layer in self.layers]
-        return twin
+    def checkpoint(self) -> None:
+        """Make the present length one that `fork` can go back to."""
+        if self.length == 0 or (self.checkpoints and self.checkpoints[-1].length == self.length):
+            return
+        layers = {
+            index: state.checkpoint(self.length)
+            for index, state in enumerate(self.layers)
+            if state.forgets
+        }
+        if layers:
+            _finish_copying(layers.values())
+            self.checkpoints = _thinned([*self.checkpoints, Checkpoint(self.length, layers)])
+
+    def reusable_rows(self, rows: int) -> int:
+        """The largest length, of at most `rows`, that `fork` can go back to exactly."""
+        rows = min(rows, self.length)
+        earlier = [saved.length for saved in reversed(self.checkpoints) if saved.length < rows]
+        return next((length for length in [rows, *earlier] if self._states_at(length)), 0)
+
+    def fork(self, rows: int | None = None) -> Cache:
+        """An independent copy of the first `rows` rows, or of all.
+
+        Raises ValueError for a length that `reusable_rows` would not give.
+        """
+        length = self.length if rows is None else rows
+        if length == 0:
+            return Cache(self._decoder)
+        states = self._states_at(length)
+        if not states:
+            raise ValueError(f"A cache of {self.length} rows can't go back to {length}.")
+        forked = copy.copy(self)
+        forked.layers = [state.fork(length) for state in states]
+        forked.length = length
+        forked.checkpoints = tuple(saved for saved in self.checkpoints if saved.length <= length)
+        _finish_copying(forked.layers)
+        return forked
+
+    def _states_at(self, length: int) -> list[LayerState]:
+        """For each layer, a state that reaches `length`. Empty if one of them has none."""
+        if not 0 < length <= self.length:
+            return []
+        later = [saved for saved in self.checkpoints if saved.length >= length]
+        states = []
+        for index, present in enumerate(self.layers):
+            known = [(present, self.length)]
+            if present.forgets:
+                known += [(saved.layers[index], saved.length) for saved in later]
+            reaching = [state for state, committed in known if state.reaches(length, committed)]
+            if not reaching:
+                return []
+            states.append(reaching[0])
+        return states
+
+
+def _thinned(checkpoints: list[Checkpoint]) -> tuple[Checkpoint, ...]:
+    """Past the limit, drop the one that leaves the smallest gap, but never the first or last."""
+    if len(checkpoints) > MAX_CHECKPOINTS:
+        inner = range(1, len(checkpoints) - 1)
+        del checkpoints[min(inner, key=lambda i: checkpoints[i + 1][0] - checkpoints[i - 1][0])]
+    return tuple(checkpoints)
+
+
+def _arrays(states: Iterable[LayerState]) -> list[Array]:
+    return [array for state in states for array in state.arrays]
+
+
+def _mlx_arrays(states: Iterable[LayerState]) -> list[mx.array]:
+    return [array for array in _arrays(states) if isinstance(array, mx.array)]
+
+
+def _finish_copying(states: Iterable[LayerState]) -> None:
+    """A lazy copy would keep its source alive, and only this thread could ever evaluate it."""
+    mx.async_eval(_mlx_arrays(states))

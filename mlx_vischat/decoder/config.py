@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
-from mlx_vischat.kernels.mlx_kernels import Activation
+from mlx_vischat.decoder.architectures import ARCHITECTURES, Architecture, architecture_of
+from mlx_vischat.errors import UnsupportedModelError
 from mlx_vischat.kernels.rotary import NO_AXIS, Rotary, geometric_periods
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.gguf_header import corrupt
@@ -17,54 +16,46 @@ from mlx_vischat.weights.gguf_header import corrupt
 POSITION_AXES = 3
 _DEFAULT_ROPE_BASE = 10000.0
 _DEFAULT_GLOBAL_LAYER_PERIOD = 6
+_DEFAULT_ATTENTION_INTERVAL = 4
 _MAX_HEAD_SIZE = 4096
+_FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """What an architecture's name implies and no key in the file says."""
-
-    activation: Activation = "silu"
-    scales_embeddings: bool = False
-    overflows_half: bool = False
-    slides: bool = False
-    adjacent_pairs: bool = False
-    mrope: Literal["sectioned", "interleaved"] | None = None
-    normalises_values: bool = False
-    attention_scale: float | None = None
-    layers_scaled_by_width: int | None = None
-    """At exactly this depth, attention is scaled by width / heads instead of the head size."""
-
-
-ARCHITECTURES = {
-    "llama": Architecture(adjacent_pairs=True),
-    "gemma3": Architecture(
-        "gelu", scales_embeddings=True, overflows_half=True, slides=True, layers_scaled_by_width=62
-    ),
-    "gemma4": Architecture(
-        "gelu",
-        scales_embeddings=True,
-        overflows_half=True,
-        slides=True,
-        normalises_values=True,
-        attention_scale=1.0,
-    ),
-    "qwen2vl": Architecture(mrope="sectioned"),
-    "qwen3vl": Architecture(mrope="interleaved"),
-    "qwen3vlmoe": Architecture(mrope="interleaved"),
-}
-
-
-@dataclass(frozen=True)
-class LayerConfig:
+class AttentionConfig:
     heads: int
     kv_heads: int
     head_size: int
     scale: float
     window: int | None
     rotary: Rotary
-    kv_layer: int
+    state_layer: int
     """The layer whose keys and values this one reads: itself, unless it shares them."""
+
+    def state_bytes(self, rows: int, value_bytes: int) -> int:
+        return 2 * self.kv_heads * self.head_size * min(rows, self.window or rows) * value_bytes
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    key_heads: int
+    value_heads: int
+    head_size: int
+    taps: int
+    state_layer: int
+
+    @property
+    def channels(self) -> int:
+        """The convolution's width: all query, key and value heads."""
+        return (2 * self.key_heads + self.value_heads) * self.head_size
+
+    def state_bytes(self, rows: int, value_bytes: int) -> int:
+        """The same for any number of rows. It is held twice: committed and staged."""
+        matrices = self.value_heads * self.head_size**2 * _FLOAT32_BYTES
+        return 2 * (matrices + (self.taps - 1) * self.channels * value_bytes)
+
+
+LayerConfig = AttentionConfig | DeltaNetConfig
 
 
 @dataclass(frozen=True)
@@ -87,34 +78,27 @@ class DecoderConfig:
         return self.width * (1 + self.deepstack_layers)
 
     @property
-    def kv_layers(self) -> tuple[LayerConfig, ...]:
-        """The layers that own keys and values. They always come first."""
-        return tuple(layer for index, layer in enumerate(self.layers) if layer.kv_layer == index)
+    def attention_layers(self) -> tuple[AttentionConfig, ...]:
+        return tuple(layer for layer in self.layers if isinstance(layer, AttentionConfig))
 
-    def cache_values(self, rows: int) -> int:
-        """How many numbers the cache holds after `rows` rows."""
-        return sum(
-            2 * layer.kv_heads * layer.head_size * min(rows, layer.window or rows)
-            for layer in self.kv_layers
-        )
+    @property
+    def stateful_layers(self) -> tuple[LayerConfig, ...]:
+        """The layers with a state of their own. They always come first."""
+        return tuple(one for index, one in enumerate(self.layers) if one.state_layer == index)
+
+    def cache_bytes(self, rows: int, value_bytes: int) -> int:
+        """The size of one sequence's cache after `rows` rows, at `value_bytes` a key or value."""
+        return sum(layer.state_bytes(rows, value_bytes) for layer in self.stateful_layers)
 
 
 def read_config(file: GGUFFile) -> DecoderConfig:
-    name = file.architecture
-    if name == "clip":
-        raise PairMismatchError(
-            f"{file.path} is an mmproj, not a decoder. Were the two files swapped?"
-        )
-    if name not in ARCHITECTURES:
-        raise UnsupportedModelError(
-            f"{file.path} has the architecture {name!r}, which is not supported. "
-            f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
-        )
+    """Raises a VischatError that names the file if it is unsupported or inconsistent."""
+    name, architecture = file.architecture, architecture_of(file)
     width = file.integer(f"{name}.embedding_length")
     experts = file.integer(f"{name}.expert_count", 0, minimum=0)
     config = DecoderConfig(
         name=name,
-        architecture=ARCHITECTURES[name],
+        architecture=architecture,
         width=width,
         context_length=file.integer(f"{name}.context_length"),
         eps=file.number(f"{name}.attention.layer_norm_rms_epsilon"),
@@ -131,10 +115,52 @@ def read_config(file: GGUFFile) -> DecoderConfig:
 
 
 def _read_layers(file: GGUFFile, width: int) -> tuple[LayerConfig, ...]:
-    name, architecture = file.architecture, ARCHITECTURES[file.architecture]
+    name = file.architecture
     count = file.integer(f"{name}.block_count")
-    if count > len(file.tensors):
+    # Multi-token prediction blocks come last and are counted, even where their tensors are absent.
+    drafting = file.integer(f"{name}.nextn_predict_layers", 0, minimum=0)
+    if drafting and not any(tensor.startswith("blk.0.") for tensor in file.tensors):
+        raise UnsupportedModelError(
+            f"{file.path} holds only a multi-token prediction (MTP) block, which drafts for "
+            "another file. Use the model's main file."
+        )
+    if not drafting < count <= len(file.tensors):
         raise corrupt(file.path, f"it claims {count:,} layers in {len(file.tensors)} tensors")
+    layers: list[LayerConfig] = [*_read_attention_layers(file, width, count)]
+    if ARCHITECTURES[name].is_hybrid:
+        for index in np.flatnonzero(_recurrent_layers(file, count)).tolist():
+            layers[index] = _read_delta_net(file, index)
+        if any(layer.state_layer != index for index, layer in enumerate(layers)):
+            raise corrupt(file.path, "it shares keys and values among recurrent layers")
+    return tuple(layers[: count - drafting])
+
+
+def _recurrent_layers(file: GGUFFile, count: int) -> list[bool]:
+    """From the keys, as both kinds of layer can have a tensor called attn_qkv."""
+    name = file.architecture
+    if (key := f"{name}.attention.recurrent_layers") in file.metadata:
+        return [bool(flag) for flag in file.numbers(key, count)]
+    interval = file.integer(f"{name}.full_attention_interval", _DEFAULT_ATTENTION_INTERVAL)
+    return [(index + 1) % interval != 0 for index in range(count)]
+
+
+def _read_delta_net(file: GGUFFile, index: int) -> DeltaNetConfig:
+    # The keys are those of state-space models, put to other uses.
+    key_heads, value_heads, size, taps, inner = (
+        file.integer(f"{file.architecture}.ssm.{key}")
+        for key in ("group_count", "time_step_rank", "state_size", "conv_kernel", "inner_size")
+    )
+    if value_heads % key_heads or inner != value_heads * size:
+        raise corrupt(
+            file.path,
+            f"its delta net has {key_heads} key heads and {value_heads} value heads of {size}, "
+            f"and an inner size of {inner}",
+        )
+    return DeltaNetConfig(key_heads, value_heads, size, taps, state_layer=index)
+
+
+def _read_attention_layers(file: GGUFFile, width: int, count: int) -> tuple[AttentionConfig, ...]:
+    name, architecture = file.architecture, ARCHITECTURES[file.architecture]
     heads = file.numbers(f"{name}.attention.head_count", count)
     kv_heads = file.numbers(f"{name}.attention.head_count_kv", count, heads[0])
     if any(min(h, kv) < 1 or h % kv for h, kv in zip(heads, kv_heads, strict=True)):
@@ -159,14 +185,14 @@ def _read_layers(file: GGUFFile, width: int) -> tuple[LayerConfig, ...]:
         )
 
     return tuple(
-        LayerConfig(
+        AttentionConfig(
             heads=heads[index],
             kv_heads=kv_heads[index],
             head_size=sizes[sliding],
             scale=scale(sizes[sliding]),
             window=window if sliding else None,
             rotary=rotaries[sliding],
-            kv_layer=index if index < owners else last_owner[sliding],
+            state_layer=index if index < owners else last_owner[sliding],
         )
         for index, sliding in enumerate(slides)
     )
@@ -214,7 +240,7 @@ def _linear_factor(file: GGUFFile) -> float:
 
 
 def _mrope_axes(file: GGUFFile, pairs: int) -> np.ndarray:
-    """Each pair's axis: time, row or column. The fourth axis is always at 0, so it never turns."""
+    """Each pair's axis: time, row or column. The fourth axis is always at 0, so never rotates."""
     key = f"{file.architecture}.rope.dimension_sections"
     sections = np.array(file.numbers(key, POSITION_AXES + 1))
     if sections.min() < 0 or sections.sum() == 0:

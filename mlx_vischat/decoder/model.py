@@ -1,4 +1,4 @@
-"""The decoder: segments in, the hidden states of the wanted rows out. It holds no request state."""
+"""The decoder: segments in, the hidden states of the wanted rows out."""
 
 from __future__ import annotations
 
@@ -6,24 +6,25 @@ import math
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
-import mlx.nn as nn
 
-from mlx_vischat.decoder.attention import KeysAndValues, Layout
-from mlx_vischat.decoder.block import Block, residual_dtype
-from mlx_vischat.decoder.config import DecoderConfig
+from mlx_vischat.decoder.block import Block
+from mlx_vischat.decoder.config import AttentionConfig, DecoderConfig
+from mlx_vischat.decoder.feed_forward import residual_dtype
+from mlx_vischat.decoder.layout import Layout
 from mlx_vischat.decoder.segment import Segment
+from mlx_vischat.decoder.state import LayerState
+from mlx_vischat.kernels.specs import Array
 from mlx_vischat.layers import Linear, RMSNorm
-from mlx_vischat.weights.loader import Table, Weights
+from mlx_vischat.weights.loader import Weights
 
 Trace = Callable[[int, mx.array], None]
-"""Receives each layer's index and output rows."""
+"""Called with each layer's index and output."""
 
 
-class PerLayerInputs(nn.Module):
+class PerLayerInputs:
     """An extra input for every layer: half looked up by token, half projected from the row."""
 
     def __init__(self, weights: Weights, config: DecoderConfig, vocabulary: int) -> None:
-        super().__init__()
         self.config = config
         total = config.per_layer_width * len(config.layers)
         self.table = weights.table(
@@ -42,9 +43,10 @@ class PerLayerInputs(nn.Module):
         return (projected + looked_up) * math.sqrt(0.5)
 
 
-class Decoder(nn.Module):
+class Decoder:
+    """A language model's weights and its forward pass. It holds nothing of any sequence."""
+
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
-        super().__init__()
         self.kernels, self.config = weights.kernels, config
         self.residual_dtype = residual_dtype(weights, config)
         embeddings = weights.tensor("token_embd.weight", (None, config.width))
@@ -53,7 +55,7 @@ class Decoder(nn.Module):
         self.output = Linear(
             weights, "token_embd" if is_tied else "output", self.vocabulary, config.width
         )
-        self.token_embd: Table = self.output.matrix if is_tied else weights.table(embeddings)
+        self.token_embd = self.output.matrix if is_tied else weights.table(embeddings)
         self.per_layer = (
             PerLayerInputs(weights, config, self.vocabulary) if config.per_layer_width else None
         )
@@ -61,48 +63,48 @@ class Decoder(nn.Module):
         self.output_norm = RMSNorm(
             weights, "output_norm", config.width, config.eps, self.residual_dtype
         )
-        self.last_kv_layer = len(config.kv_layers) - 1
+        # Once this layer has stored its keys and values, only the output rows matter.
+        last = config.stateful_layers[-1]
+        self._narrowing_layer = last.state_layer if isinstance(last, AttentionConfig) else None
+
+    def empty_states(self) -> list[LayerState]:
+        """A state for each layer that has one, for a `Cache` of no rows."""
+        owners = self.blocks[: len(self.config.stateful_layers)]
+        return [block.mixer.empty_state() for block in owners]
 
     def embed(self, tokens: mx.array) -> mx.array:
+        """The input rows of some tokens."""
         rows = self.token_embd.rows(tokens).astype(self.residual_dtype)
         scales = self.config.architecture.scales_embeddings
         return rows * math.sqrt(self.config.width) if scales else rows
 
     def __call__(self, segments: Sequence[Segment], trace: Trace | None = None) -> mx.array | None:
-        """Write every row to its cache, uncommitted, and return the output rows, if any."""
-        layout = Layout(segments, self.kernels)
-        tokens = _join([segment.tokens for segment in segments])
-        x, deepstack = self._inputs(segments, tokens)
-        per_layer = None if self.per_layer is None else self.per_layer(tokens, x)
-        stored: list[KeysAndValues] = []
+        """Stage every row in its cache. Return the wanted rows' outputs in order, or None."""
+        kernels, layout = self.kernels, Layout(segments, self.kernels)
+        tokens = _join([segment.tokens for segment in layout.segments])
+        rows, slices = self._inputs(layout.segments, tokens)
+        per_layer = None if self.per_layer is None else kernels.adopt(self.per_layer(tokens, rows))
+        x, deepstack = kernels.adopt(rows), [kernels.adopt(extra) for extra in slices]
         for index, block in enumerate(self.blocks):
-            normed, queries = block.attention_input(x), None
-            if index <= self.last_kv_layer:
-                held, queries = block.attention.store(normed, layout, index < self.last_kv_layer)
-                stored.append(held)
-            if index == self.last_kv_layer:
-                # The caches are complete: from here on only the output rows matter.
-                wanted = layout.output_rows()
-                if len(wanted) == 0:
+            if index == self._narrowing_layer and len(wanted := layout.output_rows()) < len(x):
+                block.store(x, layout, layout.states(index))
+                if not wanted:
                     return None
-                if len(wanted) < len(x):
-                    layout, rows = layout.outputs_only(), mx.array(wanted)
-                    x, normed = x[rows], normed[rows]
-                    deepstack = [extra[rows] for extra in deepstack]
-                    per_layer = None if per_layer is None else per_layer[rows]
-            if queries is None:
-                queries = block.attention.queries(normed, layout)
+                layout, x = layout.narrowed(), self._take(x, wanted)
+                deepstack = [self._take(extra, wanted) for extra in deepstack]
+                per_layer = None if per_layer is None else self._take(per_layer, wanted)
             own_input = None if per_layer is None else per_layer[:, index]
-            x = block(x, queries, layout, stored[self.config.layers[index].kv_layer], own_input)
+            x = block(x, layout, layout.states(block.state_layer), own_input)
             if index < len(deepstack):
-                x = x + deepstack[index]
+                x = kernels.add_residual(x, deepstack[index])
             if trace is not None:
-                trace(index, x)
-        return self.output_norm(x)
+                trace(index, kernels.export(x))
+        wanted = layout.output_rows(as_given=True)
+        return kernels.export(self.output_norm(self._take(x, wanted))) if wanted else None
 
     def logits(self, hidden: mx.array, tokens: mx.array | None = None) -> mx.array:
         """Float32 logits of the whole vocabulary, or of the given tokens alone."""
-        logits = self.output(hidden) if tokens is None else self.output.some(hidden, tokens)
+        logits = self.output(hidden) if tokens is None else self.output.select(hidden, tokens)
         logits, cap = logits.astype(mx.float32), self.config.soft_cap
         return mx.tanh(logits / cap) * cap if cap else logits
 
@@ -110,14 +112,17 @@ class Decoder(nn.Module):
         self, segments: Sequence[Segment], tokens: mx.array
     ) -> tuple[mx.array, list[mx.array]]:
         """The input rows, and the slices to add after the first layers."""
-        given = [segment.values for segment in segments if segment.values is not None]
-        if not given:
+        if all(segment.values is None for segment in segments):
             return self.embed(tokens), []
         rows = [self.embed(s.tokens) if s.values is None else s.values for s in segments]
         joined = join_rows([part.astype(self.residual_dtype) for part in rows])
         slices = joined.shape[1] // self.config.width
         x, *deepstack = mx.split(joined, slices, axis=1) if slices > 1 else [joined]
         return x, deepstack
+
+    def _take(self, x: Array, rows: list[int]) -> Array:
+        xp = self.kernels.xp
+        return x if rows == list(range(len(x))) else xp.take(x, xp.array(rows), axis=0)
 
 
 def join_rows(parts: Sequence[mx.array]) -> mx.array:

@@ -1,4 +1,4 @@
-"""Which keys a query sees, and attention through MLX's fused kernel in bounded memory."""
+"""Which keys a query sees, and attention through MLX in bounded memory and time."""
 
 from __future__ import annotations
 
@@ -11,9 +11,17 @@ import numpy as np
 
 from mlx_vischat.kernels.device import has_gpu
 
-# Metal fuses these for any number of queries. Others store every score, so they go in blocks.
-_FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)
-SCORES_PER_BLOCK = 32 << 20
+# An unfused call stores every score, in float32.
+SCORES_PER_BLOCK = 16 << 20
+# macOS kills GPU work that takes seconds. The slowest Apple GPU's peak is over 2,000 GFLOP/s.
+FLOPS_PER_LAUNCH = 150e9
+
+# When Metal runs attention as one kernel, from `has_fused_kernel` and `use_fallback` in MLX
+# 0.32.2's backend/metal/scaled_dot_product_attention.cpp. Later versions fuse more.
+_FEW_QUERIES = 8
+_FUSED_FOR_MANY_QUERIES = (64, 72, 80, 96, 128)
+_FUSED_FOR_FEW_QUERIES = (64, 96, 128, 256)
+_MAX_FEW_QUERIES_PER_KEY_HEAD = 32
 
 
 class SpanAttention(Enum):
@@ -30,11 +38,13 @@ class Visibility:
 
     `window` hides keys that far or further behind a query, never keys ahead of it.
     `mask` ([queries, keys], true where seen) replaces both rules.
+    `unpadded` ([batch, 1, 1, keys in the window]) is false at a batch of single queries' padding.
     """
 
     causal: bool = False
     window: int | None = None
     mask: np.ndarray | None = None
+    unpadded: mx.array | None = None
 
     def key_range(self, start: int, stop: int, queries: int, keys: int) -> tuple[int, int]:
         """The keys that any of queries [start, stop) can see."""
@@ -59,32 +69,48 @@ def query_blocks(queries: int, scores_per_query: int, budget: int) -> Iterator[t
     return ((start, min(start + size, queries)) for start in range(0, queries, size))
 
 
+def metal_fuses(head_size: int, queries: int, keys: int, group: int) -> bool:
+    """Whether Metal has one kernel for a call. `group` is the query heads for each key head."""
+    if queries > _FEW_QUERIES:
+        return head_size in _FUSED_FOR_MANY_QUERIES
+    return (
+        head_size in _FUSED_FOR_FEW_QUERIES
+        and queries <= keys
+        and queries * group <= _MAX_FEW_QUERIES_PER_KEY_HEAD
+    )
+
+
 def fused_attention(
     q: mx.array, k: mx.array, v: mx.array, scale: float, visibility: Visibility
 ) -> mx.array:
+    """Attention in as few calls as the limits on a call's memory and work allow."""
     batch, heads, queries, head_size = q.shape
-    if has_gpu() and head_size in _FUSED_HEAD_SIZES:
-        blocks = [(0, queries)]
-    else:
-        blocks = list(query_blocks(queries, batch * heads * k.shape[2], SCORES_PER_BLOCK))
+    if queries == 1:
+        return _attend(q, k, v, scale, visibility, 0, 1)
+    keys = k.shape[2]
+    budget = int(FLOPS_PER_LAUNCH) // (4 * head_size)
+    if not (has_gpu() and metal_fuses(head_size, queries, keys, heads // k.shape[1])):
+        budget = min(budget, SCORES_PER_BLOCK)
+    blocks = list(query_blocks(queries, batch * heads * keys, budget))
     if len(blocks) == 1:
         return _attend(q, k, v, scale, visibility, 0, queries)
     outputs = []
     for start, stop in blocks:
         outputs.append(_attend(q, k, v, scale, visibility, start, stop))
-        mx.eval(outputs[-1])  # Frees this block's scores before the next block's exist.
+        # Frees this block's scores, and ends its command buffer, before the next block starts.
+        mx.eval(outputs[-1])
     return mx.concatenate(outputs, axis=2)
 
 
 def _attend(
     q: mx.array, k: mx.array, v: mx.array, scale: float, sees: Visibility, start: int, stop: int
 ) -> mx.array:
-    queries, keys = q.shape[2], k.shape[2]
+    (_, heads, queries, head_size), (_, kv_heads, keys, _) = q.shape, k.shape
     first, last = sees.key_range(start, stop, queries, keys)
     window_hides = sees.window is not None and keys - queries + stop - first > sees.window
     # MLX's window also hides keys ahead, and lines the block up with the last key.
     window_fits = sees.causal or (stop == queries and stop - start <= (sees.window or 0))
-    mask: mx.array | str | None = "causal" if sees.causal and stop - start > 1 else None
+    mask: mx.array | str | None = "causal" if sees.causal and stop - start > 1 else sees.unpadded
     window = -1
     if sees.mask is not None or (window_hides and not window_fits):
         mask = mx.array(np.asarray(sees.block_mask(start, stop, queries, keys)))
@@ -94,4 +120,9 @@ def _attend(
         q = q[:, :, start:stop]
     if last - first < keys:
         k, v = k[:, :, first:last], v[:, :, first:last]
-    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, window_size=window)
+    attend = mx.fast.scaled_dot_product_attention
+    if has_gpu() and metal_fuses(head_size, stop - start, last - first, heads // kv_heads):
+        return attend(q, k, v, scale=scale, mask=mask, window_size=window)
+    # Unfused, the scores have the inputs' type. Qwen2.5's overflow in float16.
+    wide = (x.astype(mx.float32) for x in (q, k, v))
+    return attend(*wide, scale=scale, mask=mask, window_size=window).astype(q.dtype)

@@ -16,11 +16,13 @@ from threadpoolctl import ThreadpoolController
 
 from mlx_vischat.kernels import host_plan
 from mlx_vischat.kernels.attention import Visibility, query_blocks
+from mlx_vischat.kernels.chains import SIGMOID_TERMS
 from mlx_vischat.kernels.host_matrices import FEW_ROWS, flat_view, loops, uses_loops, view
 from mlx_vischat.kernels.matrices import JoinedMatrix, Matrix
-from mlx_vischat.kernels.mlx_kernels import SIGMOID_TERMS, Activation, Kernels, Result
+from mlx_vischat.kernels.mlx_kernels import Kernels, Result
 from mlx_vischat.kernels.plan import Plan, Role
 from mlx_vischat.kernels.rotary import Rotary, Rotation
+from mlx_vischat.kernels.specs import Activation
 
 # Blocks that fit in a core's cache.
 _SCORES_PER_BLOCK = 1 << 19
@@ -31,6 +33,7 @@ _SAFE_TOTAL = 1e25
 
 class HostKernels(Kernels):
     name = "host"
+    batches_sequences = False
 
     def __init__(self, dtype: object = None) -> None:
         super().__init__(dtype)
@@ -65,16 +68,6 @@ class HostKernels(Kernels):
             with blas.limit(limits=max(1, cores // len(group))):
                 results += _pool(cores).map(run, group)
         return results
-
-    # MLX would hand even a reshape to another thread, which takes longer than one row's work.
-    def add(self, a: mx.array, b: mx.array) -> mx.array:
-        return mx.array(view(a) + view(b))
-
-    def split_heads(self, x: mx.array, size: int) -> mx.array:
-        return mx.array(view(x).reshape(1, len(x), -1, size).swapaxes(1, 2))
-
-    def merge_heads(self, x: mx.array) -> mx.array:
-        return mx.array(view(x).swapaxes(1, 2).reshape(x.shape[2], -1))
 
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
         return mx.array(view(a) @ view(b))

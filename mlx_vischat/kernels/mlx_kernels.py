@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from mlx_vischat.kernels import device, mlx_plan
+from mlx_vischat.kernels import chains, device, mlx_plan
 from mlx_vischat.kernels.attention import Visibility, fused_attention
 from mlx_vischat.kernels.matrices import Matrix, fuse
 from mlx_vischat.kernels.metal import describe_custom_kernels
 from mlx_vischat.kernels.metal.mrope import checked_rotation
+from mlx_vischat.kernels.operations import DecoderOperations
 from mlx_vischat.kernels.plan import Plan, Role
 from mlx_vischat.kernels.rotary import (
     JointRotation,
@@ -26,19 +25,16 @@ from mlx_vischat.kernels.rotary import (
     fused_rotation,
     one_by_one,
 )
+from mlx_vischat.kernels.specs import Activation
+
+__all__ = ["Activation", "Kernels", "Result"]
 
 Result = TypeVar("Result")
-Activation = Literal["silu", "gelu", "quick_gelu"]
-
-# Each activation is x * sigmoid(linear * x + cubic * x**3); "gelu" is the tanh form.
-SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {
-    "silu": (1.0, 0.0),
-    "quick_gelu": (1.702, 0.0),
-    "gelu": (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715),
-}
 
 
-class Kernels:
+class Kernels(DecoderOperations):
+    """Matrices, the small operations that towers use, and the decoder's operations."""
+
     name = "mlx"
 
     def __init__(self, dtype: object = None) -> None:
@@ -74,16 +70,6 @@ class Kernels:
         """Independent passes through a tower. `run` must evaluate what it returns."""
         return [run(batch) for batch in batches]
 
-    def add(self, a: mx.array, b: mx.array) -> mx.array:
-        return a + b
-
-    def split_heads(self, x: mx.array, size: int) -> mx.array:
-        """[rows, heads * size] to [1, heads, rows, size]."""
-        return x.reshape(1, len(x), -1, size).swapaxes(1, 2)
-
-    def merge_heads(self, x: mx.array) -> mx.array:
-        return x.swapaxes(1, 2).reshape(x.shape[2], -1)
-
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
         return a @ b
 
@@ -99,8 +85,7 @@ class Kernels:
         self, kind: Activation, x: mx.array, times: mx.array | None = None, scale: float = 1.0
     ) -> mx.array:
         """activation(x) * times * scale, in float32 throughout so that no step overflows."""
-        function = _activation(kind, scale, device.has_gpu())
-        return function(x) if times is None else function(x, times)
+        return chains.activate(kind, x, times, scale)
 
     def rotation(self, rotary: Rotary, positions: np.ndarray) -> Rotation:
         return fused_rotation(rotary, positions)
@@ -115,20 +100,3 @@ class Kernels:
     ) -> mx.array:
         """Arrays are [batch, heads, rows, head size]; k and v may have fewer heads than q."""
         return fused_attention(q, k, v, scale, visibility)
-
-
-@functools.cache
-def _activation(kind: Activation, scale: float, compiled: bool) -> Callable[..., mx.array]:
-    linear, cubic = SIGMOID_TERMS[kind]
-
-    def activate(x: mx.array, times: mx.array | None = None) -> mx.array:
-        wide = x.astype(mx.float32)
-        if cubic:
-            y = wide * mx.sigmoid(wide * (linear + cubic * wide * wide))
-        else:
-            y = wide * mx.sigmoid(wide if linear == 1 else linear * wide)
-        y = y if times is None else y * times
-        return (y if scale == 1 else y * scale).astype(x.dtype)
-
-    # Compiling fuses the chain into one Metal kernel. On a CPU it would start a C++ compiler.
-    return mx.compile(activate, shapeless=True) if compiled else activate

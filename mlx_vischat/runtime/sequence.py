@@ -25,7 +25,7 @@ class SequenceState:
     ) -> None:
         self.decoder, self.prompter, self.trace = decoder, prompter, trace
         self.context_length = context_length
-        self.cache = Cache(decoder.config)
+        self.cache = Cache(decoder)
         self.position = 0
         """The next token's position. After an M-RoPE image it is less than `length`."""
         self.recent: tuple[int, ...] = ()

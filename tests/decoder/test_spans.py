@@ -18,13 +18,14 @@ def rows_for(model, count=ROWS):
 def with_explicit_mask(model, rows, unmasked_layers):
     """Logits from one attention call in each layer, under a mask written out here."""
 
-    def one_call(segment, keys, window):
+    def one_call(segment, keys, window, outputs_only):
         query, key = np.indices((ROWS, ROWS))
         seen = key <= query
         if unmasked_layers == "all" or (unmasked_layers == "sliding" and window):
             seen[LO:HI, LO:HI] = True
         seen &= query - key < (window or ROWS)
-        yield 0, len(segment), Visibility(mask=seen[-len(segment) :])
+        rows = 1 if outputs_only else ROWS
+        yield 0, rows, Visibility(mask=seen[-rows:])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Segment, "attention_calls", one_call)
@@ -87,13 +88,13 @@ def test_a_span_across_a_chunk_edge_after_8000_tokens(tiny, monkeypatch):
     session.decode_parts(parts)
     assert_same_logits(session.logits, expected)
     assert max(passes) == 401
-    sliding = [layer for layer in session.cache.layers if layer.window]
-    assert max(layer.buffers[0].shape[2] for layer in sliding) < 800
+    sliding = [layer for layer in session.cache.layers if layer.config.window]
+    assert max(layer.place.keys.shape[2] for layer in sliding) < 800
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_decoding_goes_on_past_a_full_window_buffer(tiny, monkeypatch, kernels):
-    monkeypatch.setattr("mlx_vischat.decoder.cache.GROWTH_ROWS", 5)
+    monkeypatch.setattr("mlx_vischat.decoder.state.GROWTH_ROWS", 5)
     model, tokens = tiny("gemma4e", kernels).model, list(range(20, 70))
     session = model.create_session()
     for token in tokens:

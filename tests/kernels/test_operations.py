@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_vischat as vc
-from mlx_vischat.kernels import attention, device, host, mlx_kernels, select_kernels
+from mlx_vischat.kernels import attention, chains, device, host, select_kernels
 from mlx_vischat.kernels.attention import Visibility
 from support.engine import KERNELS
 
@@ -53,11 +53,11 @@ def test_activations_follow_their_formulas(kernels, kind):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_gated_product_beyond_float16_survives_when_scaled(compiled):
-    activate = mlx_kernels._activation("gelu", 1 / 32, compiled)
+def test_a_gated_product_beyond_float16_survives_when_scaled(monkeypatch, compiled):
+    monkeypatch.setattr(device, "has_gpu", lambda: compiled)
     for length in (3, 5):
         x = mx.full((length, 2), 800, mx.float16)
-        assert np.array_equal(activate(x, x), np.full((length, 2), 20000))
+        assert np.array_equal(chains.activate("gelu", x, x, 1 / 32), np.full((length, 2), 20000))
 
 
 @pytest.mark.parametrize("offset", [-500, 500])

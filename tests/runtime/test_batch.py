@@ -113,7 +113,7 @@ def test_a_decoded_token_costs_one_evaluation_and_a_bounded_graph(tiny, monkeypa
     # The next step is queued before the last token is read.
     assert events == ["async_eval", "tolist"] * 3
     assert graphs[1] == graphs[2]
-    assert graphs[2]["SliceUpdate"] == 2 * len(model.config.kv_layers)
+    assert graphs[2]["SliceUpdate"] == 2 * len(model.config.stateful_layers)
     # The CPU backend spells out norms, RoPE and attention, which Metal runs as one kernel each.
     assert graphs[2].total() < 260 * len(model.config.layers) + 150
 

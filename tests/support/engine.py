@@ -15,6 +15,8 @@ FAMILIES = (
     "qwen3vl",
     "qwen3vlmoe",
     "qwen3omni",
+    "qwen35",
+    "qwen35moe",
     "smolvlm",
 )
 KERNELS = ("host", "mlx")

@@ -92,8 +92,8 @@ FAULTS = {
                      lambda f, inputs, tokens, x: f(inputs, mx.maximum(tokens, 1), x))),
         Fault("per-expert scale dropped", "gemma4moe/wide", ignoring_tensors("*_exps.scale")),
         Fault("router scale dropped", "gemma4moe/wide",
-              built("decoder.block.Block",
-                    lambda block: block.update({"router_scale": 0 * block.router_scale + 1}))),
+              built("decoder.feed_forward.DenseAndRouted",
+                    lambda ffn: setattr(ffn, "router_scale", 0 * ffn.router_scale + 1))),
     ],
     "end-to-end": [
         Fault("expert shares not renormalised", "qwen3vlmoe-routing/text-only",

@@ -1,0 +1,181 @@
+"""What one layer remembers of one sequence: keys and values, or a recurrence.
+
+A state does not know the sequence's length. A pass stages rows after it, and they count once the
+cache's length includes them. Each change is one assignment, so an interrupt leaves a valid state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlx_vischat.decoder.config import AttentionConfig
+from mlx_vischat.kernels import Kernels
+from mlx_vischat.kernels.specs import Array, DeltaState
+
+GROWTH_ROWS = 256
+
+
+class Place(NamedTuple):
+    """Where a sequence's keys and values lie. Sequences that decode together share buffers."""
+
+    keys: Array
+    """[sequences, heads, capacity, size]."""
+    values: Array
+    slot: int
+    origin: int
+    """The row that column 0 stands for. Shorter sequences are padded on the left."""
+    first: int
+    """The first row that is still held."""
+    is_writable: bool
+    """False in a fork, which reads the original's buffers until it has rows of its own."""
+
+
+class KeyValues:
+    """An attention layer's state. A sliding layer sheds old rows whenever it changes buffers."""
+
+    def __init__(
+        self, kernels: Kernels, config: AttentionConfig, place: Place | None = None
+    ) -> None:
+        self.kernels, self.config, self.place = kernels, config, place
+
+    @property
+    def forgets(self) -> bool:
+        """Whether going back to an earlier length can take a checkpoint."""
+        return self.config.window is not None
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [] if self.place is None else [self.place.keys, self.place.values]
+
+    def reaches(self, length: int, committed: int) -> bool:
+        """Whether a state of `committed` rows can go on from its first `length`."""
+        return self.place is not None and self.place.first <= self._first_seen(length)
+
+    def fork(self, length: int) -> KeyValues:
+        """A copy at a length that it reaches. It shares buffers that it mostly fills."""
+        place = self.place
+        assert place is not None
+        needed = length - place.first + GROWTH_ROWS
+        if len(place.keys) > 1 or place.keys.shape[2] > 2 * needed:
+            return self._copy(place.first, length)
+        # The original only ever writes after these rows. New handles keep its later passes out.
+        shared = place._replace(keys=place.keys[:], values=place.values[:], is_writable=False)
+        return KeyValues(self.kernels, self.config, shared)
+
+    def checkpoint(self, length: int) -> KeyValues:
+        """A copy of no more than it takes to go on from `length`."""
+        return self._copy(self._first_seen(length), length)
+
+    @staticmethod
+    def make_room(states: Sequence[KeyValues], lengths: Sequence[int], rows: int) -> list[Place]:
+        """Give the states one pair of buffers, with room for `rows` more from the same column."""
+        places = [state.place for state in states if state.place is not None]
+        if len(places) == len(states) and _have_room(places, lengths, rows):
+            return places
+        firsts = [state._first_seen(length) for state, length in zip(states, lengths, strict=True)]
+        places = _move(states, firsts, lengths, rows + GROWTH_ROWS)
+        for state, place in zip(states, places, strict=True):
+            state.place = place
+        return places
+
+    def _first_seen(self, length: int) -> int:
+        window = self.config.window
+        return 0 if window is None else max(0, length - window + 1)
+
+    def _copy(self, first: int, length: int) -> KeyValues:
+        return KeyValues(self.kernels, self.config, _move([self], [first], [length], 0)[0])
+
+
+def _have_room(places: Sequence[Place], lengths: Sequence[int], rows: int) -> bool:
+    keys, column = places[0].keys, lengths[0] - places[0].origin
+    sequences, _, capacity, _ = keys.shape
+    if sequences != len(places) or column + rows > capacity or not places[0].is_writable:
+        return False
+    return all(
+        place.keys is keys and place.slot == slot and length - place.origin == column
+        for slot, (place, length) in enumerate(zip(places, lengths, strict=True))
+    )
+
+
+def _move(
+    states: Sequence[KeyValues], firsts: Sequence[int], lengths: Sequence[int], room: int
+) -> list[Place]:
+    """Copy each state's rows [first, length) into new buffers, all ending at the same column."""
+    kernels, config = states[0].kernels, states[0].config
+    end = max(length - first for first, length in zip(firsts, lengths, strict=True))
+    shape = (len(states), config.kv_heads, end + room, config.head_size)
+    keys, values = kernels.key_value_buffer(shape), kernels.key_value_buffer(shape)
+    places = []
+    for slot, (state, first, length) in enumerate(zip(states, firsts, lengths, strict=True)):
+        if (old := state.place) is not None and first < length:
+            source = old.slot, slice(None), slice(first - old.origin, length - old.origin)
+            keys[slot, :, end - (length - first) : end] = old.keys[source]
+            values[slot, :, end - (length - first) : end] = old.values[source]
+        places.append(Place(keys, values, slot, length - end, first, is_writable=True))
+    return places
+
+
+class Recurrence:
+    """A recurrent layer's state: its value at the committed length, and after the staged rows."""
+
+    forgets = True
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self._by_length: dict[int, tuple[DeltaState, int]] = {}
+        """Arrays that are never written to, and this sequence's slot in them."""
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [array for value, _ in self._by_length.values() for array in value]
+
+    def reaches(self, length: int, committed: int) -> bool:
+        return length == committed
+
+    def fork(self, length: int) -> Recurrence:
+        forked = Recurrence(self.kernels)
+        forked._by_length = {length: (self._alone(length), 0)}
+        return forked
+
+    checkpoint = fork
+
+    @staticmethod
+    def read(states: Sequence[Recurrence], lengths: Sequence[int]) -> DeltaState | None:
+        """The states' values, stacked. None for a sequence with no rows yet."""
+        if lengths[0] == 0:
+            return None
+        held = [state._by_length[length] for state, length in zip(states, lengths, strict=True)]
+        stacked = held[0][0]
+        if len(stacked[0]) == len(held) and all(
+            value is stacked and slot == index for index, (value, slot) in enumerate(held)
+        ):
+            return stacked
+        join = states[0].kernels.xp.concatenate
+        return (
+            join([value[0][slot : slot + 1] for value, slot in held]),
+            join([value[1][slot : slot + 1] for value, slot in held]),
+        )
+
+    @staticmethod
+    def stage(
+        states: Sequence[Recurrence], lengths: Sequence[int], rows: int, value: DeltaState
+    ) -> None:
+        """Keep the stacked values that the states have after `rows` more rows."""
+        for slot, (state, length) in enumerate(zip(states, lengths, strict=True)):
+            committed = {length: state._by_length[length]} if length else {}
+            state._by_length = {**committed, length + rows: (value, slot)}
+
+    def _alone(self, length: int) -> DeltaState:
+        value, slot = self._by_length[length]
+        return value if len(value[0]) == 1 else take_sequences(self.kernels, value, [slot])
+
+
+def take_sequences(kernels: Kernels, value: DeltaState, slots: Sequence[int]) -> DeltaState:
+    """A copy of the given slots, which keeps none of the others alive."""
+    xp = kernels.xp
+    index = xp.array(slots)
+    return xp.take(value[0], index, axis=0), xp.take(value[1], index, axis=0)
+
+
+LayerState = KeyValues | Recurrence

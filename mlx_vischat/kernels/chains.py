@@ -1,0 +1,74 @@
+"""Chains of elementwise steps, each of which Metal runs as one launch."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import mlx.core as mx
+
+from mlx_vischat.kernels import device
+from mlx_vischat.kernels.specs import Activation
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Each activation is x * sigmoid(linear * x + cubic * x**3); "gelu" is the tanh form.
+SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {
+    "silu": (1.0, 0.0),
+    "quick_gelu": (1.702, 0.0),
+    "gelu": (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715),
+}
+
+
+def chain(function: Function) -> Function:
+    """Compile a function on a GPU only. On a CPU that would start a C++ compiler."""
+    compiled = mx.compile(function, shapeless=True)
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        return (compiled if device.has_gpu() else function)(*arguments)
+
+    return cast(Function, run)
+
+
+@chain
+def activate(kind: Activation, x: mx.array, times: mx.array | None, scale: float) -> mx.array:
+    linear, cubic = SIGMOID_TERMS[kind]
+    wide = x.astype(mx.float32)
+    if cubic:
+        y = wide * mx.sigmoid(wide * (linear + cubic * wide * wide))
+    else:
+        y = wide * mx.sigmoid(wide if linear == 1 else linear * wide)
+    y = y if times is None else y * times
+    return (y if scale == 1 else y * scale).astype(x.dtype)
+
+
+@chain
+def add_scaled(
+    x: mx.array, y: mx.array, gains: mx.array | None, scale: mx.array | None
+) -> mx.array:
+    """(x + y * gains) * scale."""
+    x = x + (y if gains is None else y * gains)
+    return x if scale is None else x * scale
+
+
+@chain
+def sigmoid_gate(x: mx.array, gate: mx.array) -> mx.array:
+    return (x * mx.sigmoid(gate.astype(mx.float32))).astype(x.dtype)
+
+
+@chain
+def convolve(inputs: list[mx.array], taps: list[mx.array]) -> mx.array:
+    """SiLU of the sum of each input times its tap, in the taps' precision."""
+    total = functools.reduce(mx.add, map(mx.multiply, inputs, taps))
+    return total * mx.sigmoid(total)
+
+
+@chain
+def delta_gates(
+    beta: mx.array, alpha: mx.array, rates: mx.array, biases: mx.array
+) -> tuple[mx.array, mx.array]:
+    """How much of the state stays, and how strongly a row is written into it."""
+    return mx.exp(rates * mx.logaddexp(alpha + biases, 0)), mx.sigmoid(beta.astype(mx.float32))
