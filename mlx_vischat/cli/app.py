@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -15,7 +16,8 @@ from mlx_vischat.cli.caption import caption
 from mlx_vischat.cli.chat import chat
 from mlx_vischat.cli.decide import decide
 from mlx_vischat.cli.inspect import inspect
-from mlx_vischat.cli.output import note
+from mlx_vischat.cli.models import models, pull
+from mlx_vischat.cli.output import note, printable
 from mlx_vischat.cli.serve import serve
 from mlx_vischat.errors import VischatError
 
@@ -30,6 +32,8 @@ app.command()(chat)
 app.command()(caption)
 app.command()(decide)
 app.command()(serve)
+app.command()(models)
+app.command()(pull)
 app.command()(inspect)
 app.command()(bench)
 
@@ -60,6 +64,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     elif isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # the C locale
+    if not debug:
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     try:
         app(kept, prog_name="vischat")
     except Exception as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -12,13 +13,16 @@ from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note, printable
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import ModelNotFoundError, PairMismatchError, VischatError
+from mlx_vischat.hub.fit import memory_budget
+from mlx_vischat.hub.ollama import refuse_ollama_layout
 from mlx_vischat.hub.pairing import is_mmproj, pair_problem, projector_type, row_width
-from mlx_vischat.hub.resolve import resolve_decoder, resolve_mmproj, resolve_pair
+from mlx_vischat.hub.resolve import default_model, resolve_decoder, resolve_mmproj, resolve_pair
 from mlx_vischat.kernels import Kernels, select_kernels
 from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.tower import TowerConfig
 from mlx_vischat.weights.gguf_file import GGUFFile
+from mlx_vischat.weights.loader import Weights
 from mlx_vischat.weights.memory import weight_bytes
 
 _SAMPLE_CONTEXT = 4096
@@ -26,7 +30,8 @@ _SAMPLE_CONTEXT = 4096
 
 def inspect(
     name: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="A file, a folder or a hub name.")
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A file, a folder, an alias or a hub name."),
     ] = None,
     second: Annotated[str | None, typer.Argument(metavar="[MMPROJ]")] = None,
     model: options.ModelOption = None,
@@ -40,7 +45,7 @@ def inspect(
 ) -> None:
     """Show a model's family, sizes, tensor types and memory, and whether the pair matches."""
     kernels = select_kernels(dtype=dtype)
-    files, problems = _open(name or model, second or mmproj)
+    files, problems = _open(name or model or default_model(), second or mmproj, kernels)
     report: dict[str, Any] = {}
     for file in files:
         role = "mmproj" if is_mmproj(file) else "decoder"
@@ -49,12 +54,15 @@ def inspect(
             section |= _mmproj_facts(file) if is_mmproj(file) else _decoder_facts(file, kernels)
         except VischatError as error:
             problems.append(str(error))
-        section |= _storage_facts(file)
+        section |= _storage_facts(file, kernels)
     report["memory"] = {
         "on": kernels.describe(),
         "weights_bytes": sum(weight_bytes(file, kernels) for file in files),
         "available_bytes": memory_limit(),
     }
+    with suppress(VischatError):  # It is among the problems already.
+        budget = memory_budget(files, kernels)
+        report["memory"] |= {"needed_bytes": budget.needed, "scratch_bytes": budget.scratch}
     if len(files) == 2 and (problem := pair_problem(*files)):
         problems.append(f"The files are not a pair: {problem}.")
     report["pair"] = {"matches": len(files) == 2 and not problems, "problems": problems}
@@ -64,23 +72,23 @@ def inspect(
     raise typer.Exit(1 if problems else 0)
 
 
-def _open(model: str | None, mmproj: str | None) -> tuple[list[GGUFFile], list[str]]:
+def _open(model: str, mmproj: str | None, kernels: Kernels) -> tuple[list[GGUFFile], list[str]]:
     """Both files if they can be found, even if they don't match; else the one that was named."""
-    first = GGUFFile(model) if model and model.lower().endswith(".gguf") else None
+    first = GGUFFile(model) if model.lower().endswith(".gguf") else None
     if mmproj is not None:
         second = GGUFFile(mmproj if mmproj.lower().endswith(".gguf") else resolve_mmproj(mmproj))
         return [first or GGUFFile(resolve_decoder(model)), second], []
     if first is not None and is_mmproj(first):
         return [first], []
     try:
-        paths = resolve_pair(model)
+        paths = resolve_pair(model, None, kernels)
     except (ModelNotFoundError, PairMismatchError) as error:
         return [first or GGUFFile(resolve_decoder(model))], [str(error)]
     return [GGUFFile(path) for path in (paths.decoder, paths.mmproj) if path is not None], []
 
 
 def _decoder_facts(file: GGUFFile, kernels: Kernels) -> dict[str, Any]:
-    config = read_config(file)
+    config = read_config(refuse_ollama_layout(file))
     attending = config.attention_layers
     shapes = {f"{layer.heads}/{layer.kv_heads} x {layer.head_size}" for layer in attending}
     embeddings = file.tensors.get("token_embd.weight")
@@ -111,12 +119,14 @@ def _mmproj_facts(file: GGUFFile) -> dict[str, Any]:
     }
 
 
-def _storage_facts(file: GGUFFile) -> dict[str, Any]:
-    tensors = file.tensors.values()
+def _storage_facts(file: GGUFFile, kernels: Kernels) -> dict[str, Any]:
+    tensors, plans = file.tensors.values(), Weights(file, kernels).plans().values()
     return {
         "parameters": sum(tensor.size for tensor in tensors),
         "file_bytes": sum(path.stat().st_size for path in file.paths),
         "tensor_types": dict(Counter(tensor.type.name for tensor in tensors).most_common()),
+        "held_as": dict(Counter(plan.storage for plan in plans).most_common()),
+        "exact_weights": all(plan.exact for plan in plans),
     }
 
 

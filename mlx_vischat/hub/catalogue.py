@@ -9,6 +9,7 @@ from mlx_vischat.errors import ModelFileError, ModelNotFoundError, PairMismatchE
 from mlx_vischat.hub import quant_names
 from mlx_vischat.hub.identity import main_type, named_like, same_shapes, same_weights
 from mlx_vischat.hub.importer import import_checkpoint
+from mlx_vischat.hub.ollama import refuse_ollama_layout
 from mlx_vischat.hub.pairing import (
     has_vision,
     is_mmproj,
@@ -32,10 +33,11 @@ class Catalogue:
         self._broken_mmprojs: list[str] = []
         for name in quant_names.group_shards(filter(quant_names.is_gguf_name, names)):
             try:
-                file = GGUFFile(folder / name)
+                file = refuse_ollama_layout(GGUFFile(folder / name))
                 if is_mmproj(file):
                     self.mmprojs[name] = file
-                elif "token_embd.weight" in file.tensors:  # not an adapter, imatrix or vocabulary
+                elif "token_embd.weight" in file.tensors and not quant_names.is_accessory(name):
+                    # Adapters, importance matrices and bare vocabularies have no embeddings.
                     self.decoders[name] = file
             except VischatError as error:
                 self.broken[name] = error
@@ -51,7 +53,7 @@ class Catalogue:
             raise self._nothing(
                 "decoder", [n for n in self.broken if n not in self._broken_mmprojs]
             )
-        names = self._selected(list(self.decoders), quant)
+        names = quant_names.without_drafts(self._selected(list(self.decoders), quant))
         mmprojs = [mmproj] if mmproj else list(self.mmprojs.values())
         names = [name for name in names if _matching(self.decoders[name], mmprojs)] or names
         best = quant_names.best_quant(names, DECODER_QUANTS)

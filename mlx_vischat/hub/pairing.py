@@ -20,10 +20,10 @@ def _family(mmproj: GGUFFile) -> Family | None:
     return next((one for one in FAMILIES if projector_type(mmproj) in one.projectors), None)
 
 
-def peek(path: Path) -> bytes:
+def peek(path: Path, count: int = PEEK_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(PEEK_BYTES)
+            return file.read(count)
     except OSError:
         return b""
 

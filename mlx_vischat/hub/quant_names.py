@@ -21,6 +21,10 @@ DECODER_QUANTS = (
     *("F16", "BF16", "F32"),
 )
 MMPROJ_QUANTS = ("F16", "BF16", "F32", "Q8_0")
+# The kinds of draft for speculative decoding in llama.cpp's common/download.cpp.
+_DRAFT = "(?:mtp|dflash|eagle3|dspark)"
+_DRAFT_NAME = re.compile(rf"(?:^|/){_DRAFT}(?:/|-[^/]*$)", re.IGNORECASE)
+_DRAFT_WORD = re.compile(rf"(?<![a-z]){_DRAFT}", re.IGNORECASE)
 
 
 def is_gguf_name(name: str) -> bool:
@@ -32,6 +36,17 @@ def is_gguf_name(name: str) -> bool:
 def named_mmproj(name: str) -> bool:
     """A hint for files whose metadata is out of reach: broken, or not downloaded yet."""
     return "mmproj" in name.lower()
+
+
+def is_accessory(name: str) -> bool:
+    """Drafts and importance matrices are published beside decoders, and can't be run."""
+    is_imatrix = "imatrix" in name.lower().rpartition("/")[2] and not quant_of(name)
+    return is_imatrix or bool(_DRAFT_NAME.search(name))
+
+
+def without_drafts(names: Sequence[str]) -> list[str]:
+    """Those with no draft's word anywhere, if any: whole models with an MTP layer use it too."""
+    return [name for name in names if not _DRAFT_WORD.search(name)] or list(names)
 
 
 def group_shards(names: Iterable[str]) -> dict[str, list[str]]:

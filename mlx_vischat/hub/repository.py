@@ -28,14 +28,19 @@ class HubError(ModelNotFoundError):
 
 
 class Snapshot:
-    """One revision of a repository. Without `listed` it is offline, and has what is cached."""
+    """One revision of a repository.
 
-    def __init__(self, repo: str, revision: str, listed: list[str] | None = None) -> None:
+    `listed` has each file's bytes, or 0 if the hub gives none. Without it the snapshot is
+    offline, and has what is cached.
+    """
+
+    def __init__(self, repo: str, revision: str, listed: dict[str, int] | None = None) -> None:
         self.repo = repo
         self.revision = revision
         self.folder = _repo_folder(repo) / "snapshots" / revision
         self.online = listed is not None
-        self.names = _files_under(self.folder) if listed is None else listed
+        self.names = _files_under(self.folder) if listed is None else list(listed)
+        self.sizes = listed or {}
 
     def fetch(self, name: str) -> None:
         path = self.folder / name
@@ -60,26 +65,27 @@ class Snapshot:
             return list(note["found"])
         found = list(filter(named_mmproj, models))
         if len(models) > 1 and len(found) in (0, len(models)):
-            found = [name for name in models if starts_like_mmproj(self._first_bytes(name))]
+            found = [name for name in models if starts_like_mmproj(self.first_bytes(name))]
         if self.online:
             remember(*key, value={"among": models, "found": found})
         return found
 
-    def _first_bytes(self, name: str) -> bytes:
+    def first_bytes(self, name: str, count: int = PEEK_BYTES) -> bytes:
+        """From the cache or a range request. Fewer than `count` means that the file ends there."""
         if (self.folder / name).exists():
-            return peek(self.folder / name)
+            return peek(self.folder / name, count)
         with (
             _hub_errors(self.repo),
             get_session().stream(
                 "GET",
                 hf_hub_url(self.repo, name, revision=self.revision),
-                headers=build_hf_headers() | {"Range": f"bytes=0-{PEEK_BYTES - 1}"},
+                headers=build_hf_headers() | {"Range": f"bytes=0-{count - 1}"},
                 timeout=_PATIENCE,
                 follow_redirects=True,
             ) as response,
         ):
             hf_raise_for_status(response)
-            return next(response.iter_bytes(PEEK_BYTES), b"")
+            return next(response.iter_bytes(count), b"")
 
 
 def latest_snapshot(repo: str) -> Snapshot:
@@ -88,9 +94,9 @@ def latest_snapshot(repo: str) -> Snapshot:
 
     def ask() -> None:
         try:
-            info = HfApi().model_info(repo, timeout=patience)
-            names = [sibling.rfilename for sibling in info.siblings or []]
-            answer.set_result(Snapshot(repo, str(info.sha), names))
+            info = HfApi().model_info(repo, timeout=patience, files_metadata=True)
+            sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
+            answer.set_result(Snapshot(repo, str(info.sha), sizes))
         except Exception as error:
             answer.set_exception(error)
 

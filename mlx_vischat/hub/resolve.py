@@ -1,4 +1,4 @@
-"""From a model's name (a file, a folder or org/repo[:quant]) to its files on this disk."""
+"""From a model's name (a file, a folder, an alias or org/repo[:quant]) to its local files."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ from mlx_vischat.errors import (
     ModelNotFoundError,
     PairMismatchError,
 )
+from mlx_vischat.hub import aliases
 from mlx_vischat.hub.catalogue import Catalogue, imported_catalogue
 from mlx_vischat.hub.importer import is_checkpoint
+from mlx_vischat.hub.ollama import refuse_ollama_layout
 from mlx_vischat.hub.pairing import check_pair, is_mmproj, peek, starts_like_mmproj
 from mlx_vischat.hub.quant_names import is_gguf_name, named_mmproj, quant_of
+from mlx_vischat.kernels import Kernels
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
@@ -43,10 +46,21 @@ class _Choice:
     folder: Path | None = None
 
 
-def resolve_pair(model: ModelName | None = None, mmproj: ModelName | None = None) -> ModelFiles:
-    """Finds, downloads or imports both files. The mmproj is None if the model's place has none."""
-    given = None if mmproj is None else _locate(mmproj, "mmproj", decoder=False, mmproj=True)
-    found = _locate(_or_default(model), "model", decoder=True, mmproj=given is None)
+def default_model() -> str:
+    return os.environ.get("VISCHAT_MODEL") or DEFAULT_MODEL
+
+
+def resolve_pair(
+    model: ModelName | None = None, mmproj: ModelName | None = None, kernels: Kernels | None = None
+) -> ModelFiles:
+    """Finds, downloads or imports both files. The mmproj is None if the model's place has none.
+
+    A download is refused beforehand if `kernels`, or else the default set, could not run it.
+    """
+    given = None
+    if mmproj is not None:
+        given = _locate(mmproj, "mmproj", kernels, decoder=False, mmproj=True)
+    found = _locate(model, "model", kernels, decoder=True, mmproj=given is None)
     if isinstance(given, GGUFFile):
         decoder = (
             found if isinstance(found, GGUFFile) else found.catalogue.decoder(found.quant, given)
@@ -62,24 +76,22 @@ def resolve_pair(model: ModelName | None = None, mmproj: ModelName | None = None
     )
 
 
-def resolve_decoder(model: ModelName | None = None) -> Path:
-    return _decoder(_locate(_or_default(model), "model", decoder=True, mmproj=False)).path
+def resolve_decoder(model: ModelName | None = None, kernels: Kernels | None = None) -> Path:
+    return _decoder(_locate(model, "model", kernels, decoder=True, mmproj=False)).path
 
 
-def resolve_mmproj(name: ModelName | None = None) -> Path:
-    found = _locate(_or_default(name), "mmproj", decoder=False, mmproj=True)
+def resolve_mmproj(name: ModelName | None = None, kernels: Kernels | None = None) -> Path:
+    found = _locate(name, "mmproj", kernels, decoder=False, mmproj=True)
     if isinstance(found, _Choice):
         return _mmproj_catalogue(found).mmproj(quant=found.quant).path
+    if name is None:  # VISCHAT_MODEL names a decoder file
+        return _mmproj_catalogue(found).mmproj(found).path
     if not is_mmproj(found):
         raise PairMismatchError(
             f"{found.path} is not an mmproj file: its architecture is {found.architecture!r}. "
             "Give the mmproj that was published with it; the two may be swapped."
         )
     return found.path
-
-
-def _or_default(name: ModelName | None) -> ModelName:
-    return DEFAULT_MODEL if name is None else name
 
 
 def _decoder(found: GGUFFile | _Choice) -> GGUFFile:
@@ -93,7 +105,16 @@ def _decoder(found: GGUFFile | _Choice) -> GGUFFile:
     return found
 
 
-def _locate(name: ModelName, argument: str, *, decoder: bool, mmproj: bool) -> GGUFFile | _Choice:
+def _locate(
+    name: ModelName | None, argument: str, kernels: Kernels | None, *, decoder: bool, mmproj: bool
+) -> GGUFFile | _Choice:
+    if name is None:
+        try:
+            return _locate(default_model(), argument, kernels, decoder=decoder, mmproj=mmproj)
+        except ModelNotFoundError as error:
+            if default_model() == DEFAULT_MODEL:
+                raise
+            raise ModelNotFoundError(f"VISCHAT_MODEL is {default_model()!r}. {error}") from error
     text = os.fspath(name) if isinstance(name, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip():
         raise InvalidInputError(
@@ -103,24 +124,26 @@ def _locate(name: ModelName, argument: str, *, decoder: bool, mmproj: bool) -> G
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return _open_folder(path)
     if os.path.lexists(path):
-        return _open_folder(path.parent) if is_checkpoint([path.name]) else GGUFFile(path)
+        if is_checkpoint([path.name]):
+            return _open_folder(path.parent)
+        return refuse_ollama_layout(GGUFFile(path))
     folder, _, quant = text.rpartition(":")
     if folder and quant and os.path.isdir(_local_path(folder)):  # noqa: PTH112
         return _open_folder(_local_path(folder), quant)
-    hub_name = _HUB_NAME.fullmatch(text)
+    hub_name = _HUB_NAME.fullmatch(aliases.expand(text))
     if hub_name is None or (_is_file_name(text) and not hub_name["quant"]):
         raise ModelNotFoundError(
-            f"{path} does not exist. Check the path, or give a hub name like org/repo."
+            f"{path} does not exist. Check the path, or give a hub name like org/repo or an alias "
+            f"from `vischat models`.{aliases.suggestion(text)}"
         )
     # Imported here, so that a local model never waits for the HTTP libraries to load.
     from mlx_vischat.hub.fetching import RepositoryError, fetch_catalogue
 
     try:
-        return _Choice(
-            fetch_catalogue(hub_name["repo"], hub_name["quant"], decoder=decoder, mmproj=mmproj)
-        )
+        repo, wanted = hub_name["repo"], hub_name["quant"]
+        return _Choice(fetch_catalogue(repo, wanted, kernels, decoder=decoder, mmproj=mmproj))
     except RepositoryError as error:
-        if text == DEFAULT_MODEL or hub_name["quant"]:
+        if text == DEFAULT_MODEL or hub_name["quant"] or "/" not in text:
             raise
         raise ModelNotFoundError(
             f"{path} does not exist as a file or folder. As a hub name: {error}"

@@ -10,15 +10,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
+_NAME = "mlx-vischat"
 _NOTES_VERSION = 1
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("VISCHAT_CACHE"):
         return Path(chosen).expanduser().absolute()
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "mlx-vischat"
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mlx-vischat"
+    # Release 0.1 read XDG_CACHE_HOME in its own way, and not on macOS. Its imports stay in use.
+    root = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME")
+    if root and (earlier := Path(root, _NAME).expanduser()).is_dir():
+        return earlier
+    return user_cache_path(_NAME)
 
 
 def recall(*key: object) -> Any:

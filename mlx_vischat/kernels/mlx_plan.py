@@ -13,7 +13,7 @@ from mlx_vischat.kernels import repack
 from mlx_vischat.kernels.device import dtype_name
 from mlx_vischat.kernels.matrices import GROUP_SIZE, DenseMatrix, GroupedMatrix, Matrix
 from mlx_vischat.kernels.plan import Plan, StoredTensor, file_bytes, is_quantised
-from mlx_vischat.kernels.sub_block_matrix import SubBlockMatrix
+from mlx_vischat.kernels.sub_block_matrix import UNPACKED_VALUES, SubBlockMatrix
 from mlx_vischat.kernels.sub_blocks import FORMATS
 
 _Convert = Callable[[StoredTensor], list[mx.array]]
@@ -30,7 +30,8 @@ def plan(kind: Type, shape: tuple[int, ...], dtype: mx.Dtype) -> Plan:
     if form := FORMATS.get(kind):
         convert = partial(repack.repacked, read=repack.SUB_BLOCK_READERS[kind], bits=form.bits)
         load = _loader(partial(SubBlockMatrix, form, dtype), convert)
-        return Plan(f"{form.bits}-bit sub-blocks", form.nbytes(values), True, load)
+        scratch = min(values, UNPACKED_VALUES) * dtype.size
+        return Plan(f"{form.bits}-bit sub-blocks", form.nbytes(values), True, load, scratch)
     if kind == Type.MXFP4:
         convert = partial(repack.repacked, read=repack.read_mxfp4, bits=4)
         load = _loader(partial(GroupedMatrix, 4, dtype), convert)

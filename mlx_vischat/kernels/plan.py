@@ -42,6 +42,8 @@ class Plan:
     exact: bool
     """False if the weights are quantised again, so that even float32 would not give the file's."""
     load: Callable[[StoredTensor], Matrix]
+    scratch_bytes: int = 0
+    """What a product with many rows holds for a moment, beside its result."""
 
 
 def is_quantised(kind: GGMLQuantizationType) -> bool:

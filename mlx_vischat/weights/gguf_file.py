@@ -20,13 +20,21 @@ SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.I
 )
 
+Shard = tuple[Header, dict[str, TensorInfo]]
+
+_OTHER_FORMATS = {
+    **dict.fromkeys([b"lmgg", b"fmgg", b"tjgg"], "it is in the older GGML format"),
+    b"MZqFpD": "it is a llamafile, from which `unzip` takes the GGUF files",
+    b'{"schemaVersion"': "it is one of Ollama's manifests",
+}
+
 
 class GGUFFile:
     """Opens a file, or any shard of a split one, reading headers only."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        header, self.tensors = _read_shard(self.path)
+        header, self.tensors = self._read_shard(self.path)
         self.version = header.version
         self.metadata = header.metadata
         self.paths = [self.path]
@@ -70,8 +78,16 @@ class GGUFFile:
     def _get(self, key: str, default: object) -> Any:
         value = self.metadata.get(key, default)
         if value is None:
-            raise ModelFileError(f"{self.path} lacks the key {key}. Download or convert it again.")
+            raise ModelFileError(
+                f"{self.path} lacks the key {key}, which llama.cpp's converter writes. If it was "
+                "made for another tool, use a GGUF made for llama.cpp; if not, download it again."
+            )
         return value
+
+    def _read_shard(self, path: Path) -> Shard:
+        mapping = _map(path)
+        header = Header(path, mapping)
+        return header, locate_tensors(path, header, mapping)
 
     def _join_shards(self, count: int) -> None:
         name = SHARD_NAME.fullmatch(self.path.name)
@@ -86,9 +102,12 @@ class GGUFFile:
         ]
         self.path, self.tensors = self.paths[0], {}
         for path in self.paths:
-            if not path.exists():
-                raise ModelFileError(f"The shard {path} is missing. Download all {count} shards.")
-            header, tensors = _read_shard(path)
+            try:
+                header, tensors = self._read_shard(path)
+            except ModelNotFoundError:
+                raise ModelFileError(
+                    f"The shard {path} is missing. Download all {count} shards."
+                ) from None
             if path == self.path:
                 self.metadata = header.metadata
             self.tensors |= tensors
@@ -97,9 +116,8 @@ class GGUFFile:
             raise corrupt(self.path, f"its shards hold {len(self.tensors)} of {expected} tensors")
 
 
-def _read_shard(path: Path) -> tuple[Header, dict[str, TensorInfo]]:
-    mapping = _map(path)
-    header = Header(path, mapping)
+def locate_tensors(path: Path, header: Header, mapping: mmap.mmap | None) -> dict[str, TensorInfo]:
+    """Without a mapping, as for a file that is not downloaded yet, all their bytes read as 0."""
     alignment = header.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
         raise corrupt(path, f"its alignment, {alignment!r}, is not a power of two")
@@ -107,7 +125,7 @@ def _read_shard(path: Path) -> tuple[Header, dict[str, TensorInfo]]:
     tensors = {entry.name: _locate(path, mapping, entry, data_start) for entry in header.entries}
     if len(tensors) != len(header.entries):
         raise corrupt(path, "two tensors have the same name")
-    return header, tensors
+    return tensors
 
 
 def _map(path: Path) -> mmap.mmap:
@@ -122,23 +140,29 @@ def _map(path: Path) -> mmap.mmap:
         raise ModelFileError(f"{path} can't be read: {error.strerror}.") from None
     if start.startswith(b"version https://git-lfs"):
         raise ModelFileError(f"{path} is a Git LFS pointer, not a GGUF file. Run `git lfs pull`.")
-    cause = "it does not start with GGUF" if start else "it is empty"
+    causes = (cause for magic, cause in _OTHER_FORMATS.items() if start.startswith(magic))
+    cause = next(causes, "it does not start with GGUF" if start else "it is empty")
     raise ModelFileError(f"{path} is not a GGUF file: {cause}. Give a .gguf model file.")
 
 
-def _locate(path: Path, mapping: mmap.mmap, entry: TensorEntry, data_start: int) -> TensorInfo:
+def _locate(
+    path: Path, mapping: mmap.mmap | None, entry: TensorEntry, data_start: int
+) -> TensorInfo:
     try:
         kind = GGMLQuantizationType(entry.type_id)
     except ValueError:
         raise UnsupportedModelError(
             f"{path}: tensor {entry.name} has the unknown type {entry.type_id}. The file is "
-            "corrupt or newer than the gguf package: upgrade that, or use another quantisation."
+            "corrupt, made for a fork of llama.cpp, or newer than the gguf package. Use another "
+            "quantisation, or upgrade that package."
         ) from None
     block_values, block_bytes = GGML_QUANT_SIZES[kind]
     if 0 in entry.shape or entry.shape[-1] % block_values:
         raise corrupt(path, f"tensor {entry.name} can't be {kind.name} with shape {entry.shape}")
     byte_shape = (*entry.shape[:-1], entry.shape[-1] // block_values * block_bytes)
     start, size = data_start + entry.offset, math.prod(byte_shape)
+    if mapping is None:
+        return TensorInfo(entry.name, entry.shape, kind, np.broadcast_to(np.uint8(0), byte_shape))
     if start + size > len(mapping):
         raise corrupt(
             path,

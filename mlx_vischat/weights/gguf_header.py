@@ -54,7 +54,7 @@ class TensorEntry:
 class _StringArray:
     """A vocabulary-sized list of strings, left undecoded until someone asks for it."""
 
-    def __init__(self, buffer: mmap.mmap, starts: list[int]) -> None:
+    def __init__(self, buffer: mmap.mmap | bytes, starts: list[int]) -> None:
         self._buffer = buffer
         self._starts = np.array(starts)
 
@@ -89,7 +89,7 @@ class Metadata(Mapping[str, Any]):
 
 
 class Header:
-    def __init__(self, path: Path, buffer: mmap.mmap) -> None:
+    def __init__(self, path: Path, buffer: mmap.mmap | bytes) -> None:
         self._path = path
         self._buffer = buffer
         self.end = 4

@@ -16,11 +16,20 @@ def weight_bytes(file: GGUFFile, kernels: Kernels) -> int:
 
 
 def require_memory(files: Sequence[GGUFFile], kernels: Kernels) -> None:
-    needed, limit = sum(weight_bytes(file, kernels) for file in files), memory_limit()
-    if needed > limit:
+    """Raises MemoryLimitError if the weights alone exceed the machine's memory."""
+    needed = sum(weight_bytes(file, kernels) for file in files)
+    if needed > memory_limit():
         names = " and ".join(str(file.path) for file in files)
-        raise MemoryLimitError(
-            f"The weights of {names} need {needed / 1e9:.3g} GB of memory on the {kernels.name} "
-            f"kernels, and this machine offers {limit / 1e9:.3g} GB. Use a smaller model or "
-            "quantisation, or raise the limit with VISCHAT_MEMORY_GB."
-        )
+        raise too_large(names, f"{gigabytes(needed)} of memory on the {kernels.name} kernels")
+
+
+def too_large(names: str, need: str) -> MemoryLimitError:
+    return MemoryLimitError(
+        f"The weights of {names} need {need}, and this machine offers {gigabytes(memory_limit())}. "
+        "Use a smaller model or quantisation (`vischat models` shows what fits), or raise the "
+        "limit with VISCHAT_MEMORY_GB."
+    )
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:.3g} GB"

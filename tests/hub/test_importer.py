@@ -232,7 +232,7 @@ def test_other_kinds_of_checkpoint_are_refused(checkpoint, file, change, message
     [
         ({"model.lora_A.weight": np.ones(2)}, "F32", "unknown tensor model.lora_A"),
         ({"lm_head.weight": np.full((8, 32), 1e6)}, "F32", "too large for F16"),
-        ({}, "U32", "as U32"),
+        ({}, "U32", "as uint32"),
     ],
 )
 def test_weights_that_an_import_would_lose_are_refused(tmp_path, cache, extra, dtype, message):
@@ -247,9 +247,13 @@ def test_weights_that_an_import_would_lose_are_refused(tmp_path, cache, extra, d
     [
         ("model.safetensors", lambda data: data[:-1], "cut off"),
         ("model.safetensors", lambda data: b"", "cut off"),
-        ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], "runs past the end"),
+        ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], "cut off or corrupt"),
         ("model.safetensors", lambda data: b"version https://git-lfs", "git lfs pull"),
-        ("model.safetensors", lambda data: data.replace(b"[8, 32]", b"[9, 32]"), "its shape"),
+        (
+            "model.safetensors",
+            lambda data: data.replace(b"[8, 32]", b"[9, 32]"),
+            "cut off or corrupt",
+        ),
         ("config.json", lambda data: data[:50], "corrupt"),
         ("config.json", lambda data: data.replace(b": 48", b": 40"), "calls for"),
         ("config.json", lambda data: data.replace(b": 4,", b": 0,"), "num_attention_heads is 0"),
@@ -276,13 +280,25 @@ def test_a_missing_file_is_named(tmp_path, file):
         resolve_pair(folder)
 
 
-@pytest.mark.parametrize(
-    ("platform", "xdg", "expected"),
-    [("darwin", "~/x", "Library/Caches"), ("linux", "", ".cache"), ("linux", "~/x", "x")],
-)
-def test_the_default_cache_is_the_platforms(tmp_path, monkeypatch, platform, xdg, expected):
+@pytest.fixture
+def home(tmp_path, monkeypatch):
     monkeypatch.delenv("VISCHAT_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("XDG_CACHE_HOME", xdg)
+    return tmp_path
+
+
+def test_the_default_cache_is_the_platforms(home):
+    expected = "Library/Caches" if sys.platform == "darwin" else ".cache"
+    assert cache_folder() == home / expected / "mlx-vischat"
+
+
+@pytest.mark.parametrize(
+    ("platform", "xdg", "used"),
+    [("darwin", "{}/x", "Library/Caches"), ("linux", "{}/x", "x"), ("linux", "~/x", "x")],
+)
+def test_imports_are_found_where_the_first_release_put_them(home, monkeypatch, platform, xdg, used):
+    (home / used / "mlx-vischat" / "imported").mkdir(parents=True)
+    monkeypatch.setenv("XDG_CACHE_HOME", xdg.format(home))
     monkeypatch.setattr(sys, "platform", platform)
-    assert cache_folder() == tmp_path / expected / "mlx-vischat"
+    assert cache_folder() == home / used / "mlx-vischat"

@@ -18,6 +18,8 @@ class HubServer(ThreadingHTTPServer):
         self.gated = set()
         self.requests = []
         self.downloads = []  # names of the files that were sent whole
+        self.ranges = []  # the name and the bytes sent, for each range request
+        self.listed_sizes = {}  # set a name's size to list it as larger than it is
         self.status = None  # set it to answer every request with that error
         self.awake = threading.Event()  # clear it to leave requests unanswered
         self.awake.set()
@@ -50,7 +52,10 @@ class _Handler(BaseHTTPRequestHandler):
         elif repo not in hub.repos:
             self._send(401, {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/models/"):
-            siblings = [{"rfilename": name} for name in hub.repos[repo]]
+            siblings = [
+                {"rfilename": name, "size": hub.listed_sizes.get(name, len(body))}
+                for name, body in hub.repos[repo].items()
+            ]
             info = {"id": repo, "sha": hub.revision(repo), "siblings": siblings}
             self._send(200, body=json.dumps(info).encode())
         elif repo in hub.gated:
@@ -70,7 +75,9 @@ class _Handler(BaseHTTPRequestHandler):
         }
         if span := self.headers.get("Range"):
             first, last = span.removeprefix("bytes=").split("-")
-            self._send(206, headers, body[int(first) : int(last) + 1 if last else None])
+            part = body[int(first) : int(last) + 1 if last else None]
+            self.server.ranges.append((name, len(part)))
+            self._send(206, headers, part)
             return
         if self.command == "GET":
             self.server.downloads.append(name)
@@ -101,6 +108,7 @@ def serve_hub(monkeypatch, home):
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1,
         "HF_HUB_DISABLE_TELEMETRY": 1,
         "VISCHAT_CACHE": home / "vischat",
+        "VISCHAT_MODEL": "",
         "no_proxy": "127.0.0.1",
     }.items():
         monkeypatch.setenv(name, str(value))

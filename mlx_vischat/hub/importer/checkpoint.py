@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, cast
 
+import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError, VischatError
+from mlx_vischat.kernels.device import dtype_name
 from mlx_vischat.weights.gguf_header import corrupt
 
 _WEIGHTS = "model.safetensors"
@@ -28,29 +29,19 @@ SETTINGS_FILES = (
     "tokenizer_config.json",
     _INDEX,
 )
-_STORAGE: dict[str, np.dtype] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype("<u2"),
-}
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_IMPORTABLE = (mx.float32, mx.float16, mx.bfloat16)
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class CheckpointTensor:
     path: Path
-    start: int
-    dtype: str
+    name: str
     shape: tuple[int, ...]
 
     def read(self) -> np.ndarray:
+        """As float32. The file is opened again, so that no tensor stays in memory."""
         with reading(self.path):
-            values = np.fromfile(
-                self.path, _STORAGE[self.dtype], math.prod(self.shape), offset=self.start
-            ).reshape(self.shape)
-        if self.dtype == "BF16":
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return values
+            return np.asarray(_lazy_tensors(self.path)[self.name].astype(mx.float32))
 
 
 def is_checkpoint(file_names: Iterable[str]) -> bool:
@@ -70,7 +61,7 @@ def reading(path: Path) -> Iterator[None]:
         raise ModelFileError(f"{path} is missing. Download the whole checkpoint.") from None
     except OSError as error:
         raise ModelFileError(f"{path} can't be read: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise corrupt(path, f"{type(error).__name__}: {error}") from None
 
 
@@ -93,38 +84,29 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def read_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
+def read_tensors(folder: Path) -> dict[str, CheckpointTensor]:
+    tensors: dict[str, CheckpointTensor] = {}
     for name in weight_files(folder):
         with reading(folder / name):
             tensors |= _read_header(folder / name)
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    size = path.stat().st_size
+def _lazy_tensors(path: Path) -> dict[str, mx.array]:
+    """MLX reads the file, since the safetensors package has no BF16 for NumPy."""
+    return cast(dict[str, mx.array], mx.load(str(path), format="safetensors", stream=mx.cpu))
+
+
+def _read_header(path: Path) -> dict[str, CheckpointTensor]:
     with path.open("rb") as file:
-        start = file.read(8)
-        if start == b"version ":
+        if file.read(8) == b"version ":
             raise ModelFileError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
-        header_bytes = int.from_bytes(start, "little")
-        if header_bytes > min(_MAX_HEADER_BYTES, size - 8):
-            raise corrupt(path, "the header runs past the end of the file")
-        header = json.loads(file.read(header_bytes))
-    header.pop("__metadata__", None)
-    data_start = 8 + header_bytes
     tensors = {}
-    for name, entry in header.items():
-        dtype, shape = entry["dtype"], tuple(map(int, entry["shape"]))
-        if dtype not in _STORAGE:
+    for name, array in _lazy_tensors(path).items():
+        if array.dtype not in _IMPORTABLE:
             raise UnsupportedModelError(
-                f"{path} holds {name} as {dtype}, and only F32, F16 and BF16 can be imported. "
-                "Use the unquantised checkpoint, or a GGUF of it."
+                f"{path} holds {name} as {dtype_name(array.dtype)}, and only F32, F16 and BF16 can "
+                "be imported. Use the unquantised checkpoint, or a GGUF of it."
             )
-        first, last = (data_start + int(offset) for offset in entry["data_offsets"])
-        if first < data_start or last - first != math.prod(shape) * _STORAGE[dtype].itemsize:
-            raise corrupt(path, f"the bytes of {name} do not fit its shape")
-        if last > size:
-            raise corrupt(path, f"{name} ends at byte {last:,}, but the file has only {size:,}")
-        tensors[name] = StoredTensor(path, first, dtype, shape)
+        tensors[name] = CheckpointTensor(path, name, array.shape)
     return tensors

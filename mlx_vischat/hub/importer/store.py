@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from mlx_vischat.errors import ModelFileError, ModelNotFoundError, UnsupportedModelError
 from mlx_vischat.hub.importer.checkpoint import SETTINGS_FILES, reading, weight_files
@@ -77,12 +78,13 @@ def _is_current(path: Path) -> bool:
 def _locked(folder: Path) -> Iterator[None]:
     """One import at a time. The kernel frees the lock of a process that is killed."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print(f"Waiting for another import into {folder}", file=sys.stderr)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    lock = FileLock(folder / ".lock")
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        print(f"Waiting for another import into {folder}", file=sys.stderr)
+        held = lock.acquire()
+    with held:
         yield
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
-from mlx_vischat.hub.importer.checkpoint import StoredTensor, read_tensors
+from mlx_vischat.hub.importer.checkpoint import CheckpointTensor, read_tensors
 from mlx_vischat.hub.importer.config import DecoderConfig, TowerConfig, unsupported
 
 _OUTPUT = "lm_head.weight"
@@ -24,7 +24,7 @@ _Layout = Iterator[tuple[str, str, tuple[int, ...]]]
 @dataclass(frozen=True)
 class PlannedTensor:
     name: str
-    source: StoredTensor
+    source: CheckpointTensor
     rotary_head_dim: int | None = None
 
     @property
@@ -58,7 +58,7 @@ def plan_tensors(
     """The decoder's tensors and the mmproj's. Every stored tensor must find its place."""
     stored = read_tensors(folder)
 
-    def take(layout: _Layout) -> Iterator[tuple[str, StoredTensor]]:
+    def take(layout: _Layout) -> Iterator[tuple[str, CheckpointTensor]]:
         for source, name, shape in layout:
             if source == _OUTPUT and decoder.tied and source not in stored:
                 continue

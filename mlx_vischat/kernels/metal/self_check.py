@@ -44,6 +44,11 @@ class SelfCheck:
         self._passed.add((dtype, *variant))
         return True
 
+    def faults(self, dtype: mx.Dtype) -> list[str]:
+        """What goes wrong in each variant that fails. This needs a GPU."""
+        found = (self._fault(dtype, variant) for variant in self.variants)
+        return list(dict.fromkeys(filter(None, found)))
+
     def describe(self) -> str:
         if self._failure:
             return f"{self.name} fell back (it {self._failure})"

@@ -1,0 +1,82 @@
+"""Whether a model fits in this machine's memory, with its KV cache and scratch, from headers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlx_vischat.decoder.config import read_config
+from mlx_vischat.kernels import Kernels
+from mlx_vischat.kernels.device import memory_limit
+from mlx_vischat.vision.families import is_mmproj
+from mlx_vischat.weights.gguf_file import GGUFFile
+from mlx_vischat.weights.loader import Weights
+from mlx_vischat.weights.memory import gigabytes, require_memory, weight_bytes
+
+# A cache grows with its conversation, so a model's whole context would raise a false alarm.
+TYPICAL_CONTEXT = 8192
+# A feed-forward holds gate, up and their product, and the GPU runs ahead of what is freed.
+_ARRAYS_ALIVE = 4
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """In bytes. `cache` is for one conversation of `context` tokens; `scratch` is an estimate."""
+
+    weights: int
+    cache: int
+    scratch: int
+    limit: int
+    context: int
+
+    @property
+    def needed(self) -> int:
+        return self.weights + self.cache + self.scratch
+
+    @property
+    def spare(self) -> int:
+        """What remains for keeping other conversations and pictures."""
+        return max(0, self.limit - self.needed)
+
+
+def memory_budget(
+    files: Sequence[GGUFFile], kernels: Kernels, context_length: int | None = None
+) -> MemoryBudget:
+    """For a decoder, an mmproj or both. `context_length` is the one that the user asked for."""
+    cache = context = 0
+    for config in (read_config(file) for file in files if not is_mmproj(file)):
+        context = context_length or min(config.context_length, TYPICAL_CONTEXT)
+        cache += config.cache_bytes(context, kernels.dtype.size)
+    weights = sum(weight_bytes(file, kernels) for file in files)
+    scratch = max((_scratch_bytes(file, kernels) for file in files), default=0)
+    return MemoryBudget(weights, cache, scratch, memory_limit(), context)
+
+
+def check_memory(
+    files: Sequence[GGUFFile], kernels: Kernels, context_length: int | None = None
+) -> None:
+    """Raises MemoryLimitError if the weights don't fit, and warns if nothing else would."""
+    require_memory(files, kernels)
+    budget = memory_budget(files, kernels, context_length)
+    if budget.needed > budget.limit:
+        warnings.warn(
+            f"{files[0].path.name} barely fits: its weights take {gigabytes(budget.weights)}, a KV "
+            f"cache of {budget.context:,} tokens {gigabytes(budget.cache)} and scratch about "
+            f"{gigabytes(budget.scratch)}, and this machine offers {gigabytes(budget.limit)}. "
+            "Large pictures and long conversations may swap or fail. Lower --max-image-tokens "
+            "and --context, or use a smaller model or quantisation.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _scratch_bytes(file: GGUFFile, kernels: Kernels) -> int:
+    """The widest layer's activations in the largest pass, and the largest unpacked matrix."""
+    plans = Weights(file, kernels).plans()
+    layers = [file.tensors[name] for name in plans if "blk." in name]
+    used = file.integer(f"{file.architecture}.expert_used_count", 1, minimum=0)
+    widths = (max(t.shape[-2:]) * (used if len(t.shape) == 3 else 1) for t in layers)
+    rows = kernels.tower_patches if is_mmproj(file) else kernels.prefill_rows
+    activations = _ARRAYS_ALIVE * rows * max(widths, default=0) * kernels.dtype.size
+    return activations + max((plans[tensor.name].scratch_bytes for tensor in layers), default=0)
