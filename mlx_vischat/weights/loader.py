@@ -20,9 +20,6 @@ from mlx_vischat.weights.tensor import TensorInfo
 Shape = Sequence[int | None]
 """An expected shape; None stands for any length."""
 
-Table = Matrix
-"""A matrix whose rows are only ever looked up."""
-
 _AUDIO_PREFIXES = ("a.", "mm.a.")
 
 
