@@ -18,21 +18,13 @@ from mlx_vischat.caption.stores import Store
 from mlx_vischat.caption.walk import FoundFile, absolute
 from mlx_vischat.errors import OutputError
 from mlx_vischat.text.files import decode_text
+from mlx_vischat.text.spreadsheet import guard_cell, unguard_cell
 
 Row = dict[Any, Any]
 
 NAME_COLUMN = "file_name"
 # A table is rewritten whole, so rewrites are spaced to take a fixed share of the run.
 _LEAST_PAUSE_SECONDS, _PAUSE_PER_WRITE_TIME = 1.0, 50
-# What a spreadsheet would run as a formula, or read as a number, a date or a truth value.
-_NOT_TEXT = re.compile(
-    r"'*(?:\s*[=+\-@]|[\t\r]|(?:[\d\s.,:/%$()-]+(?:e\+?\d+)?|true|false)\Z)", re.I
-)
-
-
-def spreadsheet_text(text: str) -> str:
-    """A CSV cell that a spreadsheet shows as text."""
-    return "'" + text if _NOT_TEXT.match(text) else text
 
 
 class Table(Store):
@@ -179,10 +171,10 @@ class CsvTable(Table):
     """UTF-8 with a mark, which Excel needs. A file keeps the delimiter that it was saved with."""
 
     def _encode(self, text: str) -> str:
-        return spreadsheet_text(text)
+        return guard_cell(text)
 
     def _decode(self, cell: str) -> str:
-        return cell[1:] if cell.startswith("'") and _NOT_TEXT.match(cell) else cell
+        return unguard_cell(cell)
 
     def _parse(self, text: str) -> list[Row]:
         self._delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from rich.cells import cell_len
 
-from mlx_vischat.caption.tables import spreadsheet_text
 from mlx_vischat.cli.output import printable
 from mlx_vischat.decision.run import Result
 from mlx_vischat.decision.schema import Field
+from mlx_vischat.text.spreadsheet import guard_cell
 
 _WIDEST_COLUMN = 60
 
@@ -60,14 +60,14 @@ class CsvReport:
             while title in header:
                 title += "_"
             header.append(title)
-        self._print([spreadsheet_text(title) for title in header])
+        self._print([guard_cell(title) for title in header])
 
     def add(self, path: Path, result: Result) -> None:
-        cells = [spreadsheet_text(str(path))]
+        cells = [guard_cell(str(path))]
         for one in self._fields:
             label, probability = _answer(one, result)
             cells += [
-                spreadsheet_text(label) if one.kind == "enum" else label,
+                guard_cell(label) if one.kind == "enum" else label,
                 f"{probability:.6f}",
             ]
         self._print(cells)

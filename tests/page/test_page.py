@@ -1,4 +1,4 @@
-"""The page in Chromium, against a real server. One module, so that the browser starts once."""
+"""The page in Chromium, against a real server."""
 
 import json
 import re
@@ -10,25 +10,12 @@ from playwright.sync_api import expect
 
 import mlx_vischat as vc
 from mlx_vischat.media.formats import IMAGE_EXTENSIONS
-from support.visit import AWKWARD_TEXT, json_lines, write_pictures
+from support.visit import AWKWARD_TEXT, json_lines, send, stream_of, write_pictures
 
 pytestmark = pytest.mark.tools
 
 HEIC = Path(__file__).parents[1] / "image/data/turned.heic"
 AWKWARD_NAMES = ["=1+1.png", '-n it\'s "$(touch ran)" \\.png', "<b>é猫`touch ran`.png"]
-
-
-def send(chat, text, tokens=6):
-    if not chat.page.get_by_label("Token limit").is_visible():
-        chat.button("Settings").click()
-    chat.page.get_by_label("Token limit").fill(str(tokens))
-    chat.view.get_by_label("Message").fill(text)
-    chat.page.keyboard.press("Enter")
-
-
-def stream_of(*deltas):
-    chunks = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
-    return "".join(f"data: {chunk}\n\n" for chunk in chunks)
 
 
 def test_chat_about_a_dropped_picture_is_repeated_by_both_snippets(visit, tmp_path):
@@ -228,7 +215,7 @@ def test_an_uploaded_key_stays_text_in_the_page_the_csv_and_the_snippets(visit, 
     assert [row["text"] for row in saved] == [texts[0], "'" + texts[1], texts[2]]
     assert [row["'=kind expected"] for row in saved] == ["'@a", "'+b", ""]
     python, curl = map(json_lines, score.run_snippets(tmp_path))
-    assert [line["item"] for line in python] == texts
+    assert [line["item"] for line in python] == [line["item"] for line in curl] == texts
     assert [line["fields"] for line in python] == [line["results"][0]["fields"] for line in curl]
 
 

@@ -13,6 +13,12 @@ from PIL import Image
 from playwright.sync_api import expect
 
 AWKWARD_TEXT = '<img src=x onerror=alert(1)> it\'s "$(touch ran)" `touch ran` \\n %s {0} é猫🙂'
+_READ_AFTER_WRITES = """() => new Promise((resolve) => {
+  indexedDB.open("vischat").onsuccess = ({ target: { result: database } }) => {
+    database.transaction("records").objectStore("records").count().onsuccess = resolve;
+    database.close();
+  };
+})"""
 
 
 def write_pictures(folder, names, side=24):
@@ -30,7 +36,8 @@ class Visit:
         self.page, self.url = page, url
         self.view = page.locator("[data-view]:not([hidden])")
         self.posted = []
-        # The browser logs each refused request as an error. A test lists those that it causes.
+        # The browser logs each refused request as an error. A test lists those that it causes,
+        # by status or by the name of the network error.
         self.expected_statuses = set()
         self._errors = []
         page.on("console", lambda line: line.type == "error" and self._errors.append(line.text))
@@ -40,7 +47,7 @@ class Visit:
 
     @property
     def problems(self):
-        refusals = tuple(f"status of {status} " for status in self.expected_statuses)
+        refusals = [s if isinstance(s, str) else f"status of {s} " for s in self.expected_statuses]
         return [text for text in self._errors if not any(one in text for one in refusals)]
 
     def _note_request(self, request):
@@ -69,6 +76,15 @@ class Visit:
     def run(self, button, outcome):
         self.button(button).click()
         expect(self.view.locator(".status")).to_have_text(re.compile(f"Done in .* · {outcome}"))
+
+    def hang(self, route):
+        """From now on the server never answers this route."""
+        self.page.route(f"**/{route}", lambda _: None)
+
+    def reload(self):
+        """After the page's writes have reached the browser's store."""
+        self.page.evaluate(_READ_AFTER_WRITES)
+        self.page.reload()
 
     def download(self, button):
         with self.page.expect_download() as download:
@@ -102,6 +118,19 @@ class Visit:
         self.button("Close").click()
         assert not (folder / "ran").exists()
         return printed
+
+
+def send(chat, text, tokens=6):
+    if not chat.page.get_by_label("Token limit").is_visible():
+        chat.button("Settings").click()
+    chat.page.get_by_label("Token limit").fill(str(tokens))
+    chat.view.get_by_label("Message").fill(text)
+    chat.page.keyboard.press("Enter")
+
+
+def stream_of(*deltas):
+    chunks = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
+    return "".join(f"data: {chunk}\n\n" for chunk in chunks)
 
 
 def json_lines(text):

@@ -1,13 +1,15 @@
-// Answer keys: `{samples: [{text, expected: Map}], schema, instructions, about}`, from JSON or CSV.
+// Answer keys: `{samples: [{text, expected: Map}], schema, changes, instructions, about}`, from
+// JSON or CSV. `changes` says how the schema differs from the fields that the page had.
 
 import { decodeText, readCsv } from "./csv.js";
+import { schemaFor } from "./key-fields.js";
 import { fieldsOf, isObject, parseJson } from "./schema.js";
-import { asNumber, asTruth, folded, isRight } from "./scoring.js";
+import { folded } from "./scoring.js";
 
 const NEWEST_VERSION = 1;
-const MOST_VALUES = 255;
 const TEXT_COLUMNS = ["text", "context", "input", "message", "content", "sentence", "review"];
 const NOT_FIELDS = ["", "id", "#", "note", "notes"];
+const DECIMAL_COMMA_THOUSANDS = /^[-+]?[1-9]\d{0,2}(?:(?:[.\s]\d{3})+(?:,\d+)?|,\d{3})$/;
 
 const isBlank = (value) => value === null || value === undefined || String(value).trim() === "";
 
@@ -27,6 +29,16 @@ function samplesFromTable(header, rows) {
   });
 }
 
+function keyFromCsv(text) {
+  const { rows: [header = [], ...rows], delimiter } = readCsv(text);
+  const samples = samplesFromTable(header, rows);
+  // Spreadsheets save with semicolons where the decimal mark is a comma, and 1.000 is a thousand.
+  for (const cell of delimiter === ";" ? samples.flatMap(({ cells }) => cells) : []) {
+    if (DECIMAL_COMMA_THOUSANDS.test(cell[1])) cell[1] = cell[1].replace(/[.\s]/g, "").replace(",", ".");
+  }
+  return { samples };
+}
+
 function keyFromJson(content) {
   const key = Array.isArray(content) ? { samples: content } : content;
   if (key.version > NEWEST_VERSION) throw new Error(`version ${key.version} is newer than this page reads. Upgrade mlx-vischat.`);
@@ -40,46 +52,17 @@ function keyFromJson(content) {
   return { ...key, samples };
 }
 
-function inferSpec(field, values) {
-  if (values.every((value) => asTruth(value) !== undefined)) return { type: "boolean" };
-  const numbers = [...new Set(values.map(asNumber))].sort((a, b) => a - b);
-  if (numbers.every(Number.isInteger) && numbers.at(-1) - numbers[0] < MOST_VALUES) {
-    return { type: "integer", minimum: numbers[0], maximum: numbers.at(-1) };
-  }
-  // Reversed, so that a value keeps the spelling of its first use.
-  const choices = [...new Map(values.toReversed().map((value) => [folded(value), String(value).trim()])).values()];
-  if (choices.length > MOST_VALUES) throw new Error(`"${field}" has ${choices.length} different answers, and a field takes ${MOST_VALUES}. Remove that column.`);
-  return { type: "enum", choices: choices.sort() };
-}
-
-function allows(spec, value) {
-  if (spec.type === "enum") return spec.choices.some((choice) => isRight(choice, value));
-  if (spec.type === "boolean") return isRight(true, value) || isRight(false, value);
-  return asNumber(value) >= spec.minimum && asNumber(value) <= spec.maximum;
-}
-
-/** A field for each of the key's columns. One of `current` is kept if it fits the column. */
-function schemaFor(samples, current) {
-  const names = new Set(samples.flatMap(({ expected }) => [...expected.keys()]));
-  return Object.fromEntries([...names].map((name) => {
-    const values = samples.map(({ expected }) => expected.get(name)).filter((value) => value !== undefined);
-    const kept = current.find(([other, spec]) => folded(other) === folded(name) && values.every((value) => allows(spec, value)));
-    return [name, kept?.[1] ?? inferSpec(name, values)];
-  }));
-}
-
 function parseKey(text, currentFields) {
   if (text.includes("\0")) throw new Error("this isn't a text file. Save the sheet as CSV.");
-  const [header = [], ...rows] = /^\s*[[{]/.test(text) ? [null] : readCsv(text);
-  const key = header ? { samples: samplesFromTable(header, rows) } : keyFromJson(parseJson(text, "this"));
+  const key = /^\s*[[{]/.test(text) ? keyFromJson(parseJson(text, "this")) : keyFromCsv(text);
   const samples = key.samples.map(({ text, cells }, index) => {
     if (isBlank(text)) throw new Error(`sample ${index + 1} has no text. Fill it in or remove it.`);
     return { text: String(text), expected: new Map(cells.filter(([, value]) => !isBlank(value))) };
   });
   if (!samples.some(({ expected }) => expected.size)) throw new Error("it holds no answers. Give each text an answer in another column.");
-  const schema = key.schema ?? schemaFor(samples, currentFields);
+  const { schema, changes } = key.schema ? { schema: key.schema, changes: [] } : schemaFor(samples, currentFields);
   fieldsOf(schema); // throws before the page drops the key that it has
-  return { samples, schema, instructions: key.instructions, about: key.about };
+  return { samples, schema, changes, instructions: key.instructions, about: key.about };
 }
 
 export async function readAnswerKey(file, currentFields) {

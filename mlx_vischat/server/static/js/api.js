@@ -12,9 +12,14 @@ export class ServerError extends Error {
 /** Routes are relative to the page, so it also works under a proxy's path. */
 export const routeUrl = (route) => new URL(route, document.baseURI).href;
 
+/** Sends a "lost" event when a request finds no server. */
+export const connection = new EventTarget();
+
 function explainLoss(error) {
   if (error.name === "AbortError") throw error;
-  throw new Error("The server can't be reached. Check that vischat serve is still running.");
+  const loss = new Error("The server can't be reached. Check that vischat serve is still running.");
+  connection.dispatchEvent(new ErrorEvent("lost", { error: loss }));
+  throw loss;
 }
 
 async function request(route, options = {}) {
@@ -29,7 +34,7 @@ async function request(route, options = {}) {
   }
 }
 
-export const getJson = async (route) => (await request(route)).json();
+export const getJson = async (route, signal) => (await request(route, { signal })).json();
 
 /** Yields `{event, data}` for each server-sent event, and throws if the stream fails or is cut. */
 export async function* postForEvents(route, body, signal) {

@@ -37,8 +37,11 @@ export function answerBars(name, { value, probability, probabilities = {} }) {
   );
 }
 
-export function pictureCard(picture, ...content) {
-  // The chosen folder's own name would start every title.
-  const title = element("h3", { className: "name", title: picture.name }, picture.name.replace(/^[^/]*\//, ""));
+/** The folder that holds all the items is left out of the title. */
+export function pictureCard(picture, items, ...content) {
+  const [folder] = picture.name.match(/^[^/]*\//) ?? [""];
+  // The items are in name order, so the first and the last speak for all.
+  const isShared = [items[0], items.at(-1)].every(({ name }) => name.startsWith(folder));
+  const title = element("h3", { className: "name", title: picture.name }, picture.name.slice(isShared ? folder.length : 0));
   return element("li", { className: "card" }, thumbnail(picture), element("div", { className: "card-body" }, title, ...content));
 }

@@ -42,11 +42,13 @@ buttons.copy.addEventListener("click", async () => {
   }
 });
 
-export function showCode(name, { route, ...call }) {
+/** `files` are the call's items or attachments. */
+export function showCode(name, { route, ...call }, files) {
   const keyed = Boolean(apiKey());
   shown = { name, call: { ...call, url: routeUrl(route), keyed } };
   dialog.querySelector("p.hint").textContent = [
     !call.texts && "A browser doesn't reveal full paths, so run this in the folder that holds the files or folder you chose.",
+    ...files.filter((file) => file.originalName).map((file) => `"${file.name}" is another file named "${file.originalName}": correct its path in the code.`),
     keyed && "Set VISCHAT_API_KEY to your key first.",
   ].filter(Boolean).join(" ");
   paint();

@@ -1,7 +1,8 @@
 // CSV as spreadsheets save and open it.
 
 // What a spreadsheet would run as a formula, or read as a number, a date or a truth value.
-const NOT_TEXT = /^(?:\s*[=+\-@＝＋－＠]|[\t\r]|(?:[\d\s.,:/%$()-]+(?:e\+?\d+)?|true|false)$)/i;
+// The same pattern as in text/spreadsheet.py.
+const NOT_TEXT = /^'*(?:\s*[=+\-@＝＋－＠]|[\t\r]|(?:[\p{Nd}\s.,:/%$()-]+(?:e\+?\p{Nd}+)?|true|false)$)/iu;
 
 function writeCell(value) {
   if (typeof value !== "string") return String(value ?? "");
@@ -28,7 +29,7 @@ function guessDelimiter(text) {
   return ["\t", ";", ","].reduce((best, delimiter) => (uses(delimiter) > uses(best) ? delimiter : best));
 }
 
-/** Rows of trimmed cells, without the blank rows. */
+/** `{rows, delimiter}`: rows of trimmed cells, without the blank rows. */
 export function readCsv(source) {
   let text = source.replace(/\r\n?/g, "\n");
   const declared = text.match(/^"?sep=([,;|\t])"?\n/i);
@@ -41,7 +42,7 @@ export function readCsv(source) {
     if (!match) throw new Error(`row ${rows.length} has a quotation mark that isn't closed at the end of its cell. Save it again from the spreadsheet.`);
     const [, quoted, bare, end] = match;
     rows.at(-1).push((bare ?? quoted.replaceAll('""', '"')).trim());
-    if (end === "") return rows.filter((row) => row.some(Boolean));
+    if (end === "") return { rows: rows.filter((row) => row.some(Boolean)), delimiter };
     if (end === "\n") rows.push([]);
   }
 }

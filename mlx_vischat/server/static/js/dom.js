@@ -17,17 +17,9 @@ export function icon(name) {
 export const fromTemplate = (id) => document.getElementById(id).content.cloneNode(true);
 
 /** Show `message` in `node`, or hide the node if there is none. */
-export function say(node, message = "") {
-  node.textContent = message;
+export function say(node, message) {
+  node.textContent = message || "";
   node.hidden = !message;
-}
-
-/** Put one button in another's place, taking the keyboard's focus along. */
-export function swap(leaving, arriving) {
-  const focused = document.activeElement === leaving;
-  leaving.hidden = true;
-  arriving.hidden = false;
-  if (focused) arriving.focus();
 }
 
 export function download(name, text, type) {

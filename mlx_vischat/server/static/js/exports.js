@@ -2,7 +2,7 @@
 
 import { writeCsv } from "./csv.js";
 import { download } from "./dom.js";
-import { EACH, Picture } from "./snippets.js";
+import { EACH, EncodedFile } from "./snippets.js";
 import { isRight } from "./scoring.js";
 
 const FORMAT_VERSION = 1;
@@ -12,9 +12,15 @@ export function downloadJson(name, content) {
   download(`${name}.json`, `${text}\n`, "application/json");
 }
 
-export function saveJson(name, { model, request, items, rows, failures }) {
-  const describe = ({ file, name, text, expected }) =>
-    file ? { file: name, text } : { text, expected: Object.fromEntries(expected) };
+/** What tells files of one name apart, as a browser doesn't reveal their folders. */
+const extraColumns = (items) => (items.some((item) => item.originalName) ? ["bytes", "modified"] : []);
+
+export function saveJson(name, { model, request, noun, items, rows, failures }) {
+  const extra = extraColumns(items);
+  const describe = (item) =>
+    noun === "picture"
+      ? { file: item.name, ...Object.fromEntries(extra.map((key) => [key, item[key]])), text: item.text }
+      : { text: item.text, expected: Object.fromEntries(item.expected) };
   const results = [
     ...rows.map(({ item, result }) => ({ ...describe(item), decision: result.decision, fields: result.fields })),
     ...failures.map(({ item, error }) => ({ ...describe(item), error })),
@@ -39,10 +45,11 @@ function columnsOf(field, { value }, keyed) {
   return columns.map(([title, cell]) => ({ title, cell: ({ item, result }) => result && cell(result.fields[field], item) }));
 }
 
-export function saveCsv(name, { items, rows, failures }) {
-  const pictures = Boolean(items[0].file);
+export function saveCsv(name, { noun, items, rows, failures }) {
+  const pictures = noun === "picture";
   const columns = [
     { title: pictures ? "file" : "text", cell: ({ item }) => (pictures ? item.name : item.text) },
+    ...extraColumns(items).map((title) => ({ title, cell: ({ item }) => item[title] })),
     ...Object.entries(rows[0]?.result.fields ?? {}).flatMap(([field, answer]) => columnsOf(field, answer, !pictures)),
     { title: "error", cell: ({ error }) => error },
   ];
@@ -51,11 +58,11 @@ export function saveCsv(name, { items, rows, failures }) {
 }
 
 /** One request an item, which fits the server's limits whatever the number of items. */
-export function decisionCall({ request, items }) {
+export function decisionCall({ request, noun, items }) {
   const route = "v1/decision";
-  if (!items[0].file) {
+  if (noun === "text") {
     return { route, body: { ...request, contexts: [EACH] }, texts: items.map(({ text }) => text) };
   }
-  const body = { ...request, contexts: [items[0].text], images: [new Picture(EACH)] };
+  const body = { ...request, contexts: [items[0].text], images: [new EncodedFile(EACH)] };
   return { route, body, paths: items.map(({ name }) => name) };
 }

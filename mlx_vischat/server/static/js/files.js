@@ -60,11 +60,32 @@ async function walk(entry) {
   }
 }
 
+/** The entries, with "a (2).png" for an "a.png" whose name is in use. It keeps `originalName`. */
+export function withDistinctNames(entries, earlier = []) {
+  const used = new Set(earlier.map(({ name }) => name));
+  const given = new Set(entries.map(({ name }) => name));
+  return entries.map((entry) => {
+    let { name } = entry;
+    for (let copy = 2; used.has(name) || (name !== entry.name && given.has(name)); copy += 1) {
+      name = entry.name.replace(/(\.[^./]*)?$/, ` (${copy})$1`);
+    }
+    used.add(name);
+    return name === entry.name ? entry : { ...entry, name, originalName: entry.name };
+  });
+}
+
+const unreadable = () => new Error("The file can't be read. It may have been moved or changed since it was chosen.");
+
+export async function readIntoMemory(file) {
+  const bytes = await file.arrayBuffer().catch(() => Promise.reject(unreadable()));
+  return new Blob([bytes], { type: file.type });
+}
+
 export function readBase64(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result.split(",")[1] ?? "");
-    reader.onerror = () => reject(new Error("The file can't be read. It may have been moved or changed since it was chosen."));
+    reader.onerror = () => reject(unreadable());
     reader.readAsDataURL(file);
   });
 }

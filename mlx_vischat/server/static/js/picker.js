@@ -1,9 +1,9 @@
 // The chosen pictures, which Decide and Find share, and the control that chooses them.
 
 import { element, fromTemplate } from "./dom.js";
-import { onChosen, onDropped } from "./files.js";
+import { onChosen, onDropped, withDistinctNames } from "./files.js";
 import { count, size } from "./format.js";
-import { ACCEPT_PICTURES, sortOutPictures } from "./pictures.js";
+import { ACCEPT_PICTURES, sortOutFiles } from "./pictures.js";
 import { thumbnail } from "./thumbnails.js";
 
 const PREVIEWS = 6;
@@ -12,19 +12,23 @@ const painters = [];
 let chosen = { pictures: [], skipped: [] };
 
 function choose(entries, kept = []) {
-  const { pictures, skipped } = sortOutPictures(entries);
+  const { taken, skipped } = sortOutFiles(entries);
   // Cameras reuse names, so only a file of the same name, size and date is the same file.
   const identity = ({ name, file }) => JSON.stringify([name, file.size, file.lastModified]);
-  const distinct = new Map([...kept, ...pictures].map((picture) => [identity(picture), picture]));
+  const distinct = new Map([...kept, ...taken].map((picture) => [identity(picture), picture]));
   chosen = { pictures: [...distinct.values()].sort((a, b) => inNameOrder(a.name, b.name)), skipped };
   for (const paint of painters) paint();
 }
 
 const add = (entries) => choose(entries, chosen.pictures);
 
-export function chosenPictures() {
+/** The chosen pictures as a run's items, each with `text`. */
+export function chosenPictures(text) {
   if (!chosen.pictures.length) throw new Error("Choose some pictures first.");
-  return chosen.pictures;
+  return withDistinctNames(chosen.pictures).map((picture) => {
+    const { size: bytes, lastModified } = picture.file;
+    return { ...picture, text, bytes, modified: new Date(lastModified).toISOString() };
+  });
 }
 
 export function mountPicker(view) {

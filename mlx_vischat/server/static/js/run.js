@@ -1,95 +1,138 @@
-// A view's batch run: start and stop, progress, failures and exports.
+// A view's batch run: progress, results, failures and exports.
 
 import { decideAll } from "./batch.js";
 import { showCode } from "./code-dialog.js";
-import { element, fromTemplate, say, swap } from "./dom.js";
+import { element, fromTemplate, say } from "./dom.js";
 import { decisionCall, saveCsv, saveJson } from "./exports.js";
 import { count, duration } from "./format.js";
+import { keptRun } from "./kept-run.js";
 import { fetchProps, requireVision } from "./server.js";
+import { mountStoppable } from "./stoppable.js";
 
 /**
- * `plan()` gives the job, `{request, items, noun}`, or throws what the user must fix.
- * `show(row, rows)` draws a new `{item, result}`, and `clear()` undoes what it drew outside the
- * results list. `order`, if given, sorts the exported rows.
+ * Runs a view's job, and shows the last run that gave a result. Returns a function that redraws it.
+ *
+ * - `plan()` gives the job, `{request, items, noun}`, or throws what the user must fix.
+ * - `show(rows, run)` draws new rows, each `{item, result}`.
+ * - `clear()` undoes what `show` drew outside the results list.
+ * - `order` sorts the exported rows.
+ * - `explain(message)` rewords an error for the view's boxes.
+ * - `whyOutdated(run)` gives a reason to hide the results, if there is one. They can still be saved.
  */
-export function mountRun(view, { plan, show, clear, order }) {
+export function mountRun(view, { plan, show, clear, order, explain = String, whyOutdated }) {
   const root = view.querySelector(".run");
   root.append(fromTemplate("run-template"));
   const part = (selector) => root.querySelector(selector);
   const form = view.querySelector("form");
-  const { start, stop } = form.elements;
-  let run = null;
-  let stopper = null;
+  const perform = mountStoppable(view, form.elements.start, part(".stop"));
+  const kept = keptRun(view.dataset.view);
+  let shown = kept.recall();
+  let running = null;
 
-  function report(state) {
-    const { items, noun, rows, failures } = run;
+  function report() {
+    const run = running ?? shown;
+    view.querySelector(".empty").hidden = Boolean(run);
+    part(".progress").hidden = !run;
+    part(".failures").hidden = !run?.failures.length;
+    if (!run) return;
+    const { state, items, noun, rows, failures } = run;
     part(".status").textContent = `${state} · ${rows.length} of ${count(items.length, noun)}`;
     Object.assign(part("progress"), { max: items.length, value: rows.length + failures.length });
-    part(".csv").disabled = part(".json").disabled = !rows.length && !failures.length;
-    part(".failures").hidden = !failures.length;
+    say(part(".outdated"), shown && (whyOutdated?.(shown) || (run !== shown && "The last run's results stay until new ones arrive.")));
+    for (const button of root.querySelectorAll(".csv, .json, .snippet")) button.disabled = !shown;
+    part(".forget").hidden = Boolean(running);
     part(".failures summary").textContent = `${count(failures.length, noun)} left out`;
   }
 
-  function begin(job, model) {
-    run = { ...job, model, rows: [], failures: [] };
+  function draw(rows) {
+    if (rows.length && !whyOutdated?.(shown)) show(rows, shown);
+  }
+
+  function listFailures(failures, list = part(".failures ul")) {
+    for (const { item, error } of failures) list.append(element("li", {}, element("b", {}, item.name), `: ${error}`));
+  }
+
+  function relistFailures() {
+    part(".failures ul").replaceChildren();
+    listFailures((running ?? shown)?.failures ?? []);
+    report();
+  }
+
+  function redraw() {
     clear?.();
     view.querySelector(".results").replaceChildren();
-    view.querySelector(".empty").hidden = true;
-    part(".failures ul").replaceChildren();
-    part(".progress").hidden = false;
-    report("Running");
+    draw(shown?.rows ?? []);
+    relistFailures();
+  }
+
+  function replaceShown(run) {
+    shown = run;
+    kept.replace(run);
+    redraw();
+  }
+
+  function setState(state) {
+    running.state = state;
+    report();
   }
 
   const listeners = {
     onResult(item, result) {
-      run.rows.push({ item, result });
-      show(run.rows.at(-1), run.rows);
-      report("Running");
+      if (shown !== running) replaceShown(running);
+      const row = { item, result };
+      running.rows.push(row);
+      kept.add(row);
+      draw([row]);
+      setState("Running");
     },
     onFailure(item, error) {
-      run.failures.push({ item, error });
-      part(".failures ul").append(element("li", {}, element("b", {}, item.name), `: ${error}`));
-      report("Running");
+      running.failures.push({ item, error });
+      if (shown === running) kept.add({ item, error });
+      listFailures([{ item, error }]);
+      setState("Running");
     },
-    onBusy: () => report("Waiting for a busy server"),
+    onBusy: () => setState("Waiting for a busy server"),
   };
 
-  async function execute() {
-    const job = plan();
-    const props = await fetchProps();
-    if (job.items[0].file) requireVision(props);
-    begin(job, props.model);
+  async function execute(run, signal) {
     view.querySelector(".output").scrollIntoView();
+    const props = await fetchProps(signal);
+    if (run.noun === "picture") requireVision(props);
+    run.model = props.model;
     const started = performance.now();
-    try {
-      await decideAll(job, props.limits, stopper.signal, listeners);
-      report(`Done in ${duration(performance.now() - started)}`);
-    } catch (error) {
-      report(stopper.signal.aborted ? "Stopped" : "Failed");
-      if (!stopper.signal.aborted) throw error;
-    }
+    await decideAll(run, props.limits, signal, listeners);
+    run.state = `Done in ${duration(performance.now() - started)}`;
+    if (!shown) replaceShown(run);
+    if (shown !== run) throw new Error(`No ${run.noun} gave a result. ${run.failures[0].item.name}: ${run.failures[0].error}`);
   }
 
-  form.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    if (stopper) return;
-    stopper = new AbortController();
+  async function attempt(signal) {
     say(part("p.alert"));
-    swap(start, stop);
     try {
-      await execute();
+      running = { ...plan(), state: "Running", rows: [], failures: [] };
+      relistFailures();
+      await execute(running, signal);
     } catch (error) {
-      say(part("p.alert"), error.message);
+      if (running) running.state = signal.aborted ? "Stopped" : "Failed";
+      if (!signal.aborted) say(part("p.alert"), explain(error.message));
       part("p.alert").scrollIntoView({ block: "center" });
     }
-    swap(stop, start);
-    stopper = null;
+    if (running && shown === running) kept.finish(running);
+    running = null;
+    relistFailures();
+  }
+
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    perform(attempt);
   });
-  stop.addEventListener("click", () => stopper.abort());
 
   const name = `vischat-${view.dataset.view}`;
-  const inOrder = () => ({ ...run, rows: order ? run.rows.toSorted(order) : run.rows });
+  const inOrder = () => ({ ...shown, rows: order ? shown.rows.toSorted(order) : shown.rows });
   part(".csv").addEventListener("click", () => saveCsv(name, inOrder()));
   part(".json").addEventListener("click", () => saveJson(name, inOrder()));
-  part(".snippet").addEventListener("click", () => showCode(name, decisionCall(run)));
+  part(".snippet").addEventListener("click", () => showCode(name, decisionCall(shown), shown.items));
+  part(".forget").addEventListener("click", () => confirm("Delete these results from this browser?") && replaceShown(null));
+  redraw();
+  return redraw;
 }

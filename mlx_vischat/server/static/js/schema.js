@@ -12,14 +12,20 @@ export function parseJson(text, what) {
   }
 }
 
+function resolved(spec, schema) {
+  const { $ref, ...own } = isObject(spec) ? spec : {};
+  const [, section, key] = String($ref).match(/^#\/(\$defs|definitions)\/(.*)$/) ?? [];
+  return { ...schema[section]?.[key], ...own };
+}
+
 /** Takes `{name: spec}` or a JSON Schema. Keys that the form doesn't show are kept. */
 export function fieldsOf(schema) {
   if (!isObject(schema)) throw new Error('The schema must be an object, such as {"outdoors": {"type": "boolean"}}.');
   const wrapped = isObject(schema.properties) && Object.values(schema.properties).every(isObject);
   return Object.entries(wrapped ? schema.properties : schema).map(([name, given]) => {
-    const { enum: listed, multipleOf, ...spec } = isObject(given) ? given : {};
-    if (listed) Object.assign(spec, { type: "enum", choices: listed });
-    if (spec.choices) spec.type ??= "enum";
+    const { enum: listed, const: only, multipleOf, ...spec } = resolved(given, schema);
+    const choices = listed ?? spec.choices ?? (only === undefined ? undefined : [only]);
+    if (choices) Object.assign(spec, { type: "enum", choices });
     if (multipleOf) spec.step ??= multipleOf;
     if (!TYPES.includes(spec.type)) throw new Error(`The field "${name}" needs a type: ${TYPES.join(", ")}.`);
     if (spec.type === "enum" && !Array.isArray(spec.choices)) throw new Error(`The field "${name}" needs a list of choices.`);
@@ -35,3 +41,6 @@ export function schemaOf(fields) {
   if (repeated) throw new Error(`Two fields are named "${repeated}". Rename one.`);
   return Object.fromEntries(fields);
 }
+
+/** A field with one allowed value always gets it, at 100%. */
+export const hasOneValue = (spec) => (spec.choices ? spec.choices.length === 1 : spec.type !== "boolean" && spec.minimum === spec.maximum);

@@ -1,20 +1,31 @@
 // Comparing answers with a key, whose cells were typed by people.
 
 const TRUTHS = new Map([["true", true], ["yes", true], ["y", true], ["false", false], ["no", false], ["n", false]]);
+const THOUSANDS = /^[-+]?[1-9]\d{0,2}(?:[,\s']\d{3})+(?:\.\d+)?$/;
 
 export const folded = (value) => String(value).trim().normalize("NFC").toLowerCase();
 
+/** What is compared of an answer: not its case, nor the marks between its thousands. */
+export const answerText = (value) => (THOUSANDS.test(folded(value)) ? folded(value).replace(/[,\s']/g, "") : folded(value));
+
 export const asTruth = (value) => TRUTHS.get(folded(value));
 
-/** Takes a decimal comma too. */
-export const asNumber = (value) => (/^[-+]?\d*[.,]?\d+$/.test(folded(value)) ? Number(folded(value).replace(",", ".")) : undefined);
+/** A comma that doesn't mark thousands is a decimal comma. */
+export const asNumber = (value) => (/^[-+]?\d*[.,]?\d+$/.test(answerText(value)) ? Number(answerText(value).replace(",", ".")) : undefined);
 
 /** Undefined where the key has no answer. */
 export function isRight(value, expected) {
   if (expected === undefined) return undefined;
   if (typeof value === "boolean") return value === asTruth(expected) || Number(value) === asNumber(expected);
   if (typeof value === "number") return value === asNumber(expected);
-  return folded(value) === folded(expected);
+  return answerText(value) === answerText(expected);
+}
+
+/** Whether a field can give this answer at all. */
+export function allows({ type, choices, minimum, maximum, step = 1 }, answer) {
+  if (type === "enum" || type === "boolean") return (choices ?? [true, false]).some((choice) => isRight(choice, answer));
+  const steps = (asNumber(answer) - minimum) / step;
+  return steps >= 0 && asNumber(answer) <= maximum && Math.abs(steps - Math.round(steps)) < 1e-6;
 }
 
 /** A field's score over `rows`, beside that of always giving the key's commonest answer. */

@@ -5,7 +5,7 @@
 export const EACH = Symbol("each");
 
 /** Stands in a body for `prefix` and a file's content in base64. */
-export class Picture {
+export class EncodedFile {
   constructor(path, prefix = "") {
     Object.assign(this, { path, prefix });
   }
@@ -21,7 +21,7 @@ const toJson = (value) =>
 
 function toPython(value, indent = "") {
   if (value === EACH) return "item";
-  if (value instanceof Picture) return `${value.prefix && `${toJson(value.prefix)} + `}encode(${toPython(value.path)})`;
+  if (value instanceof EncodedFile) return `${value.prefix && `${toJson(value.prefix)} + `}encode(${toPython(value.path)})`;
   if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   if (typeof value !== "object") return toJson(value);
@@ -80,10 +80,10 @@ const toShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 /** The body's JSON in pieces: strings to print, and `{command}` for what the shell fills in. */
 function* jsonPieces(value) {
   if (value === EACH) {
-    yield { command: `printf '%s' "$item"` };
-  } else if (value instanceof Picture) {
+    yield { command: `printf '%s' "$1"` };
+  } else if (value instanceof EncodedFile) {
     yield toJson(value.prefix).slice(0, -1);
-    yield { command: `base64 < ${value.path === EACH ? '"$item"' : toShell(value.path)} | tr -d '\\r\\n'` };
+    yield { command: `base64 < ${value.path === EACH ? '"$2"' : toShell(value.path)} | tr -d '\\r\\n'` };
     yield '"';
   } else if (value === null || typeof value !== "object") {
     yield toJson(value);
@@ -116,10 +116,16 @@ export function curlSnippet({ url, body, keyed, paths, texts }) {
     `} | curl --silent --show-error --globoff ${toShell(url)} \\`,
     ...(keyed ? [`  --header "Authorization: Bearer $${KEY_VARIABLE}" \\`] : []),
     "  --header 'Content-Type: application/json' --data-binary @-",
-    "echo",
   ];
-  const items = paths ?? texts?.map(toJson);
-  if (!items) return `${lines.join("\n")}\n`;
-  const list = items.map((item) => ` \\\n  ${toShell(item)}`).join("");
-  return `for item in${list}\ndo\n${lines.map((line) => `  ${line}\n`).join("")}done\n`;
+  const items = paths ?? texts;
+  if (!items) return `${lines.join("\n")}\necho\n`;
+  const calls = items.map((item) => ["decide", toShell(toJson(item)), ...(paths ? [toShell(item)] : [])].join(" "));
+  return `# Prints the server's reply with "item" added. $1 is the item as JSON${paths ? ", and $2 is its path" : ""}.
+decide() {
+  reply=$(${lines.join("\n  ")}) || reply='{"error": "no reply"}'
+  printf '{"item": %s, %s\\n' "$1" "\${reply#?}"
+}
+
+${calls.join("\n")}
+`;
 }

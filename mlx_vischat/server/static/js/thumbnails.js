@@ -1,7 +1,7 @@
-// Small previews, made one at a time as they come into view, so a big folder stays light.
+// Small previews, made one at a time, so a big folder stays light.
 
 import { element } from "./dom.js";
-import { extensionOf } from "./pictures.js";
+import { extensionOf, isClip } from "./pictures.js";
 
 const SHORTER_SIDE = 360;
 const previews = new WeakMap();
@@ -11,24 +11,34 @@ let lastInLine = Promise.resolve();
 async function shrink(file) {
   const bitmap = await createImageBitmap(file);
   const scale = Math.min(1, SHORTER_SIDE / Math.min(bitmap.width, bitmap.height));
-  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
-  const canvas = element("canvas", { width, height });
+  const canvas = new OffscreenCanvas(Math.ceil(bitmap.width * scale), Math.ceil(bitmap.height * scale));
   const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  context.fillRect(0, 0, width, height); // the model, too, sees transparency as white
-  context.drawImage(bitmap, 0, 0, width, height);
+  context.fillRect(0, 0, canvas.width, canvas.height); // the model, too, sees transparency as white
+  context.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
   bitmap.close();
-  return canvas.toDataURL("image/jpeg", 0.85);
+  return canvas.convertToBlob({ type: "image/jpeg", quality: 0.8 });
 }
 
-async function fill(frame) {
-  const { name, file } = pictureOf.get(frame);
+/** Resolves to a small JPEG, or to null if the browser can't read the format. */
+export function previewOf(file) {
   if (!previews.has(file)) {
     lastInLine = lastInLine.then(() => shrink(file)).catch(() => null);
     previews.set(file, lastInLine);
   }
-  const src = await previews.get(file);
-  if (src) frame.append(element("img", { src, alt: name, draggable: false }));
-  else Object.assign(frame, { textContent: extensionOf(name).toUpperCase(), title: `${name}: no preview in this browser` });
+  return previews.get(file);
+}
+
+async function fill(frame) {
+  const { name, file, preview } = pictureOf.get(frame);
+  const showFormat = () => Object.assign(frame, { textContent: extensionOf(name).toUpperCase(), title: `${name}: no preview in this browser` });
+  if (isClip(name)) {
+    const controls = Boolean(frame.closest(".turn"));
+    return frame.append(element("video", { src: URL.createObjectURL(file), ariaLabel: name, muted: true, controls, onerror: showFormat }));
+  }
+  const jpeg = file ? await previewOf(file) : preview;
+  if (!jpeg) return showFormat();
+  const src = URL.createObjectURL(jpeg);
+  frame.append(element("img", { src, alt: name, draggable: false, onload: () => URL.revokeObjectURL(src) }));
 }
 
 const observer = new IntersectionObserver((changes) => {
@@ -39,6 +49,7 @@ const observer = new IntersectionObserver((changes) => {
   }
 });
 
+/** A frame for `{name, file}` or `{name, preview}`, which is filled when it comes into view. */
 export function thumbnail(picture) {
   const frame = element("div", { className: "thumb", title: picture.name });
   pictureOf.set(frame, picture);

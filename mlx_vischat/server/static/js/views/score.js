@@ -6,15 +6,19 @@ import { bar, spoken } from "../bars.js";
 import { element, icon, say } from "../dom.js";
 import { onChosen, onDropped } from "../files.js";
 import { count, percent } from "../format.js";
+import { answersToScore } from "../key-fields.js";
 import { mountRun } from "../run.js";
 import { mountSchemaEditor } from "../schema-editor.js";
 import { fieldsOf } from "../schema.js";
-import { folded, isRight, scoreField } from "../scoring.js";
+import { isRight, scoreField } from "../scoring.js";
+import { keep, keepBoxes, recall } from "../store.js";
+
+const KEY = "score key";
 
 function verdict(field, { value, probability }, expected) {
   const right = isRight(value, expected);
   const [tone, ...words] =
-    right === undefined ? ["", "not in the key"]
+    right === undefined ? ["", "not scored"]
     : right ? ["right", icon("check"), "right"]
     : ["wrong", icon("cross"), `key: ${spoken(expected)}`];
   return element(
@@ -26,84 +30,87 @@ function verdict(field, { value, probability }, expected) {
   );
 }
 
-function scoreTile(field, rows) {
+function sampleRow({ item, result }) {
+  const verdicts = Object.entries(result.fields).map(([field, answer]) => verdict(field, answer, item.expected.get(field)));
+  return element("li", { className: "sample" }, element("p", { dir: "auto" }, item.text), element("div", { className: "verdicts" }, ...verdicts));
+}
+
+function scoreTile(field, { rows, unscored }) {
   const { scored, right, commonest, probabilitySum } = scoreField(field, rows);
-  const hint = (text) => element("p", { className: "hint" }, text);
+  const hint = (text) => text && element("p", { className: "hint" }, text);
   const content = scored
     ? [
         element("p", {}, element("strong", {}, percent(right / scored)), ` ${right} of ${scored} right`),
         hint(`Mean probability: ${percent(probabilitySum / scored)}`),
         hint(`Guessing the commonest: ${percent(commonest / scored)}`),
+        hint(unscored.get(field)),
       ]
-    : [hint("The key has no answers for this field.")];
+    : [hint(unscored.get(field) ?? "The key has no answers for this field.")];
   return element("li", {}, element("h3", {}, field), ...content);
-}
-
-/** The samples as items, their answers filed under the schema's spelling of each field. */
-function itemsOf(samples, schema) {
-  const names = fieldsOf(schema).map(([name]) => name);
-  const spelling = (column) => (names.includes(column) ? column : (names.find((name) => folded(name) === folded(column)) ?? column));
-  return samples.map(({ text, expected }, index) => ({
-    name: `Text ${index + 1} (${text.slice(0, 40)})`,
-    text,
-    expected: new Map([...expected].map(([column, value]) => [spelling(column), value])),
-  }));
 }
 
 export function mountScore(view) {
   const part = (selector) => view.querySelector(selector);
   const controls = part("form").elements;
-  const editor = mountSchemaEditor(view, {});
-  let samples = [];
-  let keyInstructions;
+  const keepTyped = keepBoxes("score boxes", part("form"));
+  const editor = mountSchemaEditor(view, {}, describeKey);
+  let [key] = recall(KEY);
 
   function currentFields() {
     try {
       return fieldsOf(editor.read());
     } catch {
-      return []; // a half-written schema has nothing to keep
+      return []; // a half-written schema has no fields yet
     }
+  }
+
+  function describeKey() {
+    if (!key) return;
+    part(".key-name").textContent = `${key.name} · ${count(key.samples.length, "text")}`;
+    part(".key-about").textContent = [key.about, ...key.changes].filter(Boolean).join(" ");
+    say(part(".key-unscored"), [...answersToScore(key.samples, currentFields()).unscored.values()].join(" "));
   }
 
   async function load(getFile) {
     try {
       const file = await getFile();
-      const key = await readAnswerKey(file, currentFields());
-      samples = key.samples;
-      editor.write(key.schema);
+      const { schema, ...read } = await readAnswerKey(file, currentFields());
       // Instructions that came with the last key don't fit this one; those that were typed stay.
-      const typed = controls.instructions.value === keyInstructions ? "" : controls.instructions.value;
-      keyInstructions = key.instructions;
-      controls.instructions.value = keyInstructions ?? typed;
-      part(".key-name").textContent = `${file.name} · ${count(samples.length, "text")}`;
-      part(".key-about").textContent = key.about ?? "";
+      const typed = controls.instructions.value === key?.instructions ? "" : controls.instructions.value;
+      key = { ...read, name: file.name, id: Math.random() };
+      controls.instructions.value = key.instructions ?? typed;
+      editor.write(schema);
+      keep(KEY, key);
+      keepTyped();
       say(part(".key-error"));
+      redraw();
     } catch (error) {
       say(part(".key-error"), error.message);
     }
   }
+
+  const redraw = mountRun(view, {
+    plan() {
+      if (!key) throw new Error("Choose an answer key first.");
+      const schema = editor.read();
+      const { answers, unscored } = answersToScore(key.samples, fieldsOf(schema));
+      const items = key.samples.map(({ text }, index) => ({ name: `Text ${index + 1} (${text.slice(0, 40)})`, text, expected: answers[index] }));
+      return { noun: "text", items, unscored, keyId: key.id, keyName: key.name, request: { schema, instructions: controls.instructions.value } };
+    },
+    clear: () => part(".scores").replaceChildren(),
+    show(rows, run) {
+      for (const row of rows) part(".results").append(sampleRow(row));
+      part(".scores").replaceChildren(...Object.keys(rows[0].result.fields).map((field) => scoreTile(field, run)));
+    },
+    explain: editor.explain,
+    whyOutdated: ({ keyId, keyName }) => keyId !== key?.id && `That run was for the previous key, ${keyName}, so its score is hidden. You can still save it.`,
+  });
 
   const loadSamples = () => load(async () => new File([JSON.stringify(await getJson("static/text_samples.json"))], "Samples"));
   const loadUpload = ([entry]) => entry?.file && load(() => entry.file);
   onChosen(controls.upload, controls.key, loadUpload);
   onDropped(view, loadUpload);
   controls.samples.addEventListener("click", loadSamples);
-  loadSamples();
-
-  mountRun(view, {
-    plan() {
-      if (!samples.length) throw new Error("Choose an answer key first.");
-      const schema = editor.read();
-      return { noun: "text", items: itemsOf(samples, schema), request: { schema, instructions: controls.instructions.value } };
-    },
-    clear: () => part(".scores").replaceChildren(),
-    show({ item, result }, rows) {
-      const answers = Object.entries(result.fields);
-      const verdicts = answers.map(([field, answer]) => verdict(field, answer, item.expected.get(field)));
-      part(".results").append(
-        element("li", { className: "sample" }, element("p", { dir: "auto" }, item.text), element("div", { className: "verdicts" }, ...verdicts)),
-      );
-      part(".scores").replaceChildren(...answers.map(([field]) => scoreTile(field, rows)));
-    },
-  });
+  if (key) describeKey();
+  else loadSamples();
 }

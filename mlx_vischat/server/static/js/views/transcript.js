@@ -16,11 +16,11 @@ export function mountTranscript(view) {
     if (follow) scroller.scrollTop = scroller.scrollHeight;
   }
 
-  function addExchange({ text, pictures }) {
+  function addExchange({ text, attachments }) {
     const question = element(
       "li",
       { className: "turn user", ariaLabel: "You" },
-      pictures.length && element("div", { className: "row" }, ...pictures.map(thumbnail)),
+      attachments.length && element("div", { className: "row" }, ...attachments.map(thumbnail)),
       text && element("p", { className: "text", dir: "auto" }, text),
     );
     const thoughts = element("p", { dir: "auto" });
@@ -28,17 +28,19 @@ export function mountTranscript(view) {
     const words = element("p", { className: "text", dir: "auto" });
     const reply = element("li", { className: "turn assistant", ariaLabel: "Model", ariaLive: "polite", ariaBusy: true }, reasoning, words);
     change(() => list.append(question, reply), true);
+    const update = (turn) => change(() => {
+      if (turn.text && !words.textContent) reasoning.open = false;
+      reasoning.hidden = !turn.reasoning;
+      thoughts.textContent = turn.reasoning;
+      words.textContent = turn.text;
+    });
     return {
-      update: (turn) => change(() => {
-        if (turn.text && !words.textContent) reasoning.open = false;
-        reasoning.hidden = !turn.reasoning;
-        thoughts.textContent = turn.reasoning;
-        words.textContent = turn.text;
-      }),
-      finish: (note) => change(() => {
+      update,
+      finish(turn) {
+        update(turn);
         reply.ariaBusy = false;
-        reply.append(element("p", { className: "hint" }, note));
-      }),
+        change(() => reply.append(element("p", { className: "hint" }, turn.note)));
+      },
       remove: () => change(() => [question, reply].forEach((node) => node.remove())),
     };
   }
