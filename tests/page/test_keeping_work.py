@@ -163,7 +163,8 @@ def test_stopped_and_interrupted_replies_are_kept_and_marked(visit):
 
 
 def test_work_stored_by_a_newer_page_is_left_alone(visit):
-    page = visit("chat").page
+    chat = visit("chat")
+    chat.expected_statuses, page = {404}, chat.page  # A file with no script asks for a favicon.
     page.goto(page.url.replace("#chat", "static/icon.svg"))
     opened = "(v) => new Promise((done) => (indexedDB.open('vischat', v).onsuccess = done))"
     page.evaluate(opened, 2)

@@ -44,6 +44,7 @@ class Visit:
         page.on("pageerror", lambda error: self._errors.append(str(error)))
         page.on("request", self._note_request)
         page.goto(f"{url}/#{view}")
+        expect(self.view).to_be_visible()
 
     @property
     def problems(self):
