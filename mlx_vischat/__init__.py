@@ -35,7 +35,7 @@ from mlx_vischat.errors import (
     VischatError,
 )
 from mlx_vischat.hub.resolve import DEFAULT_MODEL
-from mlx_vischat.media.decode import VisionImage, load_image_rgb
+from mlx_vischat.media import VisionImage, VisionVideo, load_image_rgb, load_pages, load_video
 from mlx_vischat.pair import Pair, load
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
 from mlx_vischat.prompt.rows import Rows, concat_rows
@@ -78,6 +78,7 @@ __all__ = [
     "VischatError",
     "VisionEmbedder",
     "VisionImage",
+    "VisionVideo",
     "Wording",
     "caption_pictures",
     "concat_rows",
@@ -86,5 +87,7 @@ __all__ = [
     "load",
     "load_image_rgb",
     "load_model",
+    "load_pages",
+    "load_video",
     "load_vision_embedder",
 ]

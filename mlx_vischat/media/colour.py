@@ -7,6 +7,9 @@ from functools import lru_cache
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from mlx_vischat.media.cicp import SRGB
+from mlx_vischat.media.tags import colour_space
+
 _GREY_MODES = ("1", "L", "LA")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _STRAIGHT_ALPHA = {"La": "LA", "RGBa": "RGBA"}
@@ -16,15 +19,17 @@ _SRGB_LIKENESS = 0.5
 
 def to_srgb(image: Image.Image) -> Image.Image:
     """The image in mode RGB, on white. The argument is never changed, but may be returned."""
-    profile = image.info.get("icc_profile")
+    space, profile = colour_space(image), image.info.get("icc_profile")
     colour, alpha = _split_alpha(image)
     transform = None
-    if profile and isinstance(profile, bytes):
+    if space is None and isinstance(profile, bytes):
         transform = _transform_to_srgb(profile, colour.mode)
     if transform is not None:
         colour = transform.apply(colour)
     elif colour.mode != "RGB":
         colour = colour.convert("RGB")
+    if space is not None and space != SRGB:
+        colour = Image.fromarray(space.to_srgb(np.asarray(colour)))
     if alpha is None:
         return colour
     canvas = Image.new("RGB", colour.size, "white")
@@ -68,11 +73,16 @@ def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     if image.mode == "CMYK":
         return image, None
     base = "L" if image.mode in _GREY_MODES else "RGB"
-    if not image.has_transparency_data:
+    if not image.has_transparency_data or _has_padding_for_alpha(image):
         return (image if image.mode == base else image.convert(base)), None
     if image.mode != base + "A":
         image = image.convert(base + "A")
     return image.convert(base), image.getchannel("A")
+
+
+def _has_padding_for_alpha(image: Image.Image) -> bool:
+    """32-bit TGA files may leave their fourth byte at zero, and then declare no alpha bits."""
+    return image.info.get("alpha_bits") == 0 and image.mode == "RGBA" and image.getbbox() is None
 
 
 def _split_deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:

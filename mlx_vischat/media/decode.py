@@ -1,24 +1,33 @@
 """Turn a file, bytes, a PIL image or an array into upright 8-bit sRGB pixels."""
 
 import hashlib
-import io
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from mlx_vischat.errors import ImageError
 from mlx_vischat.media.colour import to_eight_bits, to_srgb
+from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
 from mlx_vischat.media.formats import (
     IMAGE_EXTENSIONS,
+    count_frames,
     misread_kind,
     pillow_allowing,
     readable_formats,
+    unread_kind,
 )
+from mlx_vischat.media.mending import can_mend, mended_copies
+from mlx_vischat.media.preview import contact_sheet_png
+from mlx_vischat.media.psd import PSD_SIGNATURE, plain_psd
+from mlx_vischat.media.signatures import container_of, is_pdf
+from mlx_vischat.media.tags import note_skipped_tags, pixel_aspect, turn_to_upright
 
 __all__ = [
     "IMAGE_EXTENSIONS",
@@ -34,20 +43,15 @@ MAX_PIXELS = 250_000_000
 MAX_SIDE = 262_144
 
 _BAND_PIXELS = 1 << 21
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_log = logging.getLogger("mlx_vischat.media")
 
 
 @dataclass(frozen=True, eq=False)
 class VisionImage:
-    """An upright sRGB picture. `pixels` is a read-only uint8 array [height, width, 3]."""
+    """A decoded picture, upright and in sRGB, as `load_image_rgb` gives it.
+
+    `pixels` is a read-only uint8 array [height, width, 3]; any other array raises ImageError.
+    """
 
     pixels: np.ndarray
 
@@ -66,6 +70,9 @@ class VisionImage:
     def __repr__(self) -> str:
         return f"VisionImage({self.width}x{self.height})"
 
+    def _repr_png_(self) -> bytes:
+        return contact_sheet_png([self.pixels])
+
     @property
     def width(self) -> int:
         return self.pixels.shape[1]
@@ -82,94 +89,103 @@ class VisionImage:
         return content.hexdigest()
 
 
-ImageSource: TypeAlias = (
-    str
-    | os.PathLike[str]
-    | bytes
-    | bytearray
-    | memoryview
-    | IO[bytes]
-    | Image.Image
-    | np.ndarray
-    | VisionImage
-)
+ImageSource: TypeAlias = FileSource | MediaFile | Image.Image | np.ndarray | VisionImage
 
 
 def load_image_rgb(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> VisionImage:
     """Decode a picture as a viewer shows it: upright, in sRGB, transparency on white.
 
-    A picture of more than `max_pixels` is refused from its header. Safe on any thread.
+    `source` is a path, bytes, a binary file, a PIL image or an array. Of several pages or frames
+    the first is taken, and a warning is logged. Raises ImageError if the picture is missing,
+    damaged, or larger than `max_pixels`, which its header tells. Safe on any thread.
     """
     if isinstance(source, VisionImage):
-        _check_size(source.width, source.height, "The picture", max_pixels)
+        check_size(source.width, source.height, "The picture", max_pixels)
         return source
-    if isinstance(source, str | os.PathLike):
-        return _load_path(source, max_pixels)
-    if isinstance(source, bytes | bytearray | memoryview):
-        return _decode(io.BytesIO(source), "The picture data", max_pixels)
-    if isinstance(source, Image.Image):
-        return _decode(source, getattr(source, "filename", "") or "The PIL image", max_pixels)
-    if isinstance(source, io.TextIOBase):
-        raise ImageError("The picture's file is open as text. Open it with mode 'rb'.")
-    if isinstance(source, np.ndarray) or not hasattr(source, "read"):
-        return _decode(_image_from_array(source, max_pixels), "The array", max_pixels)
-    name = getattr(source, "name", None)
-    return _decode(source, name if isinstance(name, str) else "The picture data", max_pixels)
+    if is_file_source(source):
+        return _load_file(MediaFile.of(source), max_pixels)
+    if not isinstance(source, Image.Image):
+        source = _image_from_array(source, max_pixels)
+    name = getattr(source, "filename", "") or "The PIL image"
+    with _decoding(name, max_pixels):
+        if getattr(source, "fp", None) is None and getattr(source, "tile", None):
+            raise ImageError(f"{name}: the PIL image is closed. Pass it inside its `with` block.")
+        _check_header(source, name, max_pixels)
+        return as_shown(source)
 
 
 def load_thumbnail(path: str | os.PathLike[str], side: int) -> Image.Image:
     """A preview at most `side` pixels a side. A JPEG is decoded at reduced size."""
-    thumbnail = Image.fromarray(_load_path(path, MAX_PIXELS, side).pixels)
+    thumbnail = Image.fromarray(_load_file(MediaFile.of(path), MAX_PIXELS, side).pixels)
     thumbnail.thumbnail((side, side))
     return thumbnail
 
 
-def _load_path(path: str | os.PathLike[str], max_pixels: int, draft_side: int = 0) -> VisionImage:
-    name = os.fspath(path)
-    if name.startswith(("http://", "https://", "data:")):
-        raise ImageError(f"{name[:80]}: this is an address. Save the picture and give its path.")
+@contextmanager
+def open_picture(
+    file: MediaFile, max_pixels: int = MAX_PIXELS, frame: int = 0
+) -> Iterator[Image.Image]:
+    """The file in Pillow, not yet decoded. A failure inside the block becomes an ImageError."""
+    name = file.name
+    with file.open() as stream, _decoding(name, max_pixels):
+        content: IO[bytes] = stream
+        if file.head(4) == PSD_SIGNATURE:
+            content = plain_psd(stream, name, lambda *size: check_size(*size, name, max_pixels))
+        try:
+            image = Image.open(content, formats=readable_formats())
+        except UnidentifiedImageError:
+            raise ImageError(f"{name}: {_why_unread(file.head(), stream)}") from None
+        if frame:
+            image.seek(frame)
+        _check_header(image, name, max_pixels)
+        yield image
+
+
+def as_shown(image: Image.Image) -> VisionImage:
+    """Decode the image's current frame, and apply what its metadata says."""
+    aspect = pixel_aspect(image)
+    # Loading comes next: it turns a TIFF upright and drops its orientation tag.
+    image.load()
+    turn = turn_to_upright(image)
+    image = to_srgb(image)
+    if aspect != 1:
+        image = image.resize(with_square_pixels(image.size, aspect), Image.Resampling.BICUBIC)
+    if turn is not None:
+        image = image.transpose(turn)
+    return VisionImage(_frozen_pixels(image))
+
+
+def _load_file(file: MediaFile, max_pixels: int, draft_side: int = 0) -> VisionImage:
     try:
-        with Path(os.path.expanduser(name)).open("rb") as file:  # noqa: PTH111 (never raises)
-            return _decode(file, name, max_pixels, draft_side)
-    except FileNotFoundError:
-        raise ImageError(f"{name}: no such file. Check the picture's path.") from None
-    except IsADirectoryError:
-        raise ImageError(f"{name}: this is a folder. Name a picture inside it.") from None
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ImageError(
-            f"{name[:300]}: cannot be opened ({cause}). Check the path and its permissions."
-        ) from error
+        return _first_frame(file, max_pixels, draft_side)
+    except ImageError:
+        if can_mend(file.head()):
+            with file.open() as stream:
+                for data in mended_copies(stream.read()):
+                    with suppress(ImageError):
+                        return _first_frame(MediaFile(file.name, data), max_pixels, draft_side)
+        raise
 
 
-def _decode(
-    source: IO[bytes] | Image.Image, name: str, max_pixels: int, draft_side: int = 0
-) -> VisionImage:
+def _first_frame(file: MediaFile, max_pixels: int, draft_side: int) -> VisionImage:
+    with open_picture(file, max_pixels) as image:
+        if draft_side and image.format in ("JPEG", "MPO"):
+            image.draft(None, (draft_side, draft_side))
+        picture = as_shown(image)
+        with suppress(Exception):  # Damage further on must not cost the first frame.
+            if not draft_side and (count := count_frames(image, file.name)) > 1:
+                unit = "pages" if image.format in ("TIFF", "HEIF") else "frames"
+                _log.warning("%s: only the first of its %d %s is used.", file.name, count, unit)
+        return picture
+
+
+@contextmanager
+def _decoding(name: str, max_pixels: int) -> Iterator[None]:
     try:
         with pillow_allowing(max_pixels):
-            if isinstance(source, Image.Image):
-                image = source
-            else:
-                image = Image.open(source, formats=readable_formats())
-            _check_size(image.width, image.height, name, max_pixels)
-            if kind := misread_kind(image):
-                raise ImageError(f"{name}: {kind} is not supported. Export it as JPEG or PNG.")
-            if draft_side and image.format in ("JPEG", "MPO"):
-                image.draft(None, (draft_side, draft_side))
-            # Loading comes first: it turns a TIFF upright and drops its orientation tag.
-            image = _loaded(image, name)
-            turn = _turn_to_upright(image)
-            image = to_srgb(image)
-            if turn is not None:
-                image = image.transpose(turn)
-            return VisionImage(_frozen_pixels(image))
+            yield
     except ImageError:
         raise
-    except UnidentifiedImageError:
-        raise ImageError(
-            f"{name}: not a picture in a known format, or its header is damaged. "
-            "Use JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF."
-        ) from None
     except Image.DecompressionBombError:
         raise _too_large(name, "the picture", max_pixels) from None
     except MemoryError:
@@ -181,24 +197,32 @@ def _decode(
         ) from error
 
 
-def _loaded(image: Image.Image, name: str) -> Image.Image:
-    file = getattr(image, "fp", None)
-    if file is None and getattr(image, "tile", None):
-        raise ImageError(f"{name}: the PIL image is closed. Pass it inside its `with` block.")
-    try:
-        image.load()
-    except OSError:
-        if image.format != "JPEG" or file is None:
-            raise
-        # Some phones leave off the end marker, and libjpeg reads a word past the last pixel.
-        # Adding the marker itself would make it fill a file that really is cut off with grey.
-        file.seek(0)
-        image = Image.open(io.BytesIO(file.read() + bytes(8)), formats=["JPEG"])
-        image.load()
-    return image
+def _why_unread(head: bytes, stream: IO[bytes]) -> str:
+    if container_of(head):
+        return "this is a clip, not a picture. Open it with load_video, or send it as a video."
+    if is_pdf(head):
+        return "this is a PDF, not a picture. Take its pages with load_pages or `vischat ask`."
+    if kind := unread_kind(stream):
+        return f"{kind} is not supported. Export it as JPEG or PNG."
+    return (
+        "not a picture in a known format, or its header is damaged. "
+        "Use JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF."
+    )
 
 
-def _check_size(width: int, height: int, name: str, max_pixels: int) -> None:
+def _check_header(image: Image.Image, name: str, max_pixels: int) -> None:
+    check_size(*with_square_pixels(image.size, pixel_aspect(image)), name, max_pixels)
+    if kind := misread_kind(image):
+        raise ImageError(f"{name}: {kind} is not supported. Export it as JPEG or PNG.")
+    note_skipped_tags(image)
+
+
+def with_square_pixels(size: tuple[int, int], aspect: float) -> tuple[int, int]:
+    """The size after stretching along the longer side of a pixel, `aspect` wide for 1 high."""
+    return round(size[0] * max(aspect, 1)), round(size[1] / min(aspect, 1))
+
+
+def check_size(width: int, height: int, name: str, max_pixels: int = MAX_PIXELS) -> None:
     if width < 1 or height < 1:
         raise ImageError(f"{name}: {width}x{height} has no pixels. Give a picture of 1x1 or more.")
     if width * height > max_pixels:
@@ -213,13 +237,6 @@ def _check_size(width: int, height: int, name: str, max_pixels: int) -> None:
 def _too_large(name: str, size: str, max_pixels: int) -> ImageError:
     limit = f"{max_pixels / 1e6:g} megapixels"
     return ImageError(f"{name}: {size} is over the limit of {limit}. Scale it down first.")
-
-
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # broken metadata must not cost the picture
-        return None
 
 
 def _frozen_pixels(image: Image.Image) -> np.ndarray:
@@ -250,5 +267,5 @@ def _image_from_array(source: Any, max_pixels: int) -> Image.Image:
             f"The array has shape {list(values.shape)}. A picture is [height, width] or "
             "[height, width, channels] with 1 to 4 channels: move the channels last."
         )
-    _check_size(values.shape[1], values.shape[0], "The array", max_pixels)
+    check_size(values.shape[1], values.shape[0], "The array", max_pixels)
     return Image.fromarray(to_eight_bits(values))

@@ -3,10 +3,16 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from typing import IO
 
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
+
+from mlx_vischat.errors import ImageError
+
+MAX_PAGES = 10_000
+_THUMBNAIL_OR_MASK = 0b101
 
 # An allow list: EPS starts Ghostscript, and IPTC hands its payload to any format.
 # TGA has no signature, so it is tried last.
@@ -50,6 +56,52 @@ def readable_formats() -> tuple[str, ...]:
     if "HEIF" not in Image.OPEN:  # leave an application's own HEIF plugin in place
         pi_heif.register_heif_opener()
     return tuple(name for name in _EXTENSIONS_BY_FORMAT if name in Image.OPEN)
+
+
+def is_picture(head: bytes) -> bool:
+    """Whether a file starts with the signature of a readable format."""
+    checks = (Image.OPEN[name][1] for name in readable_formats())
+    return any(check(head.ljust(32)) for check in checks if check is not None)
+
+
+def is_tiff(head: bytes) -> bool:
+    return head.startswith(tuple(TiffImagePlugin.PREFIXES))
+
+
+def count_frames(image: Image.Image, name: str) -> int:
+    """Pages or frames. A JPEG's further pictures and a PSD's layers are neither."""
+    if image.format == "TIFF":
+        return len(tiff_pages(image, name))
+    return 1 if image.format in ("MPO", "PSD") else getattr(image, "n_frames", 1)
+
+
+def tiff_pages(image: Image.Image, name: str) -> list[int]:
+    """Pillow's frame number for each page. Thumbnails and masks are frames too, but no pages."""
+    pages = [0]
+    with suppress(EOFError):
+        for frame in range(1, MAX_PAGES + 1):
+            image.seek(frame)
+            if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
+                pages.append(frame)
+        raise ImageError(f"{name}: it is over the limit of {MAX_PAGES:,} pages. Split it.")
+    return pages
+
+
+def unread_kind(file: IO[bytes]) -> str | None:
+    """What the file is, if it is a TIFF whose channels and depth Pillow has no mode for."""
+    file.seek(0)
+    head, tag = file.read(16), ExifTags.Base
+    with suppress(Exception):
+        tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if b"+" in head[2:4] else 8])
+        file.seek(tags.next)
+        tags.load(file)
+        bits, channels = tags[tag.BitsPerSample][0], tags.get(tag.SamplesPerPixel, 1)
+        if tag.DNGVersion in tags:
+            return "a camera raw file"
+        if bits != 8 or channels not in (1, 3):
+            kind = "float" if 3 in tags.get(tag.SampleFormat, ()) else "integer"
+            return f"a TIFF with {channels} channels of {bits}-bit {kind} samples"
+    return None
 
 
 def misread_kind(image: Image.Image) -> str | None:

@@ -12,9 +12,10 @@ from mlx_vischat.media.resize import Size, letterbox, stretch
 
 Grid = tuple[int, int]  # columns, rows
 
-_NO_TILES = (0, 0)
+NO_TILES = (0, 0)
 # How far a grid chosen under a limit may distort the picture, if any grid distorts it less.
 _TOLERATED_STRETCH = 1.5
+_PAGE_SHAPE = math.sqrt(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,7 @@ class PreparedImage:
     """uint8 [height, width, 3] views in prompt order: tiles row by row, then the overview."""
 
     views: tuple[np.ndarray, ...]
-    tile_grid: Grid = _NO_TILES
+    tile_grid: Grid = NO_TILES
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class FixedSquare:
 
     def view_sizes(self, width: int, height: int) -> list[Size]:
         return [(self.side, self.side)]
+
+    def page_side(self) -> int:
+        """The longer side of the largest page whose detail is kept."""
+        return self.side
 
     def prepare(self, image: VisionImage) -> PreparedImage:
         view = letterbox(image.pixels, (self.side, self.side), Resampling.BILINEAR)
@@ -66,6 +71,9 @@ class DynamicSize:
             cells = np.ceil(sides * grow / multiple)
         return [(int(cells[0]) * self.multiple, int(cells[1]) * self.multiple)]
 
+    def page_side(self) -> int:
+        return math.ceil(self.multiple * math.sqrt(self.max_tokens * _PAGE_SHAPE))
+
     def prepare(self, image: VisionImage) -> PreparedImage:
         (size,) = self.view_sizes(image.width, image.height)
         return PreparedImage((stretch(image.pixels, size, Resampling.BICUBIC),))
@@ -86,11 +94,14 @@ class Tiles:
         columns, rows = self._grid(width, height)
         return [(self.side, self.side)] * (columns * rows + 1)
 
+    def page_side(self) -> int:
+        return self.long_side or 4 * self.side
+
     def prepare(self, image: VisionImage) -> PreparedImage:
         side, pixels = self.side, image.pixels
         columns, rows = grid = self._grid(image.width, image.height)
         method = Resampling.LANCZOS if self.long_side else Resampling.BICUBIC
-        if grid == _NO_TILES:
+        if grid == NO_TILES:
             return PreparedImage((stretch(pixels, (side, side), method),))
         canvas_size = (columns * side, rows * side)
         if self.long_side:
@@ -125,7 +136,7 @@ class Tiles:
             for down in range(1, min(rows, (self.max_views - 1) // across) + 1)
         }
         if not distortions:
-            return _NO_TILES
+            return NO_TILES
         tolerated = max(_TOLERATED_STRETCH, min(distortions.values()))
         return max(
             (grid for grid, distortion in distortions.items() if distortion <= tolerated),

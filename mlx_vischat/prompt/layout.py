@@ -14,7 +14,7 @@ from mlx_vischat.decoder.model import Decoder, join_rows
 from mlx_vischat.decoder.segment import Segment, Span
 from mlx_vischat.kernels.attention import SpanAttention
 from mlx_vischat.prompt.rows import NOT_TEXT
-from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens
+from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens, grid_positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,24 +25,26 @@ class Run:
     values: mx.array | None = None
     grid: tuple[int, int] = NO_GRID
     attention: SpanAttention = SpanAttention.CAUSAL
+    positions: np.ndarray | None = None
+    """The positions that a picture or a clip carries. Without them, `grid` gives them."""
 
     @classmethod
     def of_image(cls, image: SoftTokens, attention: SpanAttention) -> Run:
-        return cls(np.full(len(image), NOT_TEXT), image.rows, image.grid, attention)
+        return cls(
+            np.full(len(image), NOT_TEXT), image.rows, image.grid, attention, image.positions
+        )
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def cut(self, rows: slice) -> Run:
         values = None if self.values is None else self.values[rows]
-        return replace(self, tokens=self.tokens[rows], values=values)
+        positions = None if self.positions is None else self.positions[:, rows]
+        return replace(self, tokens=self.tokens[rows], values=values, positions=positions)
 
     def offsets(self) -> np.ndarray:
         """[axes, rows] positions, counted from the run's start."""
-        if self.grid == NO_GRID:
-            return np.tile(np.arange(len(self)), (POSITION_AXES, 1))
-        row, column = np.divmod(np.arange(len(self)), self.grid[0])
-        return np.stack([np.zeros_like(row), row, column])
+        return grid_positions(len(self), self.grid) if self.positions is None else self.positions
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,11 +14,12 @@ from mlx_vischat.kernels.attention import SpanAttention
 from mlx_vischat.prompt.history import History, SampledTokens
 from mlx_vischat.prompt.layout import Prompt, Run, join_text, lay_out
 from mlx_vischat.prompt.rows import check_width
-from mlx_vischat.text.fragments import Fragment, MediaSlot, Plain
+from mlx_vischat.text.fragments import Fragment, Markup, MediaSlot, Plain
 from mlx_vischat.text.message import Message
 from mlx_vischat.text.template import ChatTemplate
 from mlx_vischat.text.tokenizer import Tokenizer
 from mlx_vischat.vision.families import families_of_decoder
+from mlx_vischat.vision.markers import media_pieces
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens
 from mlx_vischat.weights.gguf_file import GGUFFile
 
@@ -56,35 +57,42 @@ class Prompter:
         return self.parts(_opened(fragments, opening), starts_prompt=False)
 
     def parts(self, fragments: Sequence[Fragment], *, starts_prompt: bool) -> list[Part]:
-        before, after = self.markers.outer(self.tokenizer)
-        parts: list[Part] = []
-        for is_image, group in groupby(fragments, lambda item: isinstance(item, MediaSlot)):
-            run: list[Any] = list(group)
-            if not is_image:
-                parts.append(self.tokenizer.encode_fragments(run))
-                continue
-            for slot in run:
-                if isinstance(slot.media, SampledTokens):
-                    parts.append(list(slot.media))
-                    continue
-                image = self.checked_image(slot.media)
-                parts += [before, *self.markers.inner(self.tokenizer, image), after]
-        parts = join_text(parts)
+        pieces: list[Markup | Plain | Part] = []
+        for fragment in fragments:
+            if not isinstance(fragment, MediaSlot):
+                pieces.append(fragment)
+            elif isinstance(fragment.media, SampledTokens):
+                pieces.append(list(fragment.media))
+            else:
+                media = self.checked_image(fragment.media)
+                pieces += media_pieces(self.markers, self.tokenizer, media)
+        parts = self._tokenised(pieces)
         bos = self.tokenizer.bos_id
         written = parts and isinstance(parts[0], list) and parts[0][0] == bos
         if starts_prompt and self.tokenizer.adds_bos and bos is not None and not written:
             return join_text([[bos], *parts])
         return parts
 
+    def _tokenised(self, pieces: Sequence[Markup | Plain | Part]) -> list[Part]:
+        parts: list[Part] = []
+        for is_text, group in groupby(pieces, lambda piece: isinstance(piece, Markup | Plain)):
+            run: list[Any] = list(group)
+            parts += [self.tokenizer.encode_fragments(run)] if is_text else run
+        return join_text(parts)
+
     def prompt(self, parts: Sequence[Part], bidirectional: bool | None = None) -> Prompt:
-        """A whole tiled picture among the parts gets the text between its tiles here."""
+        """A whole tiled picture or stamped clip among the parts gets its inner text here."""
         runs = []
         for given in parts:
             if not isinstance(given, SoftTokens):
                 runs.append(Run(self.checked_tokens(given)))
                 continue
             attention = self.span_attention(bidirectional, given.family)
-            for part in self.markers.inner(self.tokenizer, self.checked_image(given)):
+            if self.checked_image(given).is_stamped:
+                inner = self._tokenised(media_pieces(self.markers, self.tokenizer, given))
+            else:
+                inner = self.markers.inner(self.tokenizer, given)
+            for part in inner:
                 if isinstance(part, SoftTokens):
                     runs.append(Run.of_image(part, attention))
                 else:
@@ -145,7 +153,7 @@ class Prompter:
         """A chat takes only rows that are complete, so that its reply is the model's true one."""
         check_width(image.rows.shape[1], self.config, allow_narrow=False)
         self.checked_image(image)
-        if self._families[0].is_tiled and image.tile_grid is None:
+        if self._families[0].is_tiled and image.tile_grid is None and image.timeline is None:
             raise InvalidInputError(
                 "This model's pictures are tiled, with text between the tiles, and bare rows "
                 "don't say where. Pass the whole SoftTokens."

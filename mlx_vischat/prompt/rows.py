@@ -50,9 +50,14 @@ class Rows:
 def as_rows(rows: Any) -> Rows:
     if isinstance(rows, Rows):
         return rows
-    if isinstance(rows, SoftTokens) and rows.tile_grid is not None:
+    if isinstance(rows, SoftTokens) and (rows.tile_grid is not None or rows.timeline):
+        cause = (
+            "A clip has times between its frames"
+            if rows.timeline
+            else "A tiled picture has text between its tiles"
+        )
         raise InvalidInputError(
-            "A tiled picture has text between its tiles, so it can't be spliced as bare rows. "
+            f"{cause}, so it can't be spliced as bare rows. "
             "Pass its SoftTokens to decode_parts or add_user_image_rows."
         )
     values = rows.rows if isinstance(rows, SoftTokens) else checked_rows(rows)

@@ -20,6 +20,7 @@ from mlx_vischat.layers import (
     optional_rms_norm,
     projection,
 )
+from mlx_vischat.vision.steps import Steps
 from mlx_vischat.vision.tower import TowerConfig, Trace
 from mlx_vischat.weights.loader import Weights
 
@@ -126,19 +127,20 @@ class Encoder(nn.Module):
             for name in ("v.pre_ln", "v.post_ln")
         )
 
-    def __call__(
+    def steps(
         self,
         x: mx.array,
         trace: Trace | None,
         rotation: JointRotation | None = None,
         windows_of_layer: Callable[[int], Windows | None] = lambda index: None,
-    ) -> mx.array:
+    ) -> Steps[mx.array]:
         x = x if self.pre_ln is None else self.pre_ln(x)
         for index, block in enumerate(self.blocks):
             x = block(x, rotation, windows_of_layer(index))
             mx.eval(x)  # Only one layer's scratch exists at a time.
             if trace is not None:
                 trace(index, x)
+            yield
         return x if self.post_ln is None else self.post_ln(x)
 
 

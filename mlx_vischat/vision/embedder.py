@@ -1,27 +1,62 @@
-"""An mmproj file, loaded: pictures in, soft tokens out."""
+"""An mmproj file, loaded: pictures and clips in, soft tokens out."""
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.errors import MemoryLimitError, require_count
 from mlx_vischat.kernels import Kernels
-from mlx_vischat.kernels.device import reporting_exhaustion, set_memory_limits
-from mlx_vischat.media.decode import ImageSource, load_image_rgb
-from mlx_vischat.media.geometry import PreparedImage
+from mlx_vischat.kernels.device import has_gpu, reporting_exhaustion, set_memory_limits
+from mlx_vischat.media import ImageSource, VisionVideo, load_image_rgb, load_video, media_kind
+from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
+from mlx_vischat.media.geometry import NO_TILES, Grid
+from mlx_vischat.media.pages import PAGE_SIDE
+from mlx_vischat.vision.clips import ClipSizing
 from mlx_vischat.vision.families import family_of_mmproj
-from mlx_vischat.vision.soft_tokens import NO_GRID, SoftTokens
+from mlx_vischat.vision.soft_tokens import NO_GRID, SoftTokens, Timeline
+from mlx_vischat.vision.steps import Steps, finish
 from mlx_vischat.vision.tower import TokenLimits, Trace
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.loader import Weights
 from mlx_vischat.weights.memory import require_memory
 
+_LEAST_PAGE_SIDE = 1024  # Small print comes out better if it is rendered larger and scaled down.
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A picture or a clip, resized for one tower. It will become `rows` rows."""
+
+    views: tuple[np.ndarray, ...] = field(repr=False)
+    """uint8 [height, width, 3] in prompt order. A pair of frames has 6 channels."""
+    rows: int
+    tile_grid: Grid = NO_TILES
+    timeline: Timeline | None = field(default=None, repr=False)
+    view_digests: tuple[bytes, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "view_digests", tuple(map(_digest, self.views)))
+
+    @property
+    def digest(self) -> bytes:
+        """A hash of everything that decides its soft tokens, for use as a cache key."""
+        layout = repr((self.tile_grid, self.timeline)).encode()
+        return hashlib.sha256(b"".join([layout, *self.view_digests])).digest()
+
 
 class VisionEmbedder:
+    """The vision half of a model, from `load_vision_embedder` or `pair.embedder`."""
+
     def __init__(self, file: GGUFFile, kernels: Kernels, limits: TokenLimits) -> None:
         self._family = family_of_mmproj(file)
         require_memory([file], kernels)
@@ -30,71 +65,157 @@ class VisionEmbedder:
         self.family = self._family.name
         self.tower = self._family.tower(Weights(file, kernels))
         self.sizing = self.tower.sizing(limits)
+        self._limits = limits
+        self._clips = ClipSizing(self._family.video_format(file), self.tower, limits)
+
+    def __repr__(self) -> str:
+        return f"VisionEmbedder({self.file.path.name!r}, family={self.family!r})"
 
     def encode_image(self, image: ImageSource, *, trace: Trace | None = None) -> SoftTokens:
-        return self.encode_prepared([self.prepare(image)], trace=trace)[0]
+        """The soft tokens of anything that `load_image_rgb` takes. Raises ImageError.
 
-    def prepare(self, image: ImageSource) -> PreparedImage:
-        """Decode and resize. This uses no MLX, so worker threads can run it ahead."""
-        return self.sizing.prepare(load_image_rgb(image))
+        `trace` receives each tower layer's output.
+        """
+        return self.encode_prepared([self.prepare(load_image_rgb(image))], trace=trace)[0]
+
+    def encode_video(
+        self,
+        video: VisionVideo | FileSource,
+        *,
+        max_rows: int | None = None,
+        trace: Trace | None = None,
+    ) -> SoftTokens:
+        """The soft tokens of a VisionVideo, or of anything that `load_video` takes.
+
+        `.rows` holds every frame's rows, in order, and `max_rows` is as in `prepare`.
+        Raises ImageError.
+        """
+        clip = video if isinstance(video, VisionVideo) else load_video(video)
+        return self.encode_prepared([self.prepare(clip, max_rows)], trace=trace)[0]
+
+    def prepare(
+        self,
+        source: ImageSource | VisionVideo,
+        max_rows: int | None = None,
+        room: int | None = None,
+    ) -> Prepared:
+        """Decode and resize a picture or a clip. This uses no MLX, so worker threads can run it.
+
+        `max_rows` scales the result down, as far as the family allows; for a clip it is 16,384
+        by default. `room` is the number of tokens left in the context, of which a clip takes at
+        most three quarters. Raises ImageError.
+        """
+        if max_rows is not None:
+            max_rows = require_count("max_rows", max_rows)
+        if is_file_source(source):
+            file = MediaFile.of(source)
+            source = load_video(file) if media_kind(file) == "video" else file
+        if isinstance(source, VisionVideo):
+            frames, timeline = self._clips.prepare(source, max_rows, room)
+            return Prepared(tuple(frames), self._count_rows(frames), timeline=timeline)
+        image, sizing = load_image_rgb(source), self.sizing
+        if max_rows is not None and self.count_tokens(image.width, image.height) > max_rows:
+            least = self._limits.least and min(self._limits.least, max_rows)
+            sizing = self.tower.sizing(TokenLimits(least, max_rows))
+        resized = sizing.prepare(image)
+        return Prepared(resized.views, self._count_rows(resized.views), resized.tile_grid)
 
     def count_tokens(self, width: int, height: int) -> int:
         """How many rows a picture of this size becomes."""
         sizes = self.sizing.view_sizes(
             require_count("width", width), require_count("height", height)
         )
-        grids = (self.tower.grid(*size) for size in sizes)
-        return sum(columns * rows for columns, rows in grids)
+        return sum(self.tower.count_rows(*size) for size in sizes)
+
+    @property
+    def page_side(self) -> int:
+        """The `long_side` for `load_pages` that gives this model all the detail that it takes."""
+        return min(max(self.sizing.page_side(), _LEAST_PAGE_SIDE), PAGE_SIDE)
 
     def encode_prepared(
-        self, pictures: Sequence[PreparedImage], *, trace: Trace | None = None
+        self, pictures: Sequence[Prepared], *, trace: Trace | None = None
     ) -> list[SoftTokens]:
-        """Views of one size share passes through the tower, within its memory budget."""
-        views = [view for picture in pictures for view in picture.views]
+        """The soft tokens of each result of `prepare`. Raises MemoryLimitError."""
         if trace is None:
-            encoded = iter(self._encode_views(views))
-        else:
-            encoded = (self.tower(view[None], trace)[0] for view in views)
+            return finish(self.encode_steps(pictures))
         return [
-            self._soft_tokens(picture, [next(encoded) for _ in picture.views])
-            for picture in pictures
+            self._soft_tokens(one, [self.tower(view[None], trace)[0] for view in one.views])
+            for one in pictures
         ]
 
-    def _encode_views(self, views: list[np.ndarray]) -> list[mx.array]:
-        # Equal views, such as blank tiles, or a lone tile and its overview, are encoded once.
-        first_seen: dict[tuple[tuple[int, ...], bytes], int] = {}
-        originals = [first_seen.setdefault((v.shape, v.tobytes()), i) for i, v in enumerate(views)]
-        by_shape = defaultdict(list)
-        for (shape, _), index in first_seen.items():
-            by_shape[shape].append(index)
-        order, batches = [], []
-        for (height, width, _), indices in by_shape.items():
-            patches = height * width // self.tower.config.patch**2
-            step = max(1, self.kernels.tower_patches // patches)
-            order += indices
-            for start in range(0, len(indices), step):
-                batches.append(np.stack([views[index] for index in indices[start : start + step]]))
-        passes = self.kernels.run_passes(self._run_tower, batches)
-        encoded = dict(zip(order, (rows for batch in passes for rows in batch), strict=True))
-        return [encoded[index] for index in originals]
+    def encode_steps(self, media: Sequence[Prepared]) -> Steps[list[SoftTokens]]:
+        """`encode_prepared` as a generator that yields after each layer, or each round of passes.
 
-    def _run_tower(self, views: np.ndarray) -> mx.array:
+        Views of one size share passes, within the tower's memory budget. Equal views, such as
+        blank tiles or the frames of a still scene, are encoded once.
+        """
+        views = {
+            digest: view
+            for one in media
+            for digest, view in zip(one.view_digests, one.views, strict=True)
+        }
+        encoded: dict[bytes, mx.array] = {}
+        for batches in self._rounds(views):
+            stacks = [np.stack([views[digest] for digest in batch]) for batch in batches]
+            if len(stacks) == 1:
+                passes = [(yield from self._pass(stacks[0]))]
+            else:
+                passes = self.kernels.run_passes(lambda stack: finish(self._pass(stack)), stacks)
+            for batch, rows in zip(batches, passes, strict=True):
+                encoded.update(zip(batch, rows, strict=True))
+            yield
+        return [
+            self._soft_tokens(one, [encoded[digest] for digest in one.view_digests])
+            for one in media
+        ]
+
+    def _rounds(self, views: dict[bytes, np.ndarray]) -> list[list[list[bytes]]]:
+        """Rounds of passes that run side by side. A view too large for a pass runs alone."""
+        by_shape = defaultdict(list)
+        for digest, view in views.items():
+            by_shape[view.shape].append(digest)
+        rounds = []
+        for (height, width, _), digests in by_shape.items():
+            patches = height * width // self.tower.config.patch**2
+            fitting = self.kernels.tower_patches // patches
+            batches = _chunks(digests, max(1, fitting))
+            rounds += _chunks(batches, (os.cpu_count() or 1) if fitting and not has_gpu() else 1)
+        return rounds
+
+    def _pass(self, views: np.ndarray) -> Steps[mx.array]:
         try:
             with reporting_exhaustion():
-                rows = self.tower(views)
+                rows = yield from self.tower.steps(views)
                 mx.eval(rows)
         except MemoryLimitError:
             if len(views) == 1:
                 raise
-            rows = mx.concatenate([self._run_tower(view[None]) for view in views])
+            singles = []
+            for view in views:
+                singles.append((yield from self._pass(view[None])))
+            rows = mx.concatenate(singles)
             mx.eval(rows)
         return rows
 
-    def _soft_tokens(self, picture: PreparedImage, rows: list[mx.array]) -> SoftTokens:
-        height, width, _ = picture.views[0].shape
+    def _count_rows(self, views: Sequence[np.ndarray]) -> int:
+        return sum(self.tower.count_rows(view.shape[1], view.shape[0]) for view in views)
+
+    def _soft_tokens(self, media: Prepared, rows: list[mx.array]) -> SoftTokens:
+        height, width, _ = media.views[0].shape
         return SoftTokens(
             mx.concatenate(rows),
             self.tower.grid(width, height) if self._family.uses_mrope else NO_GRID,
-            picture.tile_grid if self._family.is_tiled else None,
+            media.tile_grid if self._family.is_tiled and media.timeline is None else None,
             self.family,
+            media.timeline,
         )
+
+
+def _digest(view: np.ndarray) -> bytes:
+    content = hashlib.sha256(repr(view.shape).encode())
+    content.update(np.ascontiguousarray(view).data)
+    return content.digest()
+
+
+def _chunks(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from mlx_vischat.decoder.config import ARCHITECTURES
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
 from mlx_vischat.kernels.attention import SpanAttention
+from mlx_vischat.vision import video_formats
 from mlx_vischat.vision.gemma4 import Gemma4Tower, Gemma4Unified
 from mlx_vischat.vision.markers import Brackets, Markers, TileLabels
 from mlx_vischat.vision.qwen import Qwen3Tower, Qwen25Tower
 from mlx_vischat.vision.siglip import Gemma3Tower, SmolVLMTower
+from mlx_vischat.vision.stamps import gemma_stamps, qwen_stamps, smolvlm_stamps
 from mlx_vischat.vision.tower import Tower
+from mlx_vischat.vision.video_formats import VideoFormat
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.loader import Weights
 
@@ -24,12 +27,15 @@ class Family:
     architectures: tuple[str, ...]
     tower: Callable[[Weights], Tower]
     markers: Markers
+    video: VideoFormat
     output_tensor: str
     """The projector's last matrix, whose `output_axis` is as long as the decoder is wide."""
     attention: SpanAttention = SpanAttention.CAUSAL
     causal_widths: tuple[int, ...] = ()
     """Decoder widths at which the family was trained with causal images after all."""
     output_axis: int = 0
+    omni_video: VideoFormat | None = None
+    """For the Omni model of this family, whose mmproj also has an audio encoder."""
 
     @property
     def uses_mrope(self) -> bool:
@@ -39,13 +45,19 @@ class Family:
     def is_tiled(self) -> bool:
         return isinstance(self.markers, TileLabels)
 
+    def video_format(self, mmproj: GGUFFile) -> VideoFormat:
+        is_omni = (
+            mmproj.metadata.get("clip.has_audio_encoder") or projector_type(mmproj) == "qwen2.5o"
+        )
+        return self.omni_video if is_omni and self.omni_video else self.video
+
     def span_attention(self, decoder_width: int) -> SpanAttention:
         return SpanAttention.CAUSAL if decoder_width in self.causal_widths else self.attention
 
 
-_GEMMA4_MARKERS = Brackets((("<|image>", "<image|>"),))
+_GEMMA4_MARKERS = Brackets((("<|image>", "<image|>"),), gemma_stamps)
 _QWEN_MARKERS = Brackets(
-    (("<|vision_start|>", "<|vision_end|>"), ("<|vision_bos|>", "<|vision_eos|>"))
+    (("<|vision_start|>", "<|vision_end|>"), ("<|vision_bos|>", "<|vision_eos|>")), qwen_stamps
 )
 
 FAMILIES = (
@@ -54,7 +66,8 @@ FAMILIES = (
         ("gemma3",),
         ("gemma3",),
         Gemma3Tower,
-        Brackets((("<start_of_image>", "<end_of_image>"),)),
+        Brackets((("<start_of_image>", "<end_of_image>"),), gemma_stamps),
+        video_formats.GEMMA3,
         "mm.input_projection.weight",
         SpanAttention.ALL_LAYERS,
         output_axis=-1,
@@ -65,6 +78,7 @@ FAMILIES = (
         ("gemma4",),
         Gemma4Tower,
         _GEMMA4_MARKERS,
+        video_formats.GEMMA4,
         "mm.input_projection.weight",
         SpanAttention.SLIDING_LAYERS,
         causal_widths=(1536, 2560),  # E2B and E4B. No key tells them apart from the rest.
@@ -75,6 +89,7 @@ FAMILIES = (
         ("gemma4",),
         Gemma4Unified,
         _GEMMA4_MARKERS,
+        video_formats.GEMMA4,
         "mm.input_projection.weight",
         SpanAttention.SLIDING_LAYERS,
     ),
@@ -84,7 +99,9 @@ FAMILIES = (
         ("qwen2vl",),
         Qwen25Tower,
         _QWEN_MARKERS,
+        video_formats.QWEN25,
         "mm.2.weight",
+        omni_video=video_formats.QWEN25_OMNI,
     ),
     Family(
         "qwen3vl",
@@ -92,9 +109,19 @@ FAMILIES = (
         ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"),
         Qwen3Tower,
         _QWEN_MARKERS,
+        video_formats.QWEN3,
         "mm.2.weight",
+        omni_video=video_formats.QWEN3_OMNI,
     ),
-    Family("smolvlm", ("idefics3",), ("llama",), SmolVLMTower, TileLabels(), "mm.model.fc.weight"),
+    Family(
+        "smolvlm",
+        ("idefics3",),
+        ("llama",),
+        SmolVLMTower,
+        TileLabels(smolvlm_stamps),
+        video_formats.SMOLVLM,
+        "mm.model.fc.weight",
+    ),
 )
 
 

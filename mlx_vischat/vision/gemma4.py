@@ -12,6 +12,7 @@ from mlx_vischat.kernels.rotary import JointRotation
 from mlx_vischat.layers import LayerNorm, Linear
 from mlx_vischat.media.geometry import DynamicSize, Sizing
 from mlx_vischat.vision.blocks import BlockStyle, Encoder, planar_rotary
+from mlx_vischat.vision.steps import Steps
 from mlx_vischat.vision.tower import CHANNELS, TokenLimits, Tower, Trace, group_cells
 from mlx_vischat.weights.loader import Weights
 
@@ -61,10 +62,14 @@ class Gemma4Tower(Gemma4Encoder):
         self.std_bias = weights.optional("v.std_bias", (config.width,), mx.float32)
         self.std_scale = weights.optional("v.std_scale", (config.width,), mx.float32)
 
-    def __call__(self, views: np.ndarray, trace: Trace | None = None) -> mx.array:
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
         x = self.add_positions(self.patch_embd(2 * self.patches(views, self.config.patch) - 1))
-        x = self.encoder(x.flatten(1, 2), trace, self._rotation(*x.shape[1:3])).reshape(x.shape)
-        x = group_cells(x, self.merge).mean(axis=2) * math.sqrt(self.config.width)
+        encoded = yield from self.encoder.steps(
+            x.flatten(1, 2), trace, self._rotation(*x.shape[1:3])
+        )
+        x = group_cells(encoded.reshape(x.shape), self.merge).mean(axis=2) * math.sqrt(
+            self.config.width
+        )
         if self.std_bias is not None and self.std_scale is not None:
             x = (x - self.std_bias) * self.std_scale
         return self.project(x)
@@ -92,6 +97,7 @@ class Gemma4Unified(Gemma4Encoder):
             for number, size in ((1, values), (2, width), (3, width))
         )
 
-    def __call__(self, views: np.ndarray, trace: Trace | None = None) -> mx.array:
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
         x = self.patch_norm(self.patch_embd(self.pixel_norm(self.patches(views, self.cell))))
+        yield
         return self.project(self.position_norm(self.add_positions(x))).flatten(1, 2)

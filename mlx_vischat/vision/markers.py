@@ -1,11 +1,13 @@
-"""The tokens that surround a picture's rows in a prompt."""
+"""The tokens and text that surround the rows of a picture or a clip in a prompt."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mlx_vischat.text.fragments import Markup
 from mlx_vischat.text.tokenizer import Tokenizer
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
+from mlx_vischat.vision.stamps import Stamps
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,10 @@ class Brackets:
     """One token before the rows and one after: the first spelling that the vocabulary has."""
 
     spellings: tuple[tuple[str, str], ...]
+    stamps: Stamps
+
+    def around_frame(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+        return self.outer(tokenizer)
 
     def outer(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
         known = (pair for pair in self.spellings if tokenizer.token_id(pair[0]) is not None)
@@ -27,6 +33,13 @@ class Brackets:
 class TileLabels:
     """Each tile after its row and column, a newline between rows, and the overview last."""
 
+    stamps: Stamps
+
+    def around_frame(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+        """A frame is marked as an overview is."""
+        label = tokenizer.encode("<fake_token_around_image><global-img>", special=True)
+        return label, tokenizer.encode("<fake_token_around_image>", special=True)
+
     def outer(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
         return [], []
 
@@ -40,12 +53,27 @@ class TileLabels:
             label = f"<fake_token_around_image><row_{row + 1}_col_{column + 1}>"
             newline = _newlines(tokenizer, 1) if row and not column else []
             parts += [newline + tokenizer.encode(label, special=True), tile]
-        label_tokens = tokenizer.encode("<fake_token_around_image><global-img>", special=True)
-        closing = tokenizer.encode("<fake_token_around_image>", special=True)
-        return [*parts, _newlines(tokenizer, 2) + label_tokens, overview, closing]
+        before, after = self.around_frame(tokenizer)
+        return [*parts, _newlines(tokenizer, 2) + before, overview, after]
 
 
 Markers = Brackets | TileLabels
+
+
+def media_pieces(markers: Markers, tokenizer: Tokenizer, media: SoftTokens) -> list[Markup | Part]:
+    """All that stands for a picture or a clip in a prompt: tokens, runs of rows, and stamps.
+
+    Stamps stay text, to be tokenised together with whatever text is next to them.
+    """
+    if media.timeline is None or not media.is_stamped:
+        before, after = markers.outer(tokenizer)
+        return [before, *markers.inner(tokenizer, media), after]
+    before, after = markers.around_frame(tokenizer)
+    *stamps, closing = markers.stamps(media.timeline)
+    pieces: list[Markup | Part] = []
+    for stamp, view in zip(stamps, media.views, strict=True):
+        pieces += [Markup(stamp), before, view, after]
+    return [*pieces, Markup(closing)]
 
 
 def _newlines(tokenizer: Tokenizer, count: int) -> list[int]:

@@ -12,7 +12,8 @@ from mlx_vischat.kernels.rotary import JointRotation
 from mlx_vischat.layers import FeedForward, LayerNorm
 from mlx_vischat.media.geometry import DynamicSize, Sizing
 from mlx_vischat.vision.blocks import BlockStyle, Encoder, Windows, planar_rotary
-from mlx_vischat.vision.tower import TokenLimits, Tower, TowerConfig, Trace, group_cells
+from mlx_vischat.vision.steps import Steps
+from mlx_vischat.vision.tower import CHANNELS, TokenLimits, Tower, TowerConfig, Trace, group_cells
 from mlx_vischat.weights.loader import Weights
 
 _MERGE = 2
@@ -37,10 +38,10 @@ class QwenTower(Tower):
                 strict=True,
             )
         ]
-        # The two kernels are for two video frames. A picture is both of them.
-        self.patch_embd = self.patch_embedding(
-            weights, "v.patch_embd.weight", "v.patch_embd.weight.1"
-        )
+        # The two kernels are for a pair of frames. A picture is both frames.
+        kernels = ("v.patch_embd.weight", "v.patch_embd.weight.1")
+        self.patch_embd = self.patch_embedding(weights, *kernels)
+        self.pair_embd = self.patch_embedding(weights, *kernels, paired=True)
         self.encoder = Encoder(weights, config, style)
         self.rotary = planar_rotary(_ROPE_BASE, config.head_size)
         self.merger = _merger(weights, config, "mm.0", "mm.2")
@@ -50,6 +51,10 @@ class QwenTower(Tower):
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
         return width // self.cell, height // self.cell
+
+    def embed_patches(self, views: np.ndarray) -> mx.array:
+        embedding = self.patch_embd if views.shape[-1] == CHANNELS else self.pair_embd
+        return embedding(self.patches(views, self.config.patch))
 
     def rotation(self, rows: int, columns: int, cell_order: np.ndarray | slice) -> JointRotation:
         """For a grid of patches whose cells come in the given order."""
@@ -63,8 +68,8 @@ class Qwen25Tower(QwenTower):
         super().__init__(weights, BlockStyle(uses_rms_norm=True, may_swap_ffn_names=True))
         self.global_period = weights.file.integer("clip.vision.n_wa_pattern", minimum=0) or 1
 
-    def __call__(self, views: np.ndarray, trace: Trace | None = None) -> mx.array:
-        x = self.patch_embd(self.patches(views, self.config.patch))
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
+        x = self.embed_patches(views)
         rows, columns = x.shape[1:3]
         window_side = max(1, _WINDOW_PIXELS // self.cell)
         order, windows = window_order(rows // _MERGE, columns // _MERGE, window_side)
@@ -74,7 +79,7 @@ class Qwen25Tower(QwenTower):
             if trace is not None:
                 trace(index, _cells(patches)[:, restore].reshape(patches.shape))
 
-        x = self.encoder(
+        x = yield from self.encoder.steps(
             group_cells(x, _MERGE)[:, mx.array(order)].flatten(1, 2),
             trace_in_raster_order,
             self.rotation(rows, columns, order),
@@ -106,8 +111,8 @@ class Qwen3Tower(QwenTower):
             for index in range(config.layers)
         ]
 
-    def __call__(self, views: np.ndarray, trace: Trace | None = None) -> mx.array:
-        x = self.patch_embd(self.patches(views, self.config.patch))
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
+        x = self.embed_patches(views)
         rows, columns = x.shape[1:3]
         table = self.position_embd.reshape(self.table_side, self.table_side, -1)
         x = x + _resample(_resample(table, rows).swapaxes(0, 1), columns).swapaxes(0, 1)
@@ -121,7 +126,7 @@ class Qwen3Tower(QwenTower):
                 trace(index, patches)
 
         rotation = self.rotation(rows, columns, slice(None))
-        x = self.encoder(group_cells(x, _MERGE).flatten(1, 2), tap, rotation)
+        x = yield from self.encoder.steps(group_cells(x, _MERGE).flatten(1, 2), tap, rotation)
         return mx.concatenate([self.merger(_cells(x)), *slices], axis=-1)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from mlx_vischat.layers import Linear, RMSNorm
 from mlx_vischat.media.geometry import FixedSquare, Sizing, Tiles
 from mlx_vischat.vision.blocks import BlockStyle, Encoder
+from mlx_vischat.vision.steps import Steps
 from mlx_vischat.vision.tower import TokenLimits, Tower, Trace, group_cells
 from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights
@@ -28,10 +29,11 @@ class SiglipTower(Tower):
         )
         self.encoder = Encoder(weights, config, BlockStyle(may_swap_ffn_names=True))
 
-    def features(self, views: np.ndarray, trace: Trace | None) -> mx.array:
+    def features(self, views: np.ndarray, trace: Trace | None) -> Steps[mx.array]:
         """[views, rows, columns, width]."""
         x = self.patch_embd(self.patches(views, self.config.patch))
-        return self.encoder(x.flatten(1, 2) + self.position_embd, trace).reshape(x.shape)
+        encoded = yield from self.encoder.steps(x.flatten(1, 2) + self.position_embd, trace)
+        return encoded.reshape(x.shape)
 
 
 class Gemma3Tower(SiglipTower):
@@ -48,9 +50,10 @@ class Gemma3Tower(SiglipTower):
     def grid(self, width: int, height: int) -> tuple[int, int]:
         return self.patches_a_side // self.merge, self.patches_a_side // self.merge
 
-    def __call__(self, views: np.ndarray, trace: Trace | None = None) -> mx.array:
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
         whole = self.patches_a_side - self.patches_a_side % self.merge
-        cells = group_cells(self.features(views, trace)[:, :whole, :whole], self.merge)
+        x = yield from self.features(views, trace)
+        cells = group_cells(x[:, :whole, :whole], self.merge)
         return self.projection(self.norm(cells.mean(axis=2)))
 
 
@@ -71,7 +74,8 @@ class SmolVLMTower(SiglipTower):
     def grid(self, width: int, height: int) -> tuple[int, int]:
         return self.cells_a_side, self.cells_a_side
 
-    def __call__(self, views: np.ndarray, trace: Trace | None = None) -> mx.array:
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
         missing = (0, -self.patches_a_side % self.merge)
-        x = mx.pad(self.features(views, trace), [(0, 0), missing, missing, (0, 0)])
+        x = yield from self.features(views, trace)
+        x = mx.pad(x, [(0, 0), missing, missing, (0, 0)])
         return self.projection(group_cells(x, self.merge).flatten(2))

@@ -1,4 +1,4 @@
-"""An encoded picture: rows that a decoder reads in place of token embeddings."""
+"""An encoded picture or clip: rows that a decoder reads in place of token embeddings."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import json
 import operator
 import os
 import zipfile
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import mlx.core as mx
 import numpy as np
@@ -18,90 +18,169 @@ import numpy as np
 from mlx_vischat.atomic import replacing
 from mlx_vischat.errors import InvalidInputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added clips. A picture is still written as version 1, which older releases read."""
+
 NO_GRID = (0, 0)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """When each view of a clip was taken. A view is a frame, or for Qwen a pair of frames."""
+
+    times: tuple[float, ...]
+    """Seconds from the clip's start; for a pair, midway between its frames."""
+    duration: float
+    positions: tuple[int, ...] | None = None
+    """Each view's M-RoPE time, in the families that write no stamps."""
 
 
 @dataclass(frozen=True, eq=False)
 class SoftTokens:
+    """A picture or a clip as a decoder reads it, from `encode_image` or `encode_video`.
+
+    Give it to a chat in place of the picture, or `save` it to encode a picture only once.
+    Raises InvalidInputError if the rows are not finite or do not fit the other fields.
+    """
+
     rows: mx.array
-    """float32 [rows, width]. A tiled picture's tiles follow each other, the overview last."""
+    """float32 [rows, width]. Views follow each other: tiles and then the overview, or frames."""
     grid: tuple[int, int] = NO_GRID
-    """Columns and rows for M-RoPE; (0, 0) in families without it."""
+    """Columns and rows of one view for M-RoPE; (0, 0) in families without it."""
     tile_grid: tuple[int, int] | None = None
     """Columns and rows of tiles if this is a whole tiled picture; (0, 0) for its overview alone."""
     family: str = ""
+    timeline: Timeline | None = None
+    """Set if this is a clip."""
 
     def __post_init__(self) -> None:
         rows = checked_rows(self.rows)
         object.__setattr__(self, "rows", rows)
-        object.__setattr__(self, "grid", checked_grid(self.grid, len(rows)))
         if self.tile_grid is not None:
-            columns, tile_rows = _pair(self.tile_grid, "tile_grid")
-            if len(rows) % (columns * tile_rows + 1):
-                raise InvalidInputError(
-                    f"{len(rows)} rows do not divide into {columns} x {tile_rows} tiles and an "
-                    "overview. Pass the SoftTokens that encode_image gave."
-                )
-            object.__setattr__(self, "tile_grid", (columns, tile_rows))
+            object.__setattr__(self, "tile_grid", _pair(self.tile_grid, "tile_grid"))
+        views = self._view_count
+        positions = self.timeline and self.timeline.positions
+        if not views or len(rows) % views or (positions and len(positions) != views):
+            parts = (
+                f"{views - 1} tiles and an overview" if self.timeline is None else f"{views} views"
+            )
+            raise InvalidInputError(
+                f"{len(rows)} rows do not divide into {parts}. "
+                "Pass the SoftTokens that the embedder gave."
+            )
+        on_grid = len(rows) if self.timeline is None else len(rows) // views
+        object.__setattr__(self, "grid", checked_grid(self.grid, on_grid))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"SoftTokens({list(self.rows.shape)}, grid={self.grid}, tile_grid={self.tile_grid})"
+        facts = [f"{len(self)} rows of {self.rows.shape[1]}", self.family]
+        if self.grid != NO_GRID:
+            facts.append(f"grid={self.grid}")
+        if self.tile_grid is not None:
+            facts.append(f"tile_grid={self.tile_grid}")
+        if self.timeline is not None:
+            facts.append(f"{self._view_count} views of a {self.timeline.duration:g} s clip")
+        return f"SoftTokens({', '.join(filter(None, facts))})"
+
+    @property
+    def _view_count(self) -> int:
+        columns, rows = self.tile_grid or NO_GRID
+        return columns * rows + 1 if self.timeline is None else len(self.timeline.times)
+
+    @property
+    def is_stamped(self) -> bool:
+        """Whether this is a clip with a time stamp before each view."""
+        return self.timeline is not None and self.timeline.positions is None
 
     @cached_property
     def views(self) -> tuple[SoftTokens, ...]:
-        """One for each tile and one for the overview."""
-        columns, rows = self.tile_grid or NO_GRID
-        size = len(self) // (columns * rows + 1)
+        """One for each tile and one for the overview, or one for each frame or pair of frames."""
+        size = len(self) // self._view_count
         return tuple(
-            replace(self, rows=self.rows[start : start + size], tile_grid=None)
+            replace(self, rows=self.rows[start : start + size], tile_grid=None, timeline=None)
             for start in range(0, len(self), size)
         )
+
+    @property
+    def positions(self) -> np.ndarray:
+        """[3, rows]: each row's time, y and x, counted from the first row.
+
+        Stamps or tile labels, which a prompt puts between the views, are not counted.
+        """
+        if self.timeline is None or self.grid == NO_GRID:
+            return grid_positions(len(self), self.grid)
+        view = grid_positions(len(self) // self._view_count, self.grid)
+        if self.timeline.positions is None:
+            return np.hstack([view + index * max(self.grid) for index in range(self._view_count)])
+        return np.hstack([view + np.array([[time], [0], [0]]) for time in self.timeline.positions])
 
     @cached_property
     def digest(self) -> bytes:
         """A hash of the content, for use as a cache key."""
-        content = hashlib.sha256(repr(self).encode())
+        layout = (self.rows.shape, self.grid, self.tile_grid, self.timeline)
+        content = hashlib.sha256(repr(layout).encode())
         content.update(np.ascontiguousarray(self.rows).data)
         return content.digest()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an .npz archive at exactly this path, atomically."""
+        """Write an .npz archive at exactly this path, atomically. Raises InvalidInputError."""
+        try:
+            with replacing(Path(path)) as file:
+                self.write(file)
+        except OSError as error:
+            raise InvalidInputError(f"{path} can't be written: {error.strerror}.") from None
+
+    def write(self, file: IO[bytes]) -> None:
+        """Write what `save` does to an open binary file."""
         about = {
-            "version": FORMAT_VERSION,
+            "version": 1,
             "grid": self.grid,
             "tile_grid": self.tile_grid,
             "family": self.family,
         }
-        try:
-            with replacing(Path(path)) as file:
-                np.savez(file, rows=np.asarray(self.rows), soft_tokens=json.dumps(about))
-        except OSError as error:
-            raise InvalidInputError(f"{path} can't be written: {error.strerror}.") from None
+        if self.timeline is not None:
+            about |= {"version": FORMAT_VERSION, "timeline": asdict(self.timeline)}
+        np.savez(file, rows=np.asarray(self.rows), soft_tokens=json.dumps(about))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> SoftTokens:
+        """Read what `save` wrote. Raises InvalidInputError for any other file."""
         try:
-            with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            with Path(path).open("rb") as file:
+                return cls.read(file, str(path))
+        except OSError as error:
+            raise _not_soft_tokens(str(path), error) from None
+
+    @classmethod
+    def read(cls, file: IO[bytes], name: str = "The file") -> SoftTokens:
+        """As `load`, from an open binary file that can seek. Errors call it `name`."""
+        try:
+            with np.lib.npyio.NpzFile(file) as archive:
                 about = json.loads(str(archive["soft_tokens"]))
                 if (version := about["version"]) <= FORMAT_VERSION:
+                    timeline = _timeline(**about["timeline"]) if version > 1 else None
                     rows = checked_rows(archive["rows"])
-                    return cls(rows, about["grid"], about["tile_grid"], about["family"])
+                    return cls(rows, about["grid"], about["tile_grid"], about["family"], timeline)
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise InvalidInputError(
-                f"{path} does not hold soft tokens ({error}). Give a file from SoftTokens.save."
-            ) from None
+            raise _not_soft_tokens(name, error) from None
         raise InvalidInputError(
-            f"{path} has format version {version}, and this release reads up to "
+            f"{name} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade mlx-vischat."
         )
 
 
 Part = list[int] | SoftTokens
 """A piece of a prompt."""
+
+
+def grid_positions(rows: int, grid: tuple[int, int]) -> np.ndarray:
+    """[3, rows] positions from 0: a picture's on its grid, or without one as text counts."""
+    if grid == NO_GRID:
+        return np.tile(np.arange(rows), (3, 1))
+    y, x = np.divmod(np.arange(rows), grid[0])
+    return np.stack([np.zeros_like(y), y, x])
 
 
 def checked_rows(rows: Any) -> mx.array:
@@ -132,6 +211,17 @@ def checked_grid(grid: Any, rows: int) -> tuple[int, int]:
             "Pass the grid that came with the rows."
         )
     return x, y
+
+
+def _timeline(times: list[float], duration: float, positions: list[int] | None) -> Timeline:
+    whole = None if positions is None else tuple(map(operator.index, positions))
+    return Timeline(tuple(map(float, times)), float(duration), whole)
+
+
+def _not_soft_tokens(name: str, cause: Exception) -> InvalidInputError:
+    return InvalidInputError(
+        f"{name} does not hold soft tokens ({cause}). Give a file from SoftTokens.save."
+    )
 
 
 def _pair(value: Any, name: str) -> tuple[int, int]:

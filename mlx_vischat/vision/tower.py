@@ -12,6 +12,7 @@ import numpy as np
 from mlx_vischat.kernels.mlx_kernels import Activation
 from mlx_vischat.layers import Linear
 from mlx_vischat.media.geometry import Sizing
+from mlx_vischat.vision.steps import Steps, finish
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights
@@ -79,6 +80,9 @@ class Tower(nn.Module):
     The residual stream is float32 at any precision: several towers outgrow float16.
     """
 
+    cell: int
+    """Pixels along a soft token's side, in towers that take views of any size."""
+
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         self.kernels = weights.kernels
@@ -92,29 +96,40 @@ class Tower(nn.Module):
         """Columns and rows of soft tokens for a view of this size."""
         raise NotImplementedError
 
-    def __call__(self, views: np.ndarray, trace: Trace | None = None) -> mx.array:
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
+        """The forward pass, pausing after each layer."""
         raise NotImplementedError
 
+    def __call__(self, views: np.ndarray, trace: Trace | None = None) -> mx.array:
+        return finish(self.steps(views, trace))
+
+    def count_rows(self, width: int, height: int) -> int:
+        columns, rows = self.grid(width, height)
+        return columns * rows
+
     def patches(self, views: np.ndarray, side: int) -> mx.array:
-        """[views, rows, columns, 3 * side * side], channel first. Leftover pixels are dropped."""
+        """[views, rows, columns, channels * side * side], channel first, without leftover pixels."""
         count, rows, columns = len(views), views.shape[1] // side, views.shape[2] // side
         cells = views[:, : rows * side, : columns * side]
-        cells = cells.reshape(count, rows, side, columns, side, CHANNELS).transpose(
-            0, 1, 3, 5, 2, 4
-        )
+        cells = cells.reshape(count, rows, side, columns, side, -1).transpose(0, 1, 3, 5, 2, 4)
         patches = mx.array(cells.reshape(count, rows, columns, -1)).astype(mx.float32)
         gain, shift = 1 / (255 * self.config.std), -self.config.mean / self.config.std
-        gains, shifts = (mx.array(np.repeat(x, side * side), mx.float32) for x in (gain, shift))
+        gains, shifts = (
+            mx.array(np.resize(x, views.shape[-1]).repeat(side * side), mx.float32)
+            for x in (gain, shift)
+        )
         return patches * gains + shifts
 
-    def patch_embedding(self, weights: Weights, *kernel_names: str) -> Linear:
-        """The patch convolution as one matrix. Several kernels on one picture add up."""
+    def patch_embedding(self, weights: Weights, *kernel_names: str, paired: bool = False) -> Linear:
+        """The patch convolution as one matrix.
+
+        Several kernels on one picture add up. If `paired`, each reads a frame of its own.
+        """
         width, side = self.config.width, self.config.patch
         shape = (width, CHANNELS, side, side)
-        kernel = np.sum([weights.tensor(name, shape).floats() for name in kernel_names], axis=0)
-        return Linear(
-            weights, "v.patch_embd", width, None, weight=kernel.reshape(width, -1), dtype=mx.float32
-        )
+        kernels = [weights.tensor(name, shape).floats().reshape(width, -1) for name in kernel_names]
+        weight = np.hstack(kernels) if paired else np.sum(kernels, axis=0)
+        return Linear(weights, "v.patch_embd", width, None, weight=weight, dtype=mx.float32)
 
 
 def group_cells(x: mx.array, side: int) -> mx.array:

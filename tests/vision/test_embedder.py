@@ -40,14 +40,14 @@ def test_tiles_on_threads_of_their_own_keep_their_order(tiny, monkeypatch):
 
 def test_a_batch_that_runs_out_of_memory_goes_one_at_a_time(tiny, monkeypatch):
     embedder = tiny("smolvlm").embedder
-    expected, run = embedder.encode_image(picture()), type(embedder.tower).__call__
+    expected, run = embedder.encode_image(picture()), type(embedder.tower).steps
 
     def small_memory(tower, views):
         if len(views) > 1:
             raise MemoryError
         return run(tower, views)
 
-    monkeypatch.setattr(type(embedder.tower), "__call__", small_memory)
+    monkeypatch.setattr(type(embedder.tower), "steps", small_memory)
     assert np.allclose(embedder.encode_image(picture()).rows, expected.rows, atol=1e-4)
 
 
@@ -90,8 +90,8 @@ def test_format_version_1_loads(tmp_path):
 
 
 def test_damaged_and_newer_soft_tokens_are_refused(tmp_path):
-    with pytest.raises(vc.InvalidInputError, match=r"version 2.*Upgrade"):
-        vc.SoftTokens.load(write_archive(tmp_path / "new.npz", version=2))
+    with pytest.raises(vc.InvalidInputError, match=r"version 3.*Upgrade"):
+        vc.SoftTokens.load(write_archive(tmp_path / "new.npz", version=3))
     content = write_archive(tmp_path / "a.npz").read_bytes()
     (tmp_path / "cut.npz").write_bytes(content[:-40])
     np.savez(tmp_path / "pickled.npz", soft_tokens=np.array({}, object))

@@ -52,7 +52,7 @@ FAULTS = {
               result("vision.qwen.planar_rotary", lambda r: replace(r, axes=1 - r.axes)),
               layer="layer 0"),
         Fault("second patch kernel dropped", "qwen25vl/wide",
-              around("vision.tower.Tower.patch_embedding", lambda f, *args: f(*args[:3]))),
+              around("vision.tower.Tower.patch_embedding", lambda f, *args, **_: f(*args[:3]))),
         Fault("position table corners not aligned", "qwen3vl/wide",
               setting("vision.qwen._resample", _cell_centres)),
         Fault("image_std ignored", "qwen25vl/wide", misreading("clip.vision.image_std", 0.5)),

@@ -1,0 +1,61 @@
+"""Clips and documents that tests build."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+BITS = 16
+
+
+def numbered_frame(number, width=128, height=48):
+    """A frame that shows its number as black and white bars, which survive any codec."""
+    bars = (number >> np.arange(BITS) & 1).astype(np.uint8) * 255
+    return np.tile(bars.repeat(width // BITS)[None, :, None], (height, 1, 3))
+
+
+def number_of(frame):
+    bars = frame.pixels[frame.height // 2, frame.width // BITS // 2 :: frame.width // BITS, 1]
+    return int(((bars > 127) << np.arange(BITS)).sum())
+
+
+def write_clip(path, frames, rate=10, codec="libx264", times=None, muxer=None, **options):
+    """Encode RGB arrays or av frames. `times` gives their seconds in place of a fixed rate."""
+    with av.open(str(path), "w", options=muxer or {}) as container:
+        stream = None
+        for index, frame in enumerate(frames):
+            if isinstance(frame, np.ndarray):
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")
+            if stream is None:
+                stream = container.add_stream(codec, rate)
+                stream.width, stream.height = frame.width, frame.height
+                if times is not None:
+                    stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+                stream.options = options.pop("options", {})
+                for name, value in options.items():
+                    setattr(stream.codec_context, name, value)
+            frame.time_base = 1 / Fraction(rate) if times is None else Fraction(1, 1000)
+            frame.pts = index if times is None else round(times[index] * 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def numbered_clip(path, count, **options):
+    return write_clip(path, map(numbered_frame, range(count)), **options)
+
+
+def printed_page(text, size=(850, 1100)):
+    page = Image.new("RGB", size, "white")
+    font = ImageFont.load_default(size[0] // 12)
+    ImageDraw.Draw(page).multiline_text((size[0] // 10, size[1] // 6), text, "black", font)
+    return page
+
+
+def document(pages, kind="PDF", **options):
+    """The bytes of a PDF or a TIFF of these PIL images."""
+    file = io.BytesIO()
+    pages[0].save(file, kind, save_all=True, append_images=pages[1:], **options)
+    return file.getvalue()
