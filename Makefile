@@ -7,13 +7,27 @@ INSTALL := $(PIP) install --constraint constraints.txt
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 LLAMA_CPP_SOURCE ?= .reference/vendor/llama.cpp
 
-.PHONY: demo test test-real test-tools test-slow test-reference bench lint
+ifeq ($(shell uname -s),Darwin)
+ifeq ($(shell sysctl -n sysctl.proc_translated 2>/dev/null),1)
+$(error This shell runs under Rosetta, where MLX can't be installed. Run `arch -arm64 zsh` and try again)
+else ifneq ($(shell uname -m),arm64)
+$(error MLX needs an Apple silicon Mac, and this one is Intel)
+else ifneq ($(filter 11 12 13,$(shell sw_vers -productVersion | cut -d. -f1)),)
+$(error MLX needs macOS 14 or newer)
+endif
+endif
+
+.PHONY: demo test test-metal test-real test-tools test-slow test-reference bench lint
 
 demo: .venv/.product
 	$(BIN)/vischat ask mlx_vischat/assets/cat.jpg "Describe this photograph briefly." --max-image-tokens 320
 
 test: .venv/.dev
 	$(PARALLEL_PYTEST)
+
+test-metal: .venv/.dev
+	CXX=g++ $(PARALLEL_PYTEST) tests/kernels/metal
+	CXX=clang++ $(PARALLEL_PYTEST) tests/kernels/metal
 
 test-real: .venv/.dev
 	$(BIN)/pytest -q -m "real and not reference and not bench"
@@ -38,6 +52,8 @@ lint: .venv/.dev
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer was not found. Install it, or set PYTHON." >&2; exit 1; }
+	@test "$$($(PYTHON) -c 'import platform; print(platform.system(), platform.machine())')" != "Darwin x86_64" \
+		|| { echo "$(PYTHON) runs under Rosetta, where MLX can't be installed. Set PYTHON to an arm64 one." >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.product: pyproject.toml constraints.txt | $(BIN)/python

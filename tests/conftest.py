@@ -8,6 +8,10 @@ from hypothesis import settings
 import mlx_vischat as vc
 from vischat_conformance.pairs import build_pair
 
+# The newest GPUs would multiply float32 with a 10-bit mantissa. MLX reads this once.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+os.environ.pop("VISCHAT_MODEL", None)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

@@ -22,19 +22,19 @@ from mlx_vischat.kernels.rotary import (
 _HEADS_A_THREAD = 4
 _THREADS_A_GROUP = 256
 
-# A thread turns one pair in a few heads of one row, so neighbouring threads touch neighbouring
-# values. The axes are already folded into `turns`, which all layers share.
+# A thread rotates one pair in a few heads of one row, so neighbouring threads touch neighbouring
+# values. The axes are already folded into `cos_sin`, which all layers share.
 _PROLOGUE = """
   const uint pair = thread_position_in_grid.x;
   const uint first_head = thread_position_in_grid.y * HEADS_A_THREAD;
   const uint row = thread_position_in_grid.z;
-  const uint turn = ((row % uint(turns_shape[0])) * PAIRS + pair) * 2;
-  const float cosine = turns[turn];
-  const float sine = turns[turn + 1];
+  const uint angle = ((row % uint(cos_sin_shape[0])) * PAIRS + pair) * 2;
+  const float cosine = cos_sin[angle];
+  const float sine = cos_sin[angle + 1];
   const uint first = ADJACENT ? 2 * pair : pair;
   const uint second = ADJACENT ? first + 1 : first + PAIRS;
 """
-_TURN_ONE_ARRAY = """
+_ROTATE_ONE_ARRAY = """
   #pragma clang loop unroll(full)
   for (uint step = 0; step < HEADS_A_THREAD; ++step) {
     const uint head = first_head + step;
@@ -42,10 +42,10 @@ _TURN_ONE_ARRAY = """
       const size_t start = (size_t(row) * HEADS@ + head) * HEAD_SIZE;
       const float a = static_cast<float>(source@[start + first]);
       const float b = static_cast<float>(source@[start + second]);
-      turned@[start + first] = static_cast<T>(a * cosine - b * sine);
-      turned@[start + second] = static_cast<T>(a * sine + b * cosine);
+      rotated@[start + first] = static_cast<T>(a * cosine - b * sine);
+      rotated@[start + second] = static_cast<T>(a * sine + b * cosine);
       for (uint still = 2 * PAIRS + pair; still < HEAD_SIZE; still += PAIRS) {
-        turned@[start + still] = source@[start + still];
+        rotated@[start + still] = source@[start + still];
       }
     }
   }
@@ -57,26 +57,26 @@ def _kernel(arrays: int) -> Any:
     numbers = [str(number) for number in range(arrays)]
     return mx.fast.metal_kernel(
         name=f"vischat_mrope{arrays}",
-        input_names=["turns", *(f"source{number}" for number in numbers)],
-        output_names=[f"turned{number}" for number in numbers],
-        source=_PROLOGUE + "".join(_TURN_ONE_ARRAY.replace("@", number) for number in numbers),
+        input_names=["cos_sin", *(f"source{number}" for number in numbers)],
+        output_names=[f"rotated{number}" for number in numbers],
+        source=_PROLOGUE + "".join(_ROTATE_ONE_ARRAY.replace("@", number) for number in numbers),
     )
 
 
 def kernel_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
     angles = rotary.angles(positions)
-    turns = mx.array(np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32))
+    cos_sin = mx.array(np.stack([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32))
     pairs = len(rotary.periods)
 
-    def turn(*arrays: mx.array) -> list[mx.array]:
+    def rotate(*arrays: mx.array) -> list[mx.array]:
         batch, _, rows, head_size = arrays[0].shape
         # Projections give rows before heads, so this order is the one in memory: nothing is copied.
         sources = [array.swapaxes(1, 2) for array in arrays]
         head_groups = -(-max(array.shape[1] for array in arrays) // _HEADS_A_THREAD)
         group_width = min(pairs, _THREADS_A_GROUP)
         group_height = min(head_groups, _THREADS_A_GROUP // group_width)
-        turned = _kernel(len(arrays))(
-            inputs=[turns, *sources],
+        rotated = _kernel(len(arrays))(
+            inputs=[cos_sin, *sources],
             template=[
                 ("T", arrays[0].dtype),
                 ("PAIRS", pairs),
@@ -90,9 +90,9 @@ def kernel_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
             output_shapes=[source.shape for source in sources],
             output_dtypes=[array.dtype for array in arrays],
         )
-        return [array.swapaxes(1, 2) for array in turned]
+        return [array.swapaxes(1, 2) for array in rotated]
 
-    return turn
+    return rotate
 
 
 def checked_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
@@ -100,11 +100,11 @@ def checked_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
     kernel = functools.cache(lambda: kernel_rotation(rotary, positions))
     plain = functools.cache(lambda: one_by_one(fused_rotation(rotary, positions)))
 
-    def turn(*arrays: mx.array) -> Sequence[mx.array]:
+    def rotate(*arrays: mx.array) -> Sequence[mx.array]:
         passes = CHECK.passes(arrays[0].dtype, len(arrays), rotary.adjacent)
         return (kernel() if passes else plain())(*arrays)
 
-    return turn
+    return rotate
 
 
 def _probe(

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -77,7 +78,7 @@ class StandIn:
             )
             program = self.folder / f"program{len(self.programs)}"
             program.with_suffix(".cpp").write_text(text)
-            command = [self.compiler, *FLAGS, program.with_suffix(".cpp")]
+            command = [*self.compiler, *FLAGS, program.with_suffix(".cpp")]
             if "const constant" in source:
                 _succeed([*command, *ADDRESS_SPACES[1], "-fsyntax-only"])
             _succeed([*command, *ADDRESS_SPACES[0], "-o", program])
@@ -94,10 +95,9 @@ def _succeed(command):
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     """CXX chooses the compiler."""
-    names = [os.environ["CXX"]] if "CXX" in os.environ else ["c++", "g++", "clang++"]
-    compiler = next(filter(None, map(shutil.which, names)), None)
-    assert compiler or "CXX" not in os.environ, f"CXX names {names[0]}, which is not on PATH"
-    if compiler is None:
+    found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
+    compiler = shlex.split(os.environ.get("CXX") or found)
+    if not compiler:
         pytest.skip("there is no C++ compiler on PATH to stand in for Metal's")
     return StandIn(compiler, tmp_path_factory.mktemp("metal"))
 
