@@ -95,7 +95,7 @@ class VisionEmbedder:
 
     def prepare(
         self,
-        source: ImageSource | VisionVideo,
+        image: ImageSource | VisionVideo,
         max_rows: int | None = None,
         room: int | None = None,
     ) -> Prepared:
@@ -107,17 +107,18 @@ class VisionEmbedder:
         """
         if max_rows is not None:
             max_rows = require_count("max_rows", max_rows)
+        source = image
         if is_file_source(source):
             file = MediaFile.of(source)
             source = load_video(file) if media_kind(file) == "video" else file
         if isinstance(source, VisionVideo):
             frames, timeline = self._clips.prepare(source, max_rows, room)
             return Prepared(tuple(frames), self._count_rows(frames), timeline=timeline)
-        image, sizing = load_image_rgb(source), self.sizing
-        if max_rows is not None and self.count_tokens(image.width, image.height) > max_rows:
+        picture, sizing = load_image_rgb(source), self.sizing
+        if max_rows is not None and self.count_tokens(picture.width, picture.height) > max_rows:
             least = self._limits.least and min(self._limits.least, max_rows)
             sizing = self.tower.sizing(TokenLimits(least, max_rows))
-        resized = sizing.prepare(image)
+        resized = sizing.prepare(picture)
         return Prepared(resized.views, self._count_rows(resized.views), resized.tile_grid)
 
     def count_tokens(self, width: int, height: int) -> int:

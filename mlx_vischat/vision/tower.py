@@ -108,7 +108,7 @@ class Tower(nn.Module):
         return columns * rows
 
     def patches(self, views: np.ndarray, side: int) -> mx.array:
-        """[views, rows, columns, channels * side * side], channel first, without leftover pixels."""
+        """[views, rows, columns, channels * side * side], channel first, less leftover pixels."""
         count, rows, columns = len(views), views.shape[1] // side, views.shape[2] // side
         cells = views[:, : rows * side, : columns * side]
         cells = cells.reshape(count, rows, side, columns, side, -1).transpose(0, 1, 3, 5, 2, 4)
