@@ -52,15 +52,16 @@ class Linear:
         """If x was divided by `shrunk_by`, the result is at full size, in float32."""
         if self.is_plain and shrunk_by == 1:
             return self.matrix(self.kernels.cast(x, self.dtype), self.bias)
-        x = self.kernels.export(x)
+        kernels = self.kernels
+        xp = mx if isinstance(x, mx.array) else kernels.xp
         if self.input_limits is not None:
-            x = mx.clip(x, *(limit / shrunk_by for limit in self.input_limits))
-        y = self.matrix(x.astype(self.dtype))
-        y = y if shrunk_by == 1 else y.astype(mx.float32)
+            x = xp.clip(x, *(limit / shrunk_by for limit in self.input_limits))
+        y = self.matrix(kernels.cast(x, self.dtype))
+        y = y if shrunk_by == 1 else kernels.cast(y, mx.float32)
         if (factor := shrunk_by * (self.scale or 1.0)) != 1:
             y = y * factor
-        y = y if self.bias is None else y + self.bias
-        return y if self.output_limits is None else mx.clip(y, *self.output_limits)
+        y = y if self.bias is None else xp.add(y, self.bias)
+        return y if self.output_limits is None else xp.clip(y, *self.output_limits)
 
     def select(self, x: mx.array, outputs: mx.array) -> mx.array:
         """Only the given outputs, in float32, from only their rows of the matrix."""
@@ -143,7 +144,7 @@ class FeedForward:
         self.headroom = headroom(weights, overflows_half)
 
     def __call__(self, x: mx.array) -> mx.array:
-        x = x.astype(self.kernels.dtype)
+        x = self.kernels.cast(x, self.kernels.dtype)
         value, times = (self.up(x), None) if self.gate is None else (self.gate(x), self.up(x))
         hidden = self.kernels.activate(self.activation, value, times, 1 / self.headroom)
         return self.down(hidden, self.headroom)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.kernels.device import has_gpu
-from mlx_vischat.kernels.host import HostKernels
+from mlx_vischat.kernels.host import HostKernels, host_kernels
 from mlx_vischat.kernels.mlx_kernels import Kernels
 
 __all__ = ["HostKernels", "Kernels", "select_kernels"]
 
-_KERNEL_SETS = {kernels.name: kernels for kernels in (Kernels, HostKernels)}
+_KERNEL_SETS: dict[str, Callable[[object], Kernels]] = {"mlx": Kernels, "host": host_kernels}
 
 
 def select_kernels(name: str | None = None, dtype: object = None) -> Kernels:

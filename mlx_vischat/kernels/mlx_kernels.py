@@ -39,6 +39,8 @@ class Kernels(DecoderOperations):
 
     def __init__(self, dtype: object = None) -> None:
         self.dtype = device.parse_dtype(dtype)
+        self.precision = self.dtype
+        """The type whose rounding the results have. It may be coarser than the arrays' `dtype`."""
         if self.dtype == mx.float32 and device.has_gpu():
             # The newest GPUs would multiply float32 with a 10-bit mantissa. MLX reads this once.
             os.environ.setdefault("MLX_ENABLE_TF32", "0")

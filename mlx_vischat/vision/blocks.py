@@ -10,8 +10,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_vischat.kernels.attention import Visibility
-from mlx_vischat.kernels.mlx_kernels import Activation
 from mlx_vischat.kernels.rotary import JointRotation, Rotary, geometric_periods
+from mlx_vischat.kernels.specs import Activation, Array
 from mlx_vischat.layers import (
     FeedForward,
     LayerNorm,
@@ -79,17 +79,17 @@ class Block(nn.Module):
             overflows_half=True,
         )
 
-    def __call__(
-        self, x: mx.array, rotation: JointRotation | None, windows: Windows | None
-    ) -> mx.array:
-        mixed = self._attention(self.ln1(x).astype(self.kernels.dtype), rotation, windows)
+    def __call__(self, x: Array, rotation: JointRotation | None, windows: Windows | None) -> Array:
+        mixed = self._attention(
+            self.kernels.cast(self.ln1(x), self.kernels.dtype), rotation, windows
+        )
         x = x + (mixed if self.attn_post_norm is None else self.attn_post_norm(mixed))
         fed = self.ffn(self.ln2(x))
         return x + (fed if self.ffn_post_norm is None else self.ffn_post_norm(fed))
 
     def _attention(
-        self, x: mx.array, rotation: JointRotation | None, windows: Windows | None
-    ) -> mx.array:
+        self, x: Array, rotation: JointRotation | None, windows: Windows | None
+    ) -> Array:
         by_head = (*x.shape[:2], self.config.heads, self.config.head_size)
         q, k, v = (linear(x).reshape(by_head) for linear in (self.q, self.k, self.v))
         q = q if self.q_norm is None else self.q_norm(q)
@@ -113,7 +113,7 @@ class Block(nn.Module):
             attended = self.kernels.attention(wq, wk, wv, scale, Visibility())
             mixed.append(attended.swapaxes(1, 2).reshape(len(x), count * size, -1))
             start += count * size
-        return self.out(mixed[0] if len(mixed) == 1 else mx.concatenate(mixed, axis=1))
+        return self.out(mixed[0] if len(mixed) == 1 else self.kernels.xp.concatenate(mixed, axis=1))
 
 
 class Encoder(nn.Module):
@@ -121,6 +121,7 @@ class Encoder(nn.Module):
 
     def __init__(self, weights: Weights, config: TowerConfig, style: BlockStyle) -> None:
         super().__init__()
+        self.kernels = weights.kernels
         self.blocks = [Block(weights, config, style, index) for index in range(config.layers)]
         self.pre_ln, self.post_ln = (
             style.norm(weights, name, config) if f"{name}.weight" in weights else None
@@ -134,14 +135,15 @@ class Encoder(nn.Module):
         rotation: JointRotation | None = None,
         windows_of_layer: Callable[[int], Windows | None] = lambda index: None,
     ) -> Steps[mx.array]:
+        x = self.kernels.adopt(x)
         x = x if self.pre_ln is None else self.pre_ln(x)
         for index, block in enumerate(self.blocks):
             x = block(x, rotation, windows_of_layer(index))
             mx.eval(x)  # Only one layer's scratch exists at a time.
             if trace is not None:
-                trace(index, x)
+                trace(index, self.kernels.export(x))
             yield
-        return x if self.post_ln is None else self.post_ln(x)
+        return self.kernels.export(x if self.post_ln is None else self.post_ln(x))
 
 
 def planar_rotary(base: float, head_size: int) -> Rotary:

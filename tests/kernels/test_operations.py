@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_vischat as vc
-from mlx_vischat.kernels import attention, chains, device, host, select_kernels
+from mlx_vischat.kernels import attention, chains, device, select_kernels
 from mlx_vischat.kernels.attention import Visibility
 from support.engine import KERNELS
 
@@ -38,7 +38,6 @@ def test_attention_equals_an_explicit_mask(kernels, queries, past, causal, windo
     expected = scores / scores.sum(-1, keepdims=True) @ v.repeat(2, axis=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "SCORES_PER_BLOCK", budget)
-        patch.setattr(host, "_SCORES_PER_BLOCK", budget)
         arrays = map(mx.array, (q, k, v))
         actual = select_kernels(kernels).attention(*arrays, 0.3, Visibility(causal, window))
     assert np.allclose(actual, expected, atol=1e-4)

@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_limits
 
 import mlx_vischat as vc
 from support.engine import FAMILIES, picture
@@ -29,13 +28,11 @@ def test_pictures_in_a_batch_equal_single_ones(tiny, name):
         assert np.allclose(soft.rows, alone.rows, atol=1e-4)
 
 
-def test_tiles_on_threads_of_their_own_keep_their_order(tiny, monkeypatch):
+def test_tiles_in_passes_of_their_own_keep_their_order(tiny, monkeypatch):
     embedder = tiny("smolvlm").embedder
     expected = embedder.encode_image(picture())
     monkeypatch.setattr(embedder.kernels, "tower_patches", 1)
-    monkeypatch.setattr("mlx_vischat.kernels.host._LARGE_PASS_BYTES", 1)
-    with threadpool_limits(2):
-        assert np.allclose(embedder.encode_image(picture()).rows, expected.rows, atol=1e-4)
+    assert np.allclose(embedder.encode_image(picture()).rows, expected.rows, atol=1e-4)
 
 
 def test_a_batch_that_runs_out_of_memory_goes_one_at_a_time(tiny, monkeypatch):

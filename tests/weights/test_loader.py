@@ -121,15 +121,6 @@ def test_stacks_of_experts_fuse_too(tmp_path, second, kernels):
     assert_close(experts.routed(mx.array(x), mx.array(chosen), False), product)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 7, 60, 129])
-def test_large_float16_matrices_multiply_on_the_host(tmp_path, rows):
-    file, expected = stored(tmp_path, Type.F16, (259,))
-    matrix = Weights(file, select_kernels("host")).matrix(file.tensors["w"])
-    x = np.random.default_rng(1).normal(size=(rows, COLUMNS)).astype(np.float32)
-    bias = np.arange(259, dtype=np.float32)
-    assert np.allclose(matrix(mx.array(x), mx.array(bias)), x @ expected.T + bias, atol=1e-3)
-
-
 def test_a_model_beyond_the_memory_is_refused(pair_files, monkeypatch):
     monkeypatch.setenv("VISCHAT_MEMORY_GB", "0.0001")
     with pytest.raises(vc.MemoryLimitError, match=r"gemma3\.gguf.* GB.*smaller"):

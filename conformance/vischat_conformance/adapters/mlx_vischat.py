@@ -26,7 +26,7 @@ class MlxVischat:
     def __init__(self, kernels: str | None = None, dtype: str = "float32") -> None:
         self.kernels, self.dtype = kernels, dtype
         chosen = select_kernels(kernels, dtype)
-        self.profile, self._ran = PROFILES[chosen.dtype], chosen.describe()
+        self.profile, self._ran = PROFILES[chosen.precision], chosen.describe()
 
     def describe(self) -> str:
         return f"mlx-vischat on MLX {version('mlx')}: {self._ran}"

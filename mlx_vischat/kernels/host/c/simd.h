@@ -1,0 +1,205 @@
+// Vector types and the few operations that differ between AVX-512, AVX2 and any other CPU.
+// All other code uses the compiler's vector arithmetic on these types.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+#if defined(AVX512) || defined(AVX2)
+#include <immintrin.h>
+#endif
+
+#ifdef AVX512
+#define LANES 16
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), \
+                     f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#else
+#define LANES 8
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#endif
+#define SHORT_LANES (2 * LANES)
+
+// Any address may be read or written as one of these.
+#define VECTOR(type, count) type __attribute__((vector_size(sizeof(type) * (count)), aligned(1), may_alias))
+typedef VECTOR(float, LANES) Floats;
+typedef VECTOR(int32_t, LANES) Ints;
+typedef VECTOR(int16_t, SHORT_LANES) Shorts;
+typedef VECTOR(int16_t, LANES) HalfShorts;
+typedef VECTOR(uint8_t, SHORT_LANES) Bytes;
+typedef VECTOR(int8_t, SHORT_LANES) SignedBytes;
+typedef VECTOR(int8_t, LANES) HalfBytes;
+
+#define FLOATS(address) (*(Floats *)(address))
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats blend(Ints mask, Floats yes, Floats no) {
+    return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+#if defined(AVX512)
+
+INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+INLINE Floats widen_halves(HalfShorts x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Ints widen_shorts(HalfShorts x) { return (Ints)_mm512_cvtepi16_epi32((__m256i)x); }
+INLINE Ints widen_small(HalfBytes x) { return (Ints)_mm512_cvtepi8_epi32((__m128i)x); }
+INLINE Shorts widen_bytes(Bytes x) { return (Shorts)_mm512_cvtepu8_epi16((__m256i)x); }
+INLINE Shorts widen_signed(SignedBytes x) { return (Shorts)_mm512_cvtepi8_epi16((__m256i)x); }
+INLINE Bytes repeat_16(const void *x) { return (Bytes)_mm256_broadcastsi128_si256(_mm_loadu_si128(x)); }
+INLINE SignedBytes look_up(const int8_t *table, Bytes index) {
+    return (SignedBytes)_mm256_shuffle_epi8((__m256i)repeat_16(table), (__m256i)index);
+}
+INLINE Ints add_pair_products(Ints sum, Shorts a, Shorts b) {
+    // As an intrinsic, GCC copies every accumulator before and after this instruction.
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+#elif defined(AVX2)
+
+INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE float sum_lanes(Floats x) {
+    __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
+}
+INLINE Floats widen_halves(HalfShorts x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Ints widen_shorts(HalfShorts x) { return (Ints)_mm256_cvtepi16_epi32((__m128i)x); }
+INLINE Ints widen_small(HalfBytes x) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE Shorts widen_bytes(Bytes x) { return (Shorts)_mm256_cvtepu8_epi16((__m128i)x); }
+INLINE Shorts widen_signed(SignedBytes x) { return (Shorts)_mm256_cvtepi8_epi16((__m128i)x); }
+INLINE Bytes repeat_16(const void *x) { return *(const Bytes *)x; }
+INLINE SignedBytes look_up(const int8_t *table, Bytes index) {
+    return (SignedBytes)_mm_shuffle_epi8((__m128i)repeat_16(table), (__m128i)index);
+}
+INLINE Ints add_pair_products(Ints sum, Shorts a, Shorts b) {
+    sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(sum));  // Or GCC postpones the additions, and runs out of registers.
+    return sum;
+}
+
+#else
+
+INLINE Floats maximum(Floats a, Floats b) { return blend(a > b, a, b); }
+INLINE float sum_lanes(Floats x) { return (x[0] + x[4]) + (x[1] + x[5]) + ((x[2] + x[6]) + (x[3] + x[7])); }
+INLINE Ints widen_shorts(HalfShorts x) { return __builtin_convertvector(x, Ints); }
+INLINE Floats widen_halves(HalfShorts x) {
+    Ints bits = widen_shorts(x), shifted = (bits & 0x7fff) << 13;
+    Ints magnitude = (Ints)((Floats)shifted * 0x1p112f);  // Moves the exponent's bias to float32's.
+    Ints not_finite = (shifted >= 0x7c00 << 13) & 0x7f800000;
+    return (Floats)(magnitude | not_finite | (bits & INT32_MIN));
+}
+INLINE Ints widen_small(HalfBytes x) { return __builtin_convertvector(x, Ints); }
+INLINE Shorts widen_bytes(Bytes x) { return __builtin_convertvector(x, Shorts); }
+INLINE Shorts widen_signed(SignedBytes x) { return __builtin_convertvector(x, Shorts); }
+INLINE Bytes repeat_16(const void *x) { return *(const Bytes *)x; }
+INLINE SignedBytes look_up(const int8_t *table, Bytes index) {
+    SignedBytes found = {0};
+    for (int i = 0; i < SHORT_LANES; i++) found[i] = table[index[i]];
+    return found;
+}
+// No add_pair_products: without an instruction for it, whole numbers gain nothing over floats.
+#define FLOATS_ONLY
+
+#endif
+
+#ifdef __clang__
+#define SHUFFLE(a, b, lane) __builtin_shufflevector(a, b, EACH_LANE(lane))
+#else
+#define SHUFFLE(a, b, lane) __builtin_shuffle(a, b, (Ints){EACH_LANE(lane)})
+#endif
+
+INLINE float max_lane(Floats x) {
+#define NEXT_1(i) (i ^ 1)
+#define NEXT_2(i) (i ^ 2)
+#define NEXT_4(i) (i ^ 4)
+    x = maximum(x, SHUFFLE(x, x, NEXT_1));
+    x = maximum(x, SHUFFLE(x, x, NEXT_2));
+    x = maximum(x, SHUFFLE(x, x, NEXT_4));
+    return MAX(x[0], x[LANES - 1]);
+}
+
+// Transposes a square of LANES x LANES 32-bit values.
+INLINE void transpose(Floats rows[LANES]) {
+#define ZIP_LOW(i) (i / 2 + i % 2 * LANES)
+#define ZIP_HIGH(i) (ZIP_LOW(i) + LANES / 2)
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        Floats zipped[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
+            zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+    }
+}
+
+// The first `count` values, and zeros in any lanes that remain.
+INLINE Floats load_some(const float *x, long count) {
+    if (count >= LANES) return FLOATS(x);
+    Floats some = {0};
+    memcpy(&some, x, MAX(count, 0) * sizeof(float));
+    return some;
+}
+
+INLINE void store_some(float *y, Floats x, long count) {
+    if (count >= LANES) {
+        FLOATS(y) = x;
+    } else {
+        Floats some = x;
+        memcpy(y, &some, MAX(count, 0) * sizeof(float));
+    }
+}
+
+// Adding this leaves a float's nearest whole number in its low bits.
+#define ROUNDER 0x1.8p23f
+
+// e^x within 2e-7 of its value, for x up to 80. Below -70 it is 0, so no product is subnormal.
+INLINE Floats exponential(Floats x) {
+    Floats shifted = x * 1.44269504f + ROUNDER, twos = shifted - ROUNDER;
+    Floats r = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts
+    Floats series = r * (1.0f / 720) + 1.0f / 120;
+    series = (((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1;
+    Floats power = (Floats)(((Ints)shifted + 127) << 23);
+    return blend(x < -70, splat(0), (series * r + 1) * power);
+}
+
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-maximum(splat(-70), x))); }
+
+INLINE float dot(const float *a, const float *b, long count) {
+    Floats sum = {0};
+    long i = 0;
+    for (; i + LANES <= count; i += LANES) sum += FLOATS(a + i) * FLOATS(b + i);
+    float total = sum_lanes(sum);
+    for (; i < count; i++) total += a[i] * b[i];
+    return total;
+}
+
+// y = the sum of rows[i] * weights[i], over `count` rows of `size` values that lie end to end.
+INLINE void weighted_sum(float *y, const float *rows, const float *weights, long count, long size) {
+    long column = 0;
+    for (; column + 4 * LANES <= size; column += 4 * LANES) {
+        Floats sums[4] = {0};
+        for (long i = 0; i < count; i++)
+            UNROLL for (int v = 0; v < 4; v++)
+                sums[v] += FLOATS(rows + i * size + column + v * LANES) * weights[i];
+        UNROLL for (int v = 0; v < 4; v++) FLOATS(y + column + v * LANES) = sums[v];
+    }
+    for (; column < size; column += LANES) {
+        Floats sum = {0};
+        for (long i = 0; i < count; i++) sum += load_some(rows + i * size + column, size - column) * weights[i];
+        store_some(y + column, sum, size - column);
+    }
+}
+
+// Memory on a cache line's boundary, or NULL.
+INLINE void *allocate(size_t bytes) { return aligned_alloc(64, (bytes / 64 + 1) * 64); }

@@ -1,0 +1,259 @@
+"""The `host` kernels on the C loops. Activations and states are float32 NumPy arrays.
+
+MLX hands even a reshape to another thread, which takes longer than one row's work. So the layers
+of a pass make no MLX call. The operations that others also use answer an MLX array with one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import byref
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_vischat.kernels import device
+from mlx_vischat.kernels.attention import Visibility
+from mlx_vischat.kernels.chains import SIGMOID_TERMS
+from mlx_vischat.kernels.host.build import chosen_instruction_set
+from mlx_vischat.kernels.host.loops import (
+    PACKED_TYPES,
+    CDeltaRule,
+    CHeads,
+    CRotation,
+    as_rows,
+    floats,
+    like,
+    load_loops,
+    pointer,
+    strided,
+    thread_count,
+)
+from mlx_vischat.kernels.host.matrices import HostMatrix, PackedMatrix
+from mlx_vischat.kernels.host.numpy_kernels import NumpyKernels
+from mlx_vischat.kernels.plan import StoredTensor
+from mlx_vischat.kernels.rotary import Rotary, Rotation
+from mlx_vischat.kernels.specs import (
+    Activation,
+    Array,
+    CacheView,
+    DeltaRule,
+    DeltaState,
+    ExpertStack,
+    GatedFeedForward,
+    Heads,
+    Norm,
+    RoutedFeedForward,
+)
+
+_SLAB = 32  # As in c/delta_rule.c.
+
+
+class HostKernels(NumpyKernels):
+    """Unless `dtype` is float32, products with 16-bit and quantised weights round as float16 would.
+
+    Raises CompileError where the loops can't be compiled.
+    """
+
+    xp = np
+
+    def __init__(self, dtype: object = None) -> None:
+        super().__init__(dtype)
+        self.instruction_set = chosen_instruction_set()
+        self._loops = load_loops(self.instruction_set)
+        is_exact = dtype is not None and device.parse_dtype(dtype) == mx.float32
+        self.precision = (
+            mx.float32 if is_exact or self.instruction_set == "portable" else mx.float16
+        )
+        self._c_heads: dict[Heads, CHeads] = {}
+
+    def describe(self) -> str:
+        products = "float32" if self.precision == mx.float32 else "16-bit products"
+        return (
+            f"host kernels, {products}, {device.device_name()}, "
+            f"{self.instruction_set} loops, threads: {thread_count()}"
+        )
+
+    def adopt(self, x: mx.array) -> np.ndarray:
+        return np.asarray(x)
+
+    def export(self, x: Array) -> mx.array:
+        return mx.array(x) if isinstance(x, np.ndarray) else x
+
+    def cast(self, x: Array, dtype: mx.Dtype) -> Array:
+        return x if isinstance(x, np.ndarray) else x.astype(dtype)
+
+    def key_value_buffer(self, shape: tuple[int, int, int, int]) -> np.ndarray:
+        return np.zeros(shape, np.float32)
+
+    def rms_norm(self, x: Array, weight: mx.array | None, eps: float) -> Array:
+        return self._normalise(x, weight, None, eps, is_centred=False)
+
+    def layer_norm(
+        self, x: Array, weight: mx.array | None, bias: mx.array | None, eps: float
+    ) -> Array:
+        return self._normalise(x, weight, bias, eps, is_centred=True)
+
+    def activate(
+        self, kind: Activation, x: Array, times: Array | None = None, scale: float = 1.0
+    ) -> Array:
+        rows, y = as_rows(x), np.empty(x.shape, np.float32)
+        factors = (None, 0) if times is None else _with_stride(as_rows(times))
+        self._loops.activate(
+            *_with_stride(rows), *rows.shape, *factors, *SIGMOID_TERMS[kind], scale, pointer(y)
+        )
+        return like(x, y)
+
+    def sigmoid_gate(self, x: Array, gate: Array) -> Array:
+        return x * (0.5 + 0.5 * np.tanh(gate / 2))  # This form can't overflow.
+
+    def add_residual(
+        self, x: Array, y: Array, norm: Norm | None = None, scale: mx.array | None = None
+    ) -> Array:
+        total = x + (y if norm is None else self.rms_norm(y, norm.weight, norm.eps))
+        return total if scale is None else total * np.asarray(scale)
+
+    def add_feed_forward(
+        self,
+        x: Array,
+        norm: Norm,
+        ffn: GatedFeedForward,
+        post_norm: Norm | None = None,
+        scale: mx.array | None = None,
+    ) -> Array:
+        return self.add_residual(x, self.feed_forward(x, norm, ffn), post_norm, scale)
+
+    def experts(self, x: Array, scores: Array, ffn: RoutedFeedForward) -> Array:
+        chosen = np.argpartition(scores, -ffn.used, axis=-1)[:, -ffn.used :]
+        best = np.take_along_axis(scores, chosen, axis=-1)
+        shares, experts = np.exp(best - best.max(-1, keepdims=True)), chosen.ravel()
+
+        def product(stack: ExpertStack, x: np.ndarray) -> np.ndarray:
+            y = stack.matrices.routed(x, experts, is_sorted=False)
+            return y if stack.scales is None else y * np.asarray(stack.scales)[experts, None]
+
+        repeated = np.repeat(x, ffn.used, axis=0)
+        parts = [product(stack, repeated) for stack in ffn.gate_up]
+        gate, up = parts if len(parts) == 2 else np.split(parts[0], 2, axis=-1)
+        y = product(ffn.down, self.activate(ffn.activation, gate, up)).reshape(*chosen.shape, -1)
+        return np.einsum("re,rew->rw", shares / shares.sum(-1, keepdims=True), y)
+
+    def decoder_rotation(self, rotary: Rotary, positions: np.ndarray) -> Any:
+        angles = rotary.angles(positions)
+        table = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        return byref(CRotation([table], len(rotary.periods), rotary.adjacent))
+
+    def rotation(self, rotary: Rotary, positions: np.ndarray) -> Rotation:
+        rotation = self.decoder_rotation(rotary, positions)
+
+        def rotate(x: Array) -> Array:
+            y = np.empty(x.shape, np.float32)
+            for heads, rotated in zip(strided(x), y, strict=True):
+                strides = (stride // 4 for stride in heads.strides[:2])
+                self._loops.rotate(
+                    rotation, pointer(heads), *strides, *heads.shape, pointer(rotated)
+                )
+            return like(x, y)
+
+        return rotate
+
+    def attention(
+        self, q: Array, k: Array, v: Array, scale: float, visibility: Visibility
+    ) -> Array:
+        batch, heads, rows, size = q.shape
+        spec = byref(CHeads([None], heads, k.shape[1], size, False, False, scale, 0))
+        y = np.empty((batch, rows, heads, size), np.float32)  # By row, as callers will want it.
+        arrays = (strided(q), *(np.ascontiguousarray(x, np.float32) for x in (k, v)), y)
+        for queries, keys, values, mixed in zip(*arrays, strict=True):
+            source = spec, None, pointer(queries), queries.strides[0] // 4, queries.strides[1] // 4
+            cache = pointer(keys), pointer(values), *keys.shape[:2]
+            self._attend(source, 0, rows, cache, keys.shape[1], visibility, pointer(mixed))
+        return like(q, y.swapaxes(1, 2))
+
+    def store(
+        self, projected: Sequence[Array], heads: Heads, rotation: Any, views: Sequence[CacheView]
+    ) -> None:
+        values = _with_stride(projected[1]) if len(projected) > 1 else (None, 0)
+        source = self._heads(heads), rotation, *_with_stride(projected[0]), *values
+        for view in views:
+            rows = view.stop - view.start
+            cache = pointer(view.keys), pointer(view.values), view.keys.shape[2]
+            self._loops.store(*source, view.start, rows, *cache, view.end - rows)
+
+    def attend(
+        self,
+        projected: Sequence[Array],
+        heads: Heads,
+        rotation: Any,
+        views: Sequence[CacheView],
+        store: bool,
+    ) -> Array:
+        if store:
+            self.store(projected, heads, rotation, views)
+        q, row_stride = _with_stride(projected[0])
+        source = self._heads(heads), rotation, q, heads.size << heads.is_gated, row_stride
+        y = np.empty((len(projected[0]), heads.queries * heads.size), np.float32)
+        output = pointer(y)
+        for view in views:
+            cache = pointer(view.keys), pointer(view.values), *view.keys.shape[1:3]
+            for start, stop, visibility in view.runs:
+                first, columns = view.start + start, view.end - (view.stop - view.start - stop)
+                self._attend(source, first, stop - start, cache, columns, visibility, output)
+        return y
+
+    def delta_rule(
+        self, projected: Sequence[Array], rule: DeltaRule, sequences: int, state: DeltaState | None
+    ) -> tuple[Array, DeltaState]:
+        qkv, gates, betas, alphas = projected
+        rows, (taps, channels) = len(qkv) // sequences, rule.taps.shape
+        history, before = state or (
+            np.zeros((sequences, taps - 1, channels), np.float32),
+            np.zeros((sequences, rule.value_heads, -(-rule.size // _SLAB), rule.size, _SLAB), "f4"),
+        )
+        inputs = np.concatenate([history, qkv.reshape(sequences, rows, channels)], axis=1)
+        weights = rule.taps, rule.decay_rates, rule.decay_biases, rule.output_gains
+        results = [np.empty(x.shape, np.float32) for x in (before, qkv, gates)]
+        self._loops.delta_rule(
+            byref(CDeltaRule(weights, rule.key_heads, rule.value_heads, rule.size, taps, rule.eps)),
+            sequences,
+            rows,
+            *map(floats, (inputs, gates, betas, alphas, before)),
+            *map(pointer, results),
+        )
+        after, _, y = results
+        return y, (inputs[:, rows:].copy(), after)
+
+    def _matrix(self, tensors: Sequence[StoredTensor]) -> HostMatrix:
+        if not PACKED_TYPES.issuperset(tensor.type for tensor in tensors):
+            return HostMatrix(tensors)
+        return PackedMatrix(tensors, self.instruction_set, rounds=self.precision != mx.float32)
+
+    def _normalise(
+        self, x: Array, gains: Array | None, offsets: Array | None, eps: float, is_centred: bool
+    ) -> Array:
+        rows, y = as_rows(x), np.empty(x.shape, np.float32)
+        weights = floats(gains), floats(offsets)
+        self._loops.normalise(
+            *_with_stride(rows), *rows.shape, *weights, eps, is_centred, pointer(y)
+        )
+        return like(x, y)
+
+    def _heads(self, heads: Heads) -> Any:
+        if heads not in self._c_heads:
+            sizes = heads.queries, heads.keys, heads.size
+            flags = heads.normalises_values, heads.is_gated
+            self._c_heads[heads] = CHeads([heads.gains], *sizes, *flags, heads.scale, heads.eps)
+        return byref(self._c_heads[heads])
+
+    def _attend(
+        self, source: tuple, first: int, rows: int, cache: tuple, end: int, sees: Visibility, y: Any
+    ) -> None:
+        mask = None if sees.mask is None else pointer(np.ascontiguousarray(sees.mask, bool))
+        rules = sees.causal, sees.window or 0, mask
+        if not self._loops.attend(*source, first, rows, *cache, end, *rules, y):
+            raise MemoryError
+
+
+def _with_stride(rows: np.ndarray) -> tuple[Any, int]:
+    return pointer(rows), rows.strides[0] // 4

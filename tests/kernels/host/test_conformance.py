@@ -1,0 +1,6 @@
+"""The default precision against every golden. tests/conformance has float32."""
+
+from vischat_conformance.adapters.mlx_vischat import MlxVischat
+from vischat_conformance.pytest_entry import conformance_test
+
+test_16_bit_products = conformance_test(MlxVischat("host", "half"))
