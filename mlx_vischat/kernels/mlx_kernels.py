@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -27,9 +26,7 @@ from mlx_vischat.kernels.rotary import (
 )
 from mlx_vischat.kernels.specs import Activation
 
-__all__ = ["Activation", "Kernels", "Result"]
-
-Result = TypeVar("Result")
+__all__ = ["Activation", "Kernels"]
 
 
 class Kernels(DecoderOperations):
@@ -65,12 +62,6 @@ class Kernels(DecoderOperations):
     def join(self, matrices: Sequence[Matrix]) -> Matrix:
         """One matrix with the outputs of all, side by side."""
         return fuse(matrices)
-
-    def run_passes(
-        self, run: Callable[[np.ndarray], Result], batches: Sequence[np.ndarray]
-    ) -> list[Result]:
-        """Independent passes through a tower. `run` must evaluate what it returns."""
-        return [run(batch) for batch in batches]
 
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
         return a @ b

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ import numpy as np
 
 from mlx_vischat.errors import MemoryLimitError, require_count
 from mlx_vischat.kernels import Kernels
-from mlx_vischat.kernels.device import has_gpu, reporting_exhaustion, set_memory_limits
+from mlx_vischat.kernels.device import reporting_exhaustion, set_memory_limits
 from mlx_vischat.media import ImageSource, VisionVideo, load_image_rgb, load_video, media_kind
 from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
 from mlx_vischat.media.geometry import NO_TILES, Grid
@@ -145,7 +144,7 @@ class VisionEmbedder:
         ]
 
     def encode_steps(self, media: Sequence[Prepared]) -> Steps[list[SoftTokens]]:
-        """`encode_prepared` as a generator that yields after each layer, or each round of passes.
+        """`encode_prepared` as a generator that yields after each layer of the tower.
 
         Views of one size share passes, within the tower's memory budget. Equal views, such as
         blank tiles or the frames of a still scene, are encoded once.
@@ -156,32 +155,25 @@ class VisionEmbedder:
             for digest, view in zip(one.view_digests, one.views, strict=True)
         }
         encoded: dict[bytes, mx.array] = {}
-        for batches in self._rounds(views):
-            stacks = [np.stack([views[digest] for digest in batch]) for batch in batches]
-            if len(stacks) == 1:
-                passes = [(yield from self._pass(stacks[0]))]
-            else:
-                passes = self.kernels.run_passes(lambda stack: finish(self._pass(stack)), stacks)
-            for batch, rows in zip(batches, passes, strict=True):
-                encoded.update(zip(batch, rows, strict=True))
+        for batch in self._batches(views):
+            rows = yield from self._pass(np.stack([views[digest] for digest in batch]))
+            encoded.update(zip(batch, rows, strict=True))
             yield
         return [
             self._soft_tokens(one, [encoded[digest] for digest in one.view_digests])
             for one in media
         ]
 
-    def _rounds(self, views: dict[bytes, np.ndarray]) -> list[list[list[bytes]]]:
-        """Rounds of passes that run side by side. A view too large for a pass runs alone."""
+    def _batches(self, views: dict[bytes, np.ndarray]) -> list[list[bytes]]:
+        """The views of each pass. A view too large for a pass runs alone."""
         by_shape = defaultdict(list)
         for digest, view in views.items():
             by_shape[view.shape].append(digest)
-        rounds = []
+        batches = []
         for (height, width, _), digests in by_shape.items():
             patches = height * width // self.tower.config.patch**2
-            fitting = self.kernels.tower_patches // patches
-            batches = _chunks(digests, max(1, fitting))
-            rounds += _chunks(batches, (os.cpu_count() or 1) if fitting and not has_gpu() else 1)
-        return rounds
+            batches += _chunks(digests, max(1, self.kernels.tower_patches // patches))
+        return batches
 
     def _pass(self, views: np.ndarray) -> Steps[mx.array]:
         try:
