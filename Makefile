@@ -17,7 +17,7 @@ $(error MLX needs macOS 14 or newer)
 endif
 endif
 
-.PHONY: demo test test-metal test-real test-tools test-slow test-reference bench lint
+.PHONY: demo test test-metal test-real test-tools test-slow test-reference test-backends bench lint
 
 demo: .venv/.product
 	$(BIN)/vischat ask mlx_vischat/assets/cat.jpg "Describe this photograph briefly." --max-image-tokens 320
@@ -40,6 +40,10 @@ test-slow: .venv/.dev
 
 test-reference: .venv/.reference $(LLAMA_CPP_SOURCE)
 	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) $(BIN)/pytest -q -m "reference and not bench"
+
+test-backends: .backends/.installed $(LLAMA_CPP_SOURCE)
+	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) .backends/bin/pytest -q -m backends
+	.backends/bin/python tests/backends/table.py
 
 bench: .venv/.dev
 	LLAMA_CPP_SOURCE=$(wildcard $(LLAMA_CPP_SOURCE)) $(BIN)/pytest -m bench -rP tests/benchmarks
@@ -66,6 +70,12 @@ $(BIN)/python:
 
 .venv/.reference: .venv/.dev
 	$(INSTALL) --editable ".[reference]"
+	@touch $@
+
+# An environment of its own keeps torch away from the other targets.
+.backends/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m venv .backends
+	.backends/bin/pip install --quiet --constraint constraints.txt --editable ".[dev,backends]"
 	@touch $@
 
 .reference/vendor/llama.cpp: | .venv/.reference

@@ -126,6 +126,7 @@ def gemma3(text: GgufFile, vision: GgufFile) -> Checkpoint:
         "text_config": {
             "model_type": "gemma3_text",
             **language,
+            "mm_tokens_per_image": rows,  # where mlx-vlm looks for it
             "query_pre_attn_scalar": query_scale,
             "sliding_window": text["attention.sliding_window"],
             "rope_theta": text["rope.freq_base"],
@@ -239,12 +240,13 @@ def _gemma4(
 def _gemma4_text_config(text: GgufFile) -> Config:
     config, sliding = text_config(text), text["attention.sliding_window_pattern"]
     ffn, shared = text.per_layer("feed_forward_length"), text.get("attention.shared_kv_layers", 0)
-    if sliding[-1] or ffn[-1] not in (ffn[0], 2 * ffn[0]):
+    if ffn[-1] not in (ffn[0], 2 * ffn[0]):
         raise ConformanceError(
-            f"No Hugging Face config describes {text.path}: Gemma 4's last layer must be global, "
-            "with an FFN as wide as the first layer's or twice as wide."
+            f"No Hugging Face config describes {text.path}: the FFN of Gemma 4's last layers "
+            "must be as wide as the first layer's, or twice as wide."
         )
-    value_from_key = f"blk.{sliding.index(False)}.attn_v.weight" not in text.tensors
+    first_global = sliding.index(False)
+    value_from_key = f"blk.{first_global}.attn_v.weight" not in text.tensors
     return config | {
         "layer_types": ["sliding_attention" if each else "full_attention" for each in sliding],
         "sliding_window": text["attention.sliding_window"],
@@ -252,7 +254,7 @@ def _gemma4_text_config(text: GgufFile) -> Config:
         "global_head_dim": text["attention.key_length"],
         "attention_k_eq_v": value_from_key,
         "num_global_key_value_heads": (
-            text.per_layer("attention.head_count_kv")[-1] if value_from_key else None
+            text.per_layer("attention.head_count_kv")[first_global] if value_from_key else None
         ),
         "num_kv_shared_layers": shared,
         "use_double_wide_mlp": ffn[-1] != ffn[0],

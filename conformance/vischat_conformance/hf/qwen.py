@@ -1,5 +1,7 @@
 """The Qwen families as Hugging Face checkpoints."""
 
+import re
+
 import numpy as np
 from PIL.Image import Resampling
 
@@ -90,11 +92,10 @@ def qwen25_omni(text: GgufFile, vision: GgufFile) -> Checkpoint:
     names = decoder_names("model", LAYER) | _tower_names("visual", GATED_FFN, OLD_MERGER)
     config = {
         "architectures": ["Qwen2_5OmniModel"],
-        "model_type": "qwen2_5_omni",
-        **_thinker_config(text, vision, tower, "index"),
+        **_omni_config(text, vision, tower, "qwen2_5_omni"),
     }
     tensors = rename(decoder_tensors(text) | tower, prefixed("", "thinker.", names))
-    return _checkpoint(vision, config, tensors, "Qwen2_5OmniProcessor", OMNI25_TOKENS)
+    return _checkpoint(vision, config, tensors, "Qwen2_5OmniProcessor", _or_spare(text, OMNI25_TOKENS))
 
 
 def qwen3(text: GgufFile, vision: GgufFile) -> Checkpoint:
@@ -141,11 +142,10 @@ def _qwen3_omni(text: GgufFile, vision: GgufFile) -> Checkpoint:
             names[f"blk.N.{name}"] = f"model.layers.N.{name}"
     config = {
         "architectures": ["Qwen3OmniMoeForConditionalGeneration"],
-        "model_type": "qwen3_omni_moe",
-        **_thinker_config(text, vision, tower, "id"),
+        **_omni_config(text, vision, tower, "qwen3_omni_moe"),
     }
     tensors = rename(decoder | tower, prefixed("", "thinker.", names))
-    return _checkpoint(vision, config, tensors, "Qwen3OmniMoeProcessor", OMNI3_TOKENS)
+    return _checkpoint(vision, config, tensors, "Qwen3OmniMoeProcessor", _or_spare(text, OMNI3_TOKENS))
 
 
 def _tower(vision: GgufFile) -> Tensors:
@@ -238,12 +238,11 @@ def _marker_ids(text: GgufFile) -> dict[str, int]:
     )
 
 
-def _thinker_config(text: GgufFile, vision: GgufFile, tower: Tensors, id_suffix: str) -> Config:
+def _omni_config(text: GgufFile, vision: GgufFile, tower: Tensors, model_type: str) -> Config:
     """An Omni model that does not speak. Its audio encoder has sizes, but no weights."""
     ids = _marker_ids(text)
-    for kind in ("image", "video"):
-        if f"{kind}_token_id" in ids:
-            ids[f"{kind}_token_{id_suffix}"] = ids.pop(f"{kind}_token_id")
+    if model_type == "qwen2_5_omni":
+        ids = {re.sub("^(image|video)_token_id", r"\1_token_index", k): n for k, n in ids.items()}
     audio = {
         "d_model": "embedding_length",
         "encoder_ffn_dim": "feed_forward_length",
@@ -253,12 +252,18 @@ def _thinker_config(text: GgufFile, vision: GgufFile, tower: Tensors, id_suffix:
         "output_dim": "projection_dim",
     }
     thinker = {
+        "model_type": f"{model_type}_thinker",
         **ids,
         "text_config": _text_config(text),
         "vision_config": _vision_config(vision, tower),
         "audio_config": {name: vision.keys[f"clip.audio.{key}"] for name, key in audio.items()},
     }
-    return {"enable_audio_output": False, "thinker_config": thinker}
+    return {"model_type": model_type, "enable_audio_output": False, "thinker_config": thinker}
+
+
+def _or_spare(text: GgufFile, tokens: dict[str, str]) -> dict[str, str]:
+    """An Omni processor insists on audio and video tokens, which a tiny vocabulary may lack."""
+    return {role: each if each in text.tokens else "<|fim_pad|>" for role, each in tokens.items()}
 
 
 def _checkpoint(
