@@ -1,9 +1,9 @@
 """Byte-pair encoding by a file's list of merges. Subclasses say what a word is."""
 
+import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 
-from mlx_vischat.text.merging import merge_pairs
 from mlx_vischat.text.vocabulary import Vocabulary
 
 
@@ -56,6 +56,34 @@ class Bpe(ABC):
             return [ids[word]]
         return [
             ids[spelling]
-            for symbol in merge_pairs(word, rank)
+            for symbol in _merge_pairs(word, rank)
             for spelling in ([symbol] if usable(symbol) else filter(usable, self._fallback(symbol)))
         ]
+
+
+def _merge_pairs(text: str, rank: Callable[[str, str], int | None]) -> list[str]:
+    """Join neighbours, lowest rank first and leftmost among equals, until no pair has a rank."""
+    size = len(text)
+    # A symbol lives at the index of its first character; absorbed ones are empty.
+    symbols = list(text)
+    previous = list(range(-1, size))
+    queue: list[tuple[int, int, int, int]] = []
+
+    def offer(left: int, right: int) -> None:
+        if left >= 0 and right < size:
+            value = rank(symbols[left], symbols[right])
+            if value is not None:
+                heapq.heappush(queue, (value, left, right, right + len(symbols[right])))
+
+    for index in range(1, size):
+        offer(index - 1, index)
+    while queue:
+        _, left, right, end = heapq.heappop(queue)
+        if not symbols[left] or right + len(symbols[right]) != end:
+            continue
+        symbols[left] += symbols[right]
+        symbols[right] = ""
+        previous[end] = left
+        offer(previous[left], left)
+        offer(left, end)
+    return [symbol for symbol in symbols if symbol]

@@ -70,6 +70,8 @@ def size_of(value: Any) -> int:
         item = pending.pop()
         if isinstance(item, str | bytes):
             size += len(item) + 1
+        elif isinstance(item, range):
+            size += len(item)
         elif isinstance(item, Collection) and type(item).__module__ == "builtins":
             size += 1 + len(item)
             pending += [*item, *item.values()] if isinstance(item, Mapping) else item

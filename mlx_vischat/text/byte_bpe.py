@@ -7,7 +7,7 @@ import regex
 
 from mlx_vischat.errors import UnsupportedModelError
 from mlx_vischat.text.bpe import Bpe
-from mlx_vischat.text.merging import raw_bytes
+from mlx_vischat.text.spelling import raw_bytes
 from mlx_vischat.text.vocabulary import Vocabulary
 
 _ENDINGS = "'(?:[stmd]|re|ve|ll)"

@@ -25,7 +25,7 @@ class CallReader:
 
     def feed(self, text: str, final: bool) -> Iterator[str | ToolCall]:
         """What `text` makes certain. With `final`, that is everything."""
-        opener = self._format.open
+        opener, no_call = self._format.open, self._format.no_call
         self._held += text
         while True:
             if self._follows_call:
@@ -35,6 +35,8 @@ class CallReader:
                 break
             if before.strip():
                 yield self._release(len(before.rstrip()))
+            elif no_call and body.startswith(no_call):
+                self._held, self._tried, self._follows_call = body.removeprefix(no_call), 0, True
             elif found := self._read_call(body, final):
                 call, end = found
                 self._held, self._tried, self._follows_call = body[end:], 0, True

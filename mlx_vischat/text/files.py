@@ -1,18 +1,19 @@
 """Read text files as editors, shells and spreadsheets really save them."""
 
-import codecs
 import os
+from math import inf
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from mlx_vischat.errors import InvalidInputError
 
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+# "utf_16" needs a byte order mark. Without one, UTF-16 shows in the zero byte of every space and
+# line end. Left to itself, charset_normalizer takes some short UTF-8 texts for Chinese in UTF-16.
+_WITH_ZEROS = ["utf_16", "utf_16_le", "utf_16_be"]
+_WITHOUT_ZEROS = ["utf_16", "utf_8", "cp1252"]
+# Nearly any bytes are valid Windows-1252, so such text must also look like a language.
+_MOST_CHAOS = 0.5
 
 
 def read_text_file(path: str | os.PathLike[str]) -> str:
@@ -27,31 +28,18 @@ def read_text_file(path: str | os.PathLike[str]) -> str:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Decode UTF-8 or UTF-16, with or without a byte order mark. Every line ends in \\n."""
-    try:
-        text = data.decode(_encoding_of(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+    """Decode UTF-8, UTF-16 or Windows-1252. Every line ends in \\n.
+
+    Raises InvalidInputError, which gives `name`, for anything else.
+    """
+    encodings = _WITH_ZEROS if 0 in data else _WITHOUT_ZEROS
+    matches = from_bytes(data, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False)
+    likely = [match for match in matches if match.encoding != "cp1252" or match.chaos < _MOST_CHAOS]
+    match = min(likely, key=lambda match: match.encoding == "cp1252", default=None)
+    if match is None or "\0" in (text := str(match)):
         raise InvalidInputError(
-            f"{name}, line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise InvalidInputError(f"{name}: holds binary data, not text. Save it as UTF-8 text.")
+            f"{name}: not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8 text."
+        )
     # Files joined with `cat` carry a mark at the start of each part.
     lines = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     return "\n".join(line.lstrip("\ufeff") for line in lines)
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) % 2:
-        return "utf-8"
-    # UTF-8 text has no zero byte. In UTF-16 every space and line end has one, on the high side.
-    even, odd = data[0::2], data[1::2]
-    if 0 in data:
-        little = sum(high == 0 and 0 < low < 128 for low, high in zip(even, odd, strict=True))
-        big = sum(high == 0 and 0 < low < 128 for high, low in zip(even, odd, strict=True))
-        return "utf-16-le" if little >= big else "utf-16-be"
-    return "utf-8"

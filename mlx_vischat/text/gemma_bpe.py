@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from mlx_vischat.text.bpe import Bpe
-from mlx_vischat.text.merging import SPACE_MARK, byte_spelling, unmark_spaces
+from mlx_vischat.text.spelling import SPACE_MARK, byte_spelling, unmark_spaces
 
 
 class GemmaBpe(Bpe):

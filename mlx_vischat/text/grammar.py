@@ -37,7 +37,7 @@ _vocabularies: WeakKeyDictionary[Tokenizer, dict[frozenset[str], LLTokenizer]] =
 
 
 def check_schema(schema: object) -> CheckedSchema:
-    """Raises InvalidInputError for a schema that is broken, too large or not enforceable in full."""
+    """Raises InvalidInputError for a schema that is broken, too large or can't be enforced."""
     checked = CheckedSchema(schema, "json_schema")
     check_enforceable(checked)
     return checked
@@ -67,11 +67,15 @@ def reply_constraint(
     tools: ToolUse | None = None,
     prompt_tail: Sequence[int] = (),
     thinking: bool = False,
+    after_result: bool = False,
 ) -> Constraint | None:
     """The constraint for one reply, or None if the reply is free.
 
     Reasoning is free if `prompt_tail` has opened it, or if `thinking` lets the model open it. The
     answer is then calls of `tools`, a value of `json_schema` or text, as far as each is allowed.
+    In the plain format the model must first pick a tool or none, except `after_result`, that is,
+    when the last message is a tool's result.
+
     Raises InvalidInputError if the schema or the tools can't be enforced.
     """
     calls_allowed = bool(tools and tools.offered)
@@ -82,15 +86,19 @@ def reply_constraint(
     rules, markers = Rules(subject), template.reasoning
     opened = opens_reasoning(prompt_tail, markers, tokenizer)
     calls = _calls(rules, tools, tool_format) if tools and calls_allowed else None
-    required = bool(tools and tools.required)
-    answers = []
-    if json_schema is None and not required:
+    opener = rules.terminal(f"{_GAP} {literal(tool_format.open)}")
+    if tools and tools.required:
+        answers = [f"{opener} {calls}"]
+    elif json_schema is not None:
+        answers = [_json_answer(rules, json_schema), *([f"{opener} {calls}"] if calls else [])]
+    elif tool_format.no_call:
+        text = rules.terminal(rf"/\s*\S(?s:.*)/ & {without(tool_format.open)}")
+        choice = f"({calls} | {literal(tool_format.no_call)} {text})"
+        free = _free_answer(rules, tool_format.open, choice, markers)
+        answers = [free if after_result else f"{opener} {choice}"]
+    else:
         thinking = True  # Free text may begin with a reasoning block in any case.
-        answers.append(_free_answer(rules, tool_format.open, calls, markers))
-    elif calls:
-        answers.append(f"{rules.terminal(f'{_GAP} {literal(tool_format.open)}')} {calls}")
-    if json_schema is not None and not required:
-        answers.append(_json_answer(rules, json_schema))
+        answers = [_free_answer(rules, tool_format.open, calls, markers)]
 
     visible = tool_format.markers if calls else ()
     reasoning = ""
@@ -114,7 +122,8 @@ def _calls(rules: Rules, use: ToolUse, tool_format: ToolFormat) -> str:
     call = rules.rule(f"({bodies}) {literal(tool_format.close)}")
     if use.name is not None or not use.parallel:
         return call
-    return f'{call} ("\\n"? {literal(tool_format.open)} {call}){{0,{MAX_CALLS - 1}}}'
+    opener = f"{literal(tool_format.separator)}? {literal(tool_format.open)}"
+    return f"{call} ({opener} {call}){{0,{MAX_CALLS - 1}}}"
 
 
 def _free_answer(

@@ -108,10 +108,10 @@ def _without_reasoning(part: Any, markers: ReasoningMarkers) -> Any:
 
 def _calls_as_text(turn: Turn) -> Turn:
     if turn.answers:
-        heading = PLAIN.result_heading(turn.answers.name)
-        return replace(turn, role="user", content=(heading, *turn.content), answers=None)
+        content = PLAIN.write_result(turn.answers.name, turn.content)
+        return replace(turn, role="user", content=content, answers=None)
     if turn.calls:
-        calls = "\n".join(map(PLAIN.write_call, turn.calls))
+        calls = PLAIN.separator.join(map(PLAIN.write_call, turn.calls))
         content = (*turn.content, "\n", calls) if _has_content(turn) else (calls,)
         return replace(turn, content=content, calls=())
     return turn
@@ -126,8 +126,9 @@ def _alternating(turns: list[Turn], system_turns: int) -> list[Turn]:
     if system_turns == len(recast) or recast[system_turns].role != "user":
         recast.insert(system_turns, Turn("user", (), 1))
     joined = []
-    for role, run in groupby(recast, lambda turn: turn.role):
-        joined += list(run) if role == "tool" else [_joined(list(run))]
+    for role, group in groupby(recast, lambda turn: turn.role):
+        run = list(group)
+        joined += run if role == "tool" else [_joined(run)]
     return joined
 
 

@@ -19,17 +19,25 @@ FREE_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern"}
-# Anchors at the ends only, and no alternation outside brackets that they would bind to.
+# A pattern with anchors at its ends only.
 _SIMPLE_PATTERN = re.compile(r"(\^?)((?:\\.|\[(?:\\.|[^\]\\])*\]|[^\\\[^$])*)(\$?)")
 
 
 def literal(text: str) -> str:
-    return json.dumps(text) if text else '""'
+    return json.dumps(text)
 
 
 def without(marker: str) -> str:
-    """A terminal for any text that does not hold `marker`."""
-    return f"({ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT}))"
+    """A terminal for any text that does not hold `marker`, whose first character must not recur.
+
+    llguidance has a negation, but can't see where it ends once a length limit is added.
+    """
+    first, *rest = (f"\\x{ord(character):02x}" for character in marker)
+    # What may follow the first character: part of the rest, and then anything else or nothing.
+    tail = ""
+    for character in reversed(rest):
+        tail = f"(?:[^{first}{character}][^{first}]*{f'|{character}{tail}' if tail else ''})?"
+    return f"/[^{first}]*(?:{first}{tail})*/"
 
 
 def bare_string(node: Schema, end: str) -> str | None:
@@ -50,7 +58,10 @@ def bare_string(node: Schema, end: str) -> str | None:
             return None
         before, after = ("" if anchor else "(?s:.*)" for anchor in (parts[1], parts[3]))
         terms.append(f"/{before}(?:{regex_to_lark(parts[2], 'dw')}){after}/")
-    return f"({' & '.join(terms)})"
+    terminal = f"({' & '.join(terms)})"
+    # Some bounds and patterns are too costly once they are combined with the ban on `end`.
+    is_costly = len(terms) > 1 and _fault(f'start: " " TEXT\nTEXT: {terminal} {literal(end)}')
+    return None if is_costly else terminal
 
 
 class Rules:

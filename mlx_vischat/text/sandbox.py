@@ -35,7 +35,7 @@ class SandboxedTemplate:
         if len(text) > MAX_TEMPLATE:
             raise OverBudgetError(f"is longer than {MAX_TEMPLATE:,} characters")
         environment = _Environment()
-        # No budget is set yet, so Jinja fails to work out constants here and leaves them for the run.
+        # No budget is set yet, so Jinja can't work out constants and leaves them for the run.
         tree = _Metering().visit(environment.parse(text)).set_environment(environment)
         self._template = environment.from_string(tree)
 
@@ -65,7 +65,11 @@ class _Environment(ImmutableSandboxedEnvironment):
             optimized=False,
             finalize=_made,
         )
-        filters = self.filters | {"tojson": _to_json, "dictsort": _dictsort, "sum": _sum}
+        filters: dict[str, Any] = self.filters | {
+            "tojson": _to_json,
+            "dictsort": _dictsort,
+            "sum": _sum,
+        }
         self.filters = {
             name: _metered(function, formats=name == "format")
             for name, function in filters.items()
@@ -80,7 +84,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             raise_exception=_raise_exception, strftime_now=_strftime_now, namespace=_Namespace
         )
 
-    def concat(self, parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, parts: Iterable[str]) -> str:
         kept, size = [], 0
         for part in parts:
             kept.append(part)
@@ -88,6 +92,12 @@ class _Environment(ImmutableSandboxedEnvironment):
                 break
         _budget.get().spend(size, MAX_VALUE)
         return "".join(kept)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Gemma 4's template reads a namespace for every two messages, and Jinja's check is slow.
+        if type(obj) is _Namespace:
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int | float) and isinstance(right, int | float):
@@ -173,7 +183,7 @@ def _metered(function: Callable[..., Any], formats: bool) -> Callable[..., Any]:
     return metered
 
 
-def _on_numbers(test: Callable[..., bool]) -> Callable[..., bool]:
+def _on_numbers(test: Any) -> Callable[..., bool]:
     return lambda value, *rest: isinstance(value, int | float) and test(value, *rest)
 
 

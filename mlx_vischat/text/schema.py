@@ -17,7 +17,10 @@ MAX_REFERENCE_LEVELS = 200
 MAX_PARTS = 5_000
 MAX_PROPERTIES = 500
 MAX_COUNT = 10_000
-MAX_PATTERN = 1_000
+MAX_PATTERN_LENGTH = 1_000
+MAX_PATTERNS = 100
+# llguidance compares every two of an object's key patterns.
+MAX_KEY_PATTERNS = 8
 # No reply is this long, so an upper bound from here on, such as 2**31 - 1, bounds nothing.
 _UNREACHABLE = 1_000_000
 
@@ -74,6 +77,7 @@ class CheckedSchema:
         }
         self._references: list[str] = []
         self._parts: list[dict[str, Any]] = []
+        self._patterns: set[str] = set()
         self._deepest_reference = levels = 0
         self.root = self._copy(self._source, 1)
         self._definitions: list[Schema] = []
@@ -151,12 +155,18 @@ class CheckedSchema:
                     del node[key]
                 elif key != "maxLength":
                     self._limit(count, MAX_COUNT, f"as {key}")
-        for key in (*_HOLDS_MAP, "required", "prefixItems", *_COMBINES):
+        for key in ("properties", "required", "prefixItems", *_COMBINES):
             if isinstance(node.get(key), dict | list):
                 self._limit(len(node[key]), MAX_PROPERTIES, f"entries in one {key}")
-        patterned = node.get("patternProperties")
-        for pattern in (node.get("pattern", ""), *(patterned if type(patterned) is dict else ())):
-            self._limit(len(str(pattern)), MAX_PATTERN, "characters in a pattern")
+        patterns = [str(node["pattern"])] if "pattern" in node else []
+        if isinstance(by_key := node.get("patternProperties"), dict):
+            self._limit(len(by_key), MAX_KEY_PATTERNS, "entries in one patternProperties")
+            patterns += by_key
+        self._patterns.update(patterns)
+        self._limit(len(self._patterns), MAX_PATTERNS, "patterns")
+        self._limit(
+            max(map(len, patterns), default=0), MAX_PATTERN_LENGTH, "characters in a pattern"
+        )
 
     def _look_up(self, reference: object) -> Schema:
         if not isinstance(reference, str) or not reference.startswith("#"):

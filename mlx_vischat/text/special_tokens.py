@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Set
 
 from gguf import TokenType
 
-from mlx_vischat.text.merging import raw_bytes
+from mlx_vischat.text.spelling import raw_bytes
 from mlx_vischat.text.vocabulary import Vocabulary
 
 _TAG = re.compile(r"<.+>|\[.+\]")

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 from gguf import TokenType
 
@@ -12,9 +12,9 @@ from mlx_vischat.errors import ModelFileError, UnsupportedModelError
 from mlx_vischat.text.byte_bpe import ByteBpe
 from mlx_vischat.text.fragments import Markup, Plain
 from mlx_vischat.text.gemma_bpe import GemmaBpe
-from mlx_vischat.text.merging import Algorithm, raw_bytes
 from mlx_vischat.text.sentencepiece import SentencePiece
 from mlx_vischat.text.special_tokens import MayMatch, SpecialTokens, steers_chat
+from mlx_vischat.text.spelling import raw_bytes
 from mlx_vischat.text.vocabulary import Vocabulary
 
 # (BOS, EOS) where a file names none, by `tokenizer.ggml.model`.
@@ -22,8 +22,19 @@ _DEFAULT_IDS = {"llama": (1, 2), "gpt2": (None, None), "gemma4": (None, None)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
+class Algorithm(Protocol):
+    bos_by_default: bool
+    adds_space_prefix: bool
+
+    def encode(self, text: str, banned: Set[int]) -> list[int]:
+        """Tokens for text that holds no special token. None of them is in `banned`."""
+
+    def unspell(self, spelling: str) -> bytes:
+        """The bytes that a normal token stands for."""
+
+
 class Tokenizer:
-    """`source` names the file in errors."""
+    """A decoder file's tokenizer. `source` names the file in errors."""
 
     def __init__(self, metadata: Mapping[str, Any], source: str) -> None:
         model = _model_name(metadata, source)

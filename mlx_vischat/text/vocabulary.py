@@ -1,5 +1,6 @@
-"""A file's token table, with the corrections that llama.cpp makes to its types on loading."""
+"""A file's token table, with llama.cpp's corrections to its types, and one of ours for markup."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +43,16 @@ _INFILL_ROLES = (
     (("fim_sep",), True, "<|file_sep|>"),
 )
 _ALWAYS_VISIBLE = "<|channel|> <|message|> <|start|> <|constrain|>"
+# Converters sometimes type markup as NORMAL, and it would then be spelled out piece by piece.
+_TURN_AND_MEDIA_MARKUP = """
+    <bos> <start_of_turn> <start_of_image> <end_of_image> <|turn> <|think|> <|image> <image|>
+    <|tool> <tool|> <|im_start|> <|vision_start|> <|vision_end|> <|vision_bos|> <|vision_eos|>
+    <fake_token_around_image> <global-img>
+"""
+_REPLY_MARKUP = """
+    <think> </think> <|channel> <channel|> <tool_call> </tool_call> <|tool_call> <tool_call|> <|"|>
+"""
+_TAG_IN_TEMPLATE = re.compile(r"</?[\w|｜▁-]{3,40}>|\[/?[A-Z_]{4,40}\]")
 
 
 class Vocabulary:
@@ -57,6 +68,7 @@ class Vocabulary:
         self.ids = dict(zip(self.spellings, range(len(self.spellings)), strict=True))
         self.types = self.per_token("token_type", TokenType.NORMAL).astype(np.int32)
         self.eos_id = self.named_id("eos", default_eos)
+        self._correct_markup_types()
         self.stop_ids = self._correct_types_and_find_stops()
 
     def strings(self, key: str) -> list[str]:
@@ -125,6 +137,20 @@ class Vocabulary:
 
     def _present(self, spellings: str) -> list[int]:
         return [self.ids[text] for text in spellings.split() if text in self.ids]
+
+    def _correct_markup_types(self) -> None:
+        template = str(self._metadata.get("tokenizer.chat_template", ""))
+        tiles = " ".join(
+            f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)
+        )
+        written = " ".join(_TAG_IN_TEMPLATE.findall(template))
+        for spellings, kind in (
+            (f"{_TURN_AND_MEDIA_MARKUP} {tiles}", TokenType.CONTROL),
+            (f"{_REPLY_MARKUP} {written}", TokenType.USER_DEFINED),
+        ):
+            for token in self._present(spellings):
+                if self.types[token] == TokenType.NORMAL:
+                    self.types[token] = kind
 
     def _correct_types_and_find_stops(self) -> frozenset[int]:
         by_spelling = self._present(_STOP_SPELLINGS)

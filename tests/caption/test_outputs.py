@@ -56,7 +56,7 @@ def test_failures_are_named_and_cost_no_other_picture(tmp_path):
     make_pictures(tmp_path, "empty.png", "folder.png", "latin.png", "z.png")
     (tmp_path / "empty.txt").write_text("Old.")
     (tmp_path / "folder.txt").mkdir()
-    (tmp_path / "latin.txt").write_bytes(b"caf\xe9")
+    (tmp_path / "latin.txt").write_bytes(b"caf\x81")
     (tmp_path / "z.mov").write_text("A film")
     before = snapshot(tmp_path)
     model = ScriptedModel({"empty.png": {"text": " "}})

@@ -13,11 +13,24 @@ def test_every_way_of_saving_gives_the_same_text(text, encoding, mark, line_end)
 
 
 @pytest.mark.parametrize(
-    ("data", "message"),
-    [("one\ncafé".encode("cp1252"), "a.txt, line 2: not UTF-8"), (bytes(8), "a.txt: holds binary")],
+    "text", ["café", "é", "Größe,Preis\nä,5€\n", "un été à Noël", "“a” – b", "coding: cp1252 é"]
 )
-def test_other_bytes_are_refused_by_name(data, message):
-    with pytest.raises(InvalidInputError, match=message):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_short_accented_text_is_not_taken_for_another_encoding(text, encoding):
+    assert decode_text(text.encode(encoding), "a.txt") == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        bytes(8),
+        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        b"a\x81\x8d",
+        "Кошка сидит на окне.".encode("cp1251"),
+    ],
+)
+def test_other_bytes_are_refused_by_name(data):
+    with pytest.raises(InvalidInputError, match=r"a\.txt: not UTF-8"):
         decode_text(data, "a.txt")
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -205,7 +206,7 @@ def test_written_calls_are_allowed_and_read_back_however_they_are_split(publishe
     reply = prompt[prompt.index(form.open) : prompt.rindex(form.close) + len(form.close)]
     for count in (0, 3, 20, 100, len(reply) - 1):
         cuts = [0, *sorted(rng.sample(range(1, len(reply)), count)), len(reply)]
-        pieces = [reply[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+        pieces = [reply[start:end] for start, end in pairwise(cuts)]
         metadata = vocabulary("gemma4", pieces, control=["<eos>"], byte=BYTE_TOKENS, merges=[])
         tokenizer = Tokenizer(metadata, "pieces")
         rule = reply_constraint(chat, tokenizer, tools=TOOLS)

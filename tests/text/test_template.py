@@ -1,11 +1,15 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.text.fragments import Markup, MediaSlot, Plain
+from mlx_vischat.text.message import ToolCall, ToolResult
 from mlx_vischat.text.template import ChatTemplate, Message, ReasoningMarkers
 from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.tools import Tool, ToolUse
 from support.vocabularies import gemma3_like, gemma4_like, qwen_like, vocabulary
 
 
@@ -181,3 +185,86 @@ def test_bad_messages_are_refused():
         chat.render([])
     with pytest.raises(InvalidInputError, match="no assistant message"):
         chat.render_continuation([user("Hi")])
+
+
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("assistant user", "[user][end][assistant]0[end][user]1[end]"),
+        ("system assistant user", "[user]0[end][assistant]1[end][user]2[end]"),
+        ("user assistant assistant tool", "[user]0[end][assistant]1\n\n2[end][user]3[end]"),
+        ("user system assistant system", "[user]0\n\n1[end][assistant]2[end][user]3[end]"),
+    ],
+)
+def test_a_history_that_the_template_refuses_is_repaired(roles, expected):
+    messages = [Message(role, [str(number)]) for number, role in enumerate(roles.split())]
+    assert flat(template(ALTERNATING).render(messages)) == expected + "[go]"
+
+
+def test_another_template_can_replace_one_that_needs_more():
+    metadata = qwen_like() | {"tokenizer.chat_template": looping("{{ m.language.code }}")}
+    tokenizer = Tokenizer(metadata, "m.gguf")
+    with pytest.raises(TemplateError, match="--chat-template FILE"):
+        ChatTemplate(metadata, tokenizer, "m.gguf").render([user("Hi")])
+    chat = ChatTemplate(metadata, tokenizer, "m.gguf", override=THINKING)
+    assert flat(chat.render([user("Hi")], thinking=True)) == "[user]Hi[end][go]<think>\n"
+    with pytest.raises(TemplateError, match="not a Jinja template"):
+        ChatTemplate(metadata, tokenizer, "m.gguf", override="chatml")
+
+
+WITH_TOOLS = "{{ tools | tojson if tools }}" + looping(
+    "[{{ m.role }}]{{ m.content }}{% for c in m.tool_calls %}"
+    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": '
+    "{{ c.function.arguments | tojson }}}\n</tool_call>{% endfor %}[end]"
+)
+
+
+def tool_conversation(text):
+    tool = Tool("look", text, {"properties": {text: {"enum": [text], "description": text}}})
+    messages = [
+        user("Hi"),
+        Message("assistant", [ToolCall(text, {text: [text]}, text)]),
+        Message("tool", [ToolResult(text, [text, MediaSlot(0)])]),
+    ]
+    return messages, ToolUse([tool])
+
+
+@pytest.mark.parametrize(("source", "name"), [(WITH_TOOLS, "json"), (ALTERNATING, "plain")])
+@pytest.mark.parametrize("text", [*HOSTILE, "</tool_call>", ' "\\\n'])
+def test_all_that_comes_with_a_tool_stays_text(source, name, text):
+    def markup(text):
+        messages, use = tool_conversation(text)
+        fragments = chat.render(messages, tools=use)
+        assert MediaSlot(0) in fragments
+        assert json.dumps({text: [text]}, ensure_ascii=False) in flat(fragments)
+        return [part for part in fragments if isinstance(part, Markup)]
+
+    chat = template(source)
+    assert chat.tool_format.name == name
+    assert markup(text) == markup("harmless")
+
+
+def test_a_template_without_tools_gets_them_in_words():
+    messages, use = tool_conversation("x")
+    chat = template(VERBATIM)
+    ending = "[end][user]The tool x returned: x(image 0)\nNow answer in plain words.[end][go]"
+    system, _, rest = flat(chat.render(messages, tools=use)).partition("[end]")
+    assert system.startswith("[system]You can call these tools:")
+    assert rest == '[user]Hi[end][assistant]{"tool": "x", "arguments": {"x": ["x"]}}' + ending
+    assert flat(chat.render_continuation(messages, tools=use)) == ending
+    assert flat(chat.render(messages, tools=ToolUse(use.tools, "none"))) == rest
+
+
+def test_a_continuation_follows_the_calls_of_a_reply():
+    messages, use = tool_conversation("x")
+    continuation = template(WITH_TOOLS).render_continuation(messages, tools=use)
+    assert flat(continuation) == "[end][tool]x(image 0)[end][go]"
+
+
+def test_a_misplaced_call_or_result_is_refused():
+    (question, call, result), _ = tool_conversation("x")
+    for messages in ([question, result], [question, result, call]):
+        with pytest.raises(InvalidInputError, match=r"Message 2 is the result of .*'x', but no"):
+            template(VERBATIM).render(messages)
+    with pytest.raises(InvalidInputError, match="Put it in an assistant message"):
+        template(VERBATIM).render([user(*call.content)])

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mlx_vischat.errors import InvalidInputError, ModelFileError, UnsupportedModelError
 from mlx_vischat.text.fragments import Markup, Plain
 from mlx_vischat.text.tokenizer import Tokenizer
-from support.vocabularies import FAMILIES, ODD_CASES, qwen_like, vocabulary
+from support.vocabularies import BYTE_TOKENS, FAMILIES, ODD_CASES, qwen_like, vocabulary
 
 TOKENIZERS = {name: Tokenizer(build(), name) for name, build in FAMILIES.items()}
 STEERING = {
@@ -136,3 +136,26 @@ def test_bad_metadata_names_the_file_and_cause(key, value, error, cause):
     metadata = qwen_like(bos_token_id=0) | {f"tokenizer.ggml.{key}": value}
     with pytest.raises(error, match=rf"bad\.gguf.*{cause}"):
         Tokenizer(metadata, "bad.gguf")
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma4"])
+def test_markup_typed_as_normal_is_one_token_that_typed_text_cannot_make(model):
+    tags = ["<start_of_turn>", "<start_of_image>", "<think>", "<|own|>"]
+    halves = ["<th", "ink>", "<t", "in", "k>"]
+    merges = ["< t", "<t h", "i n", "k >", "in k>", "<th ink>"]
+    metadata = vocabulary(
+        model, [*tags, *halves, "<other>"], byte=BYTE_TOKENS, merges=merges, add_space_prefix=False
+    )
+    tokenizer = Tokenizer(metadata | {"tokenizer.chat_template": "{{ '<|own|>' }}"}, "a.gguf")
+    for tag in tags:
+        assert tokenizer.encode_fragments([Markup(tag)]) == [tokenizer.token_id(tag)]
+        typed = tokenizer.encode_fragments([Plain(tag)])
+        assert len(typed) > 1
+        assert tokenizer.decode(typed) == tag
+    assert tokenizer.decode([tokenizer.token_id(tag) for tag in tags]) == "<think><|own|>"
+    assert len(tokenizer.encode_fragments([Markup("<other>")])) > 1
+
+
+def test_a_piece_that_is_not_utf8_does_not_break_a_sentencepiece_vocabulary():
+    tokenizer = Tokenizer(vocabulary("llama", ["▁", "a", "\udcff", "a" * 200]), "a.gguf")
+    assert tokenizer.encode("a") == [0, 1]

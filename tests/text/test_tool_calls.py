@@ -18,6 +18,7 @@ from mlx_vischat.text.stream import ReplyStream
 from mlx_vischat.text.tokenizer import Tokenizer
 from mlx_vischat.text.tool_formats import PLAIN, TRAINED
 from mlx_vischat.text.tools import Tool, ToolUse
+from mlx_vischat.weights.gguf_file import GGUFFile
 from support.vocabularies import BYTE_TOKENS, vocabulary
 
 FORMATS = {form.name: form for form in (*TRAINED, PLAIN)}
@@ -171,12 +172,39 @@ def test_schemas_that_a_notation_cannot_express_are_enforced_too(form, schema, f
         assert fits(call.arguments), call
 
 
+@pytest.mark.reference
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35"])
+def test_bounded_strings_stay_within_the_lexer_limits_on_a_real_vocabulary(llama_source, name):
+    tokenizer = Tokenizer(GGUFFile(llama_source / f"models/ggml-vocab-{name}.gguf").metadata, name)
+    for form, written in WRITTEN.items():
+        template = SimpleNamespace(tool_format=FORMATS[form], reasoning=THINK)
+        for bounds in ({"maxLength": 5_000}, {"minLength": 3, "maxLength": 500, "pattern": "o"}):
+            members = {"city": {"type": "string", **bounds}, "days": {"type": "integer"}}
+            use = ToolUse([Tool("weather", "", {"properties": members})])
+            rule = reply_constraint(template, tokenizer, tools=use, thinking=True)
+            reply = "<think>So.</think>\n\n" + written.replace("5", "New York </b> <|", 1)
+            for token in [*tokenizer.encode(reply, special=True), tokenizer.eos_id]:
+                assert rule.allowed()[token], (form, tokenizer.text_of(token))
+                rule.accept(token)
+
+
+@pytest.mark.parametrize(("form", "end"), [("gemma4", '<|"|>'), ("tags", "\n</parameter>")])
+def test_a_bare_string_may_hold_any_part_of_its_end_but_not_all(form, end):
+    for size in range(len(end) + 1):
+        for city in (end[:size], end[:size] * 2, f"é{end[:size]}é"):
+            reply = WRITTEN[form].replace("5", city, 1)
+            assert allows(form, USE, reply) == (size < len(end))
+            if size < len(end):
+                assert read(form, USE, reply)[1][0].arguments["city"] == city
+
+
 @each_format
 @each_marker_type
 def test_calls_come_apart_from_text_and_reasoning(form, kind):
     call = WRITTEN[form]
-    reply = f"<think>Maybe {FORMATS[form].open}?</think>\n\nLet me see.\n\n{call}\n{call}"
-    assert allows(form, USE, reply, kind)
+    calls = FORMATS[form].separator.join([call, call])
+    reply = f"<think>Maybe {FORMATS[form].open}?</think>\n\nLet me see.\n\n{calls}"
+    assert allows(form, USE, reply, kind, thinking=True, after_result=True)
     assert read(form, USE, reply, kind) == ("Let me see.", [CALL, CALL])
 
 
@@ -184,7 +212,8 @@ def test_calls_come_apart_from_text_and_reasoning(form, kind):
 def test_each_choice(form):
     call, required = WRITTEN[form], replace(USE, choice="required")
     wrong = call.replace("days", "years")
-    assert [allows(form, USE, text) for text in ("Hi {<", call, wrong)] == [True, True, False]
+    verdicts = [allows(form, USE, text, after_result=True) for text in ("Hi {<", call, wrong)]
+    assert verdicts == [True, True, False]
     assert [allows(form, required, text) for text in ("Hi", "", call)] == [False, False, True]
     assert allows(form, required, call * MAX_CALLS)
     assert not allows(form, required, call * (MAX_CALLS + 1))
@@ -197,6 +226,15 @@ def test_each_choice(form):
 def test_none_bars_a_call(form):
     use = replace(USE, choice="none")
     assert [allows(form, use, text) for text in ("Hi", "Hi" + WRITTEN[form])] == [True, False]
+
+
+def test_the_plain_format_makes_the_model_choose_except_after_a_result():
+    declined = ' {"tool": "none"}\nAnswer: Hi'
+    replies = ("Hi", WRITTEN["plain"], declined, declined.removesuffix("Hi"))
+    assert [allows("plain", USE, text) for text in replies] == [False, True, True, False]
+    assert all(allows("plain", USE, text, after_result=True) for text in replies[:3])
+    assert not allows("plain", replace(USE, choice="required"), declined)
+    assert read("plain", USE, declined) == ("Hi", [])
 
 
 def test_a_free_reply_has_no_constraint():

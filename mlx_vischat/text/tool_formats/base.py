@@ -26,12 +26,12 @@ class ToolFormat(ABC):
     close: str
     sample: str
     """The body of a call of `probe` with {"key": "value"}, to recognise a template by."""
-    other_markers: tuple[str, ...] = ()
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """Texts that may be single tokens, and must be readable even if they are control tokens."""
-        return (self.open, self.close, *self.other_markers)
+    markers: tuple[str, ...] = ()
+    """Texts that may be single tokens, and must be readable even if they are control tokens."""
+    separator = "\n"
+    """What may stand between two calls."""
+    no_call: str | None = None
+    """What follows `open` when the model, made to choose, answers in text instead."""
 
     @abstractmethod
     def body_rule(self, rules: Rules, tool: Tool) -> str:

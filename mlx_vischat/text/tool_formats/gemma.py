@@ -25,7 +25,7 @@ class GemmaCalls(ToolFormat):
     name = "gemma4"
     open, close = "<|tool_call>", "<tool_call|>"
     sample = f"call:probe{{key:{_QUOTE}value{_QUOTE}}}"
-    other_markers = (_QUOTE,)
+    markers = (open, close, _QUOTE)
 
     def body_rule(self, rules: Rules, tool: Tool) -> str:
         return f"{literal(f'call:{tool.name}')} {_value_rule(rules, tool.schema, tool.schema.root)}"

@@ -1,7 +1,7 @@
 """Calls whose arguments are JSON: Qwen's format, and ours for models that were taught none."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlx_vischat.text.message import ToolCall
@@ -15,6 +15,7 @@ class JsonCalls(ToolFormat):
 
     name = "json"
     open, close = "<tool_call>", "</tool_call>"
+    markers = (open, close)
     sample = '\n{"name": "probe", "arguments": {"key": "value"}}\n'
 
     def body_rule(self, rules: Rules, tool: Tool) -> str:
@@ -35,7 +36,10 @@ class PlainCalls(ToolFormat):
     name = "plain"
     open, close = '{"tool":', "}"
     sample = ' "probe", "arguments": {"key": "value"}'
-    markers = ()
+    # A small model likes to start a new line, and would then have to write another call.
+    separator = " "
+    # A small model never starts a call by itself, but can pick a name, and this is one of them.
+    no_call = ' "none"}\nAnswer:'
 
     def body_rule(self, rules: Rules, tool: Tool) -> str:
         head = literal(f' "{tool.name}", "arguments": ')
@@ -48,18 +52,17 @@ class PlainCalls(ToolFormat):
     def write_call(self, call: ToolCall) -> str:
         return _json({"tool": call.name, "arguments": dict(call.arguments)})
 
-    def result_heading(self, name: str) -> str:
-        return f"The tool {name} returned: "
+    def write_result(self, name: str, content: Sequence[Any]) -> tuple[Any, ...]:
+        # Without the last sentence, a small model only repeats its call.
+        return (f"The tool {name} returned: ", *content, "\nNow answer in plain words.")
 
     def instructions(self, use: ToolUse) -> str:
-        lines = [_json(tool.definition()["function"]) for tool in use.offered]
-        return "\n".join(
-            [
-                "You can call these tools:",
-                *lines,
-                'To call one, reply only with JSON: {"tool": "NAME", "arguments": {...}}',
-            ]
-        )
+        """The text for the system message."""
+        lines = ["You can call these tools:"]
+        lines += [_json(tool.definition()["function"]) for tool in use.offered]
+        if not use.required:
+            lines.append(_json({"name": "none", "description": "Chat or answer without a tool."}))
+        return "\n".join([*lines, 'Reply with JSON: {"tool": "NAME", "arguments": {...}}'])
 
 
 def _json(value: object) -> str:

@@ -38,6 +38,7 @@ _TYPE_NAMES = {
 class TagCalls(ToolFormat):
     name = "tags"
     open, close = "<tool_call>", "</tool_call>"
+    markers = (open, close)
     sample = "\n<function=probe>\n<parameter=key>\nvalue\n</parameter>\n</function>\n"
 
     def body_rule(self, rules: Rules, tool: Tool) -> str:
