@@ -1,9 +1,11 @@
-"""Copies of a damaged PNG or JPEG without the damage, where that spares every pixel."""
+"""Copies of a damaged PNG, JPEG, AVIF or HEIC without the damage, where that spares every pixel."""
 
 import re
 import struct
 import zlib
 from collections.abc import Iterator
+
+from mlx_vischat.media.signatures import container_of
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _NEEDED_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
@@ -13,7 +15,7 @@ _JPEG_SEGMENT = re.compile(rb"\xff+([\xc0-\xcf\xdb-\xfe])(..)", re.S)
 
 
 def can_mend(head: bytes) -> bool:
-    return head.startswith((_PNG_SIGNATURE, b"\xff\xd8"))
+    return head.startswith((_PNG_SIGNATURE, b"\xff\xd8")) or _is_heif(head)
 
 
 def mended_copies(data: bytes) -> Iterator[bytes]:
@@ -22,6 +24,9 @@ def mended_copies(data: bytes) -> Iterator[bytes]:
         chunks = [(kind, chunk) for kind, chunk in png_chunks(data) if _is_kept(kind, chunk)]
         yield _PNG_SIGNATURE + b"".join(chunk for _, chunk in chunks)
         yield _PNG_SIGNATURE + b"".join(chunk for kind, chunk in chunks if kind in _SHOWN_CHUNKS)
+    elif _is_heif(data):
+        # Decoders pass over an item whose type they do not know.
+        yield re.sub(rb"(infe.{8,10})Exif", rb"\1skip", data, flags=re.S)
     else:
         # Some phones leave off the end marker, and libjpeg reads a word past the last pixel.
         # Adding the marker itself would make it fill a file that really is cut off with grey.
@@ -40,6 +45,10 @@ def png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         if kind == b"IEND":
             return
         start += length + 12
+
+
+def _is_heif(head: bytes) -> bool:
+    return head[4:8] == b"ftyp" and container_of(head) is None
 
 
 def _is_kept(kind: bytes, chunk: bytes) -> bool:

@@ -19,6 +19,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _HEADER_BYTES = 1 << 16
+_CICP_CHUNK_BYTES = 16
 # A pixel's width over its height counts between these, or their inverses. Less can't be seen, and
 # more is a writer's mistake.
 _LEAST_ASPECT, _MOST_ASPECT = 1.05, 4.5
@@ -59,7 +60,7 @@ def note_skipped_tags(image: Image.Image) -> None:
     if image.format == "TGA":
         image.info["alpha_bits"] = head[17] & 0x0F
     elif image.format == "PNG":
-        if chunk := next((chunk for kind, chunk in png_chunks(head) if kind == b"cICP"), None):
+        if len(chunk := dict(png_chunks(head)).get(b"cICP", b"")) == _CICP_CHUNK_BYTES:
             image.info["cicp"] = tuple(chunk[8:10])
     elif box := re.search(rb"colrnclx\0(.)\0(.)", head, re.S):
         image.info["cicp"] = ord(box[1]), ord(box[2])
@@ -89,7 +90,6 @@ def colour_space(image: Image.Image) -> ColourSpace | None:
 def _png_space(gamma: float | None, primaries: tuple[float, ...] | None) -> ColourSpace:
     # Many programs write sRGB as a gamma of 1 / 2.2 with sRGB's primaries.
     power = 1 / gamma if gamma and 0.2 < gamma < 1.5 and abs(1 / gamma - 2.2) > 0.1 else None
-    if primaries is None or np.allclose(primaries, SRGB_PRIMARIES, atol=0.01):
-        primaries = SRGB_PRIMARIES
-    is_real = min(primaries[1::2]) > 0 and max(primaries) < 1 and len(set(primaries)) > 5
-    return ColourSpace(tuple(primaries) if is_real else SRGB_PRIMARIES, power or "srgb")
+    if primaries is None or not 0.01 < np.abs(np.subtract(primaries, SRGB_PRIMARIES)).max() < 0.25:
+        primaries = SRGB_PRIMARIES  # No real primaries are further off than that.
+    return ColourSpace(tuple(primaries), power or "srgb")

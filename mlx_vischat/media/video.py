@@ -25,6 +25,7 @@ MAX_FRAMES = 768
 """The most that a given `fps` takes from a file, unless `max_frames` says otherwise."""
 
 _WITHOUT_A_MODEL = Sampling(two_a_second, 64)
+_FASTEST_STRETCH_FPS = 30  # A clip of a low mean rate may still have stretches at this one.
 _HELD_PIXELS = 350_000_000  # About 1 GB of frames.
 
 
@@ -127,7 +128,8 @@ class VideoFile(VisionVideo):
             offsets = sampling.pick(max(1, round(span * rate)), rate, most) / rate
             step = span / len(offsets)
         else:
-            step = max(1 / self._fps, span / min(most, self._max_frames or MAX_FRAMES))
+            fps = min(self._fps, max(rate, _FASTEST_STRETCH_FPS))
+            step = max(1 / fps, span / min(most, self._max_frames or MAX_FRAMES))
             offsets = np.arange(max(1, math.ceil(span / step - 1e-6))) * step
         return FramePlan(tuple((self._start + offsets).tolist()), step)
 

@@ -57,5 +57,6 @@ def printed_page(text, size=(850, 1100)):
 def document(pages, kind="PDF", **options):
     """The bytes of a PDF or a TIFF of these PIL images."""
     file = io.BytesIO()
-    pages[0].save(file, kind, save_all=True, append_images=pages[1:], **options)
+    first, *rest = (page.copy() for page in pages)  # Saving leaves its options on an image.
+    first.save(file, kind, save_all=True, append_images=rest, **options)
     return file.getvalue()
