@@ -180,6 +180,9 @@ class ChatTemplate:
                     f"{self._subject} leaves out part of message {turn.number} ({turn.role}). "
                     f"Put that part in a user message, or {_ANOTHER_TEMPLATE}."
                 )
+        # Gemma 4's template ends the turn after a reply of text and calls, and opens no other.
+        if generation_prompt and turns[-1].answers and prompt.endswith("<turn|>\n"):
+            prompt += "<|turn>model\n"
         if generation_prompt and not thinking:
             prompt = self._close_reasoning(prompt)
         return stand_ins.restore(prompt)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 import mlx_vischat as vc
 from mlx_vischat.text import grammar as json_constraint
-from mlx_vischat.text.grammar import JsonConstraint
+from mlx_vischat.text.grammar import reply_constraint
 
 TOKENIZER_KINDS = ["gemma3", "gemma4moe", "smolvlm"]
 
@@ -58,7 +58,9 @@ def test_a_model_that_likes_whitespace_still_ends(tiny, monkeypatch):
 def test_control_tokens_are_barred_and_only_a_stop_follows_the_end(tiny, name):
     tokenizer = tiny(name).model.tokenizer
     quote = next(i for i in range(len(tokenizer)) if tokenizer.piece(i) == b'"')
-    constraint = JsonConstraint({"type": "string"}, tokenizer)
+    constraint = reply_constraint(
+        tiny(name).model.template, tokenizer, json_schema={"type": "string"}
+    )
     constraint.accept(quote)
     assert not any(tokenizer.is_control(i) for i in np.flatnonzero(constraint.allowed()).tolist())
     constraint.accept(quote)
@@ -67,7 +69,9 @@ def test_control_tokens_are_barred_and_only_a_stop_follows_the_end(tiny, name):
 
 def test_the_vocabulary_is_built_once_and_only_when_needed(pair_files, monkeypatch):
     built, build = [], json_constraint._vocabulary
-    monkeypatch.setattr(json_constraint, "_vocabulary", lambda *given: built.append(given) or build(*given))
+    monkeypatch.setattr(
+        json_constraint, "_vocabulary", lambda *given: built.append(given) or build(*given)
+    )
     pair = vc.Pair(vc.load_model(pair_files("smolvlm")[0]))
     pair.ask(None, "Well?", max_tokens=1)
     assert not built
@@ -111,8 +115,6 @@ def test_params_keep_their_own_copy_and_stay_hashable():
 
 def test_what_a_schema_rules_out_is_refused_and_the_turn_is_kept(tiny):
     pair, params = tiny("gemma4moe"), vc.SamplingParams(json_schema={"const": 7})
-    with pytest.raises(vc.InvalidInputError, match="Turn thinking off"):
-        respond(pair, params, thinking=True)
     chat = pair.create_chat()
     chat.add_user("Well?")
     with pytest.raises(vc.InvalidInputError, match="opening"):

@@ -241,6 +241,13 @@ def test_any_order_of_roles_gets_a_prompt(published, name):
 
 
 @pytest.mark.reference
+def test_gemma_4_gets_a_turn_to_answer_in_after_text_and_a_call(published):
+    source = published("google-gemma-4-31B-it")
+    messages = [*MESSAGES, Message("assistant", ["Let me see.", CALLS[2]]), TOOL_MESSAGES[-1]]
+    assert flat(load(source).render(messages)) == plain_jinja(source, messages) + "<|turn>model\n"
+
+
+@pytest.mark.reference
 def test_gemma_2_which_refuses_a_system_message_still_gets_it(published):
     prompt = flat(load(published("google-gemma-2-2b-it")).render(MESSAGES))
     assert prompt.startswith(f"<bos><start_of_turn>user\nBe brief.\n\n\n{MARKER}")

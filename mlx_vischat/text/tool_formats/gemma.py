@@ -39,7 +39,7 @@ def _value_rule(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
     name, is_new = rules.reserve((schema, repr(node)))
     if is_new:
         forms = [_form(rules, schema, option) for option in schema.alternatives(node)]
-        rules.define(name, " | ".join(forms))
+        rules.define(name, " | ".join(forms) or rules.json(schema, node))
     return name
 
 
