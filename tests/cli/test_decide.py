@@ -77,13 +77,13 @@ def test_csv_keeps_text_as_text_and_numbers_as_numbers(decide, tmp_path):
 def test_it_goes_on_past_unreadable_files(decide, tmp_path):
     (tmp_path / "a cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:200])
     (tmp_path / "empty.txt").write_text("\n")
-    (tmp_path / "latin.txt").write_bytes(b"caf\xe9!")
+    (tmp_path / "binary.txt").write_bytes(b"caf\x81!")
     (tmp_path / "long.txt").write_text("word " * 200_000)
     (tmp_path / "marker.md").write_text("<__media__> is text here")
     code, out, err = decide(".", "gone.png", *QUESTION, "--json")
     assert code == 1
     assert [record["path"] for record in records(out)] == ["a.png", "b.txt", "marker.md"]
-    for name in ("a cut.png", "empty.txt", "latin.txt", "long.txt", "gone.png"):
+    for name in ("a cut.png", "empty.txt", "binary.txt", "long.txt", "gone.png"):
         assert err.count(f"failed: {name}") == 1
 
 
