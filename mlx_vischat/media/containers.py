@@ -127,10 +127,12 @@ class ContainerReader:
                 f"{self.file.name}: its video codec is unknown, or the clip is encrypted. "
                 "Export it as H.264 or HEVC."
             )
+        limit = f"over the limit of {MAX_FRAME_PIXELS / 1e6:g} megapixels a frame"
+        if not stream.width:  # FFmpeg forgets a size that it was told to refuse.
+            raise self._damaged(f"its frames have no size, or are far {limit}")
         if stream.width * stream.height > MAX_FRAME_PIXELS:
             raise ImageError(
-                f"{self.file.name}: {stream.width}x{stream.height} is over the limit of "
-                f"{MAX_FRAME_PIXELS / 1e6:g} megapixels a frame. Scale the clip down first."
+                f"{self.file.name}: {stream.width}x{stream.height} is {limit}. Scale it down first."
             )
 
     def _end(self, stream: Any) -> float:
@@ -185,7 +187,9 @@ class ContainerReader:
                     stream.codec_context.options = limit
                     stream.codec_context.thread_type = "AUTO"
                 yield stream
-        except (av.FFmpegError, OSError) as error:
+        except ImageError:
+            raise
+        except Exception as error:  # On damaged data, PyAV fails with Python's own types too.
             raise self._damaged(getattr(error, "strerror", None) or str(error)) from error
 
     def _damaged(self, cause: str) -> ImageError:

@@ -8,25 +8,13 @@ from PIL import Image
 
 import mlx_vischat as vc
 from mlx_vischat.media import media_count, media_kind
-from support.clips import document
+from support.clips import document, pdf
 
 GREYS = [Image.new("L", (60, 80), 40 * number) for number in range(1, 6)]
 
 
 def page_numbers(pages):
     return [round(page.pixels[20, 20, 0] / 40) for page in pages]
-
-
-def pdf(page, *objects, catalog="", trailer=""):
-    """A PDF of one page. Further objects are numbered from 4."""
-    bodies = [
-        f"<</Type/Catalog/Pages 2 0 R{catalog}>>",
-        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
-        f"<</Type/Page/Parent 2 0 R{page}>>",
-        *objects,
-    ]
-    numbered = "".join(f"{n} 0 obj\n{body}\nendobj\n" for n, body in enumerate(bodies, 1))
-    return f"%PDF-1.4\n{numbered}trailer<</Root 1 0 R{trailer}>>\n%%EOF\n".encode()
 
 
 @pytest.fixture(params=["PDF", "TIFF"])
@@ -88,7 +76,7 @@ def test_a_filled_in_form_shows_its_text():
 def test_a_locked_pdf_is_called_that():
     lock = f"<</Filter/Standard/V 1/R 2/P -4/O<{'1' * 64}>/U<{'2' * 64}>>>"
     locked = pdf("/MediaBox[0 0 9 9]", lock, trailer="/Encrypt 4 0 R/ID[<33><33>]")
-    with pytest.raises(vc.ImageError, match="encrypted.*password"):
+    with pytest.raises(vc.ImageError, match=r"encrypted.*password"):
         vc.load_pages(locked)
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 import mlx_vischat as vc
 from mlx_vischat.media import media_count, media_kind
 from mlx_vischat.media.containers import ContainerReader
-from support.clips import document, number_of, numbered_clip, numbered_frame, write_clip
+from support.clips import document, number_of, numbered_clip, numbered_frame, with_sound, write_clip
 
 COLOURS = [[[200, 30, 30], [30, 170, 40], [40, 60, 190]], [[250, 220, 0], [0, 0, 0], [128] * 3]]
 CARD = np.array(COLOURS, np.uint8).repeat(32, 0).repeat(32, 1)
@@ -235,20 +235,6 @@ def test_a_cut_off_clip_is_refused_when_it_is_opened(tmp_path, name, options):
         (tmp_path / name).write_bytes(data[: int(len(data) * share)])
         with pytest.raises(vc.ImageError, match=f"{name}: .*cut off"):
             vc.load_video(tmp_path / name)
-
-
-def with_sound(path, seconds, picture_seconds=0):
-    with av.open(str(path), "w") as container:
-        video = container.add_stream("mpeg4", 10, width=128, height=48) if picture_seconds else None
-        sound = container.add_stream("aac", 8000, layout="mono")
-        silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * seconds), "f"), "fltp", "mono")
-        silence.sample_rate, silence.pts = 8000, 0
-        container.mux(sound.encode(silence) + sound.encode())
-        if video is not None:
-            for number in range(10 * picture_seconds):
-                container.mux(video.encode(av.VideoFrame.from_ndarray(numbered_frame(number))))
-            container.mux(video.encode())
-    return path
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])

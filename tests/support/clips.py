@@ -60,3 +60,29 @@ def document(pages, kind="PDF", **options):
     first, *rest = (page.copy() for page in pages)  # Saving leaves its options on an image.
     first.save(file, kind, save_all=True, append_images=rest, **options)
     return file.getvalue()
+
+
+def pdf(page, *objects, catalog="", trailer=""):
+    """A PDF of one page. Further objects are numbered from 4."""
+    bodies = [
+        f"<</Type/Catalog/Pages 2 0 R{catalog}>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        f"<</Type/Page/Parent 2 0 R{page}>>",
+        *objects,
+    ]
+    numbered = "".join(f"{n} 0 obj\n{body}\nendobj\n" for n, body in enumerate(bodies, 1))
+    return f"%PDF-1.4\n{numbered}trailer<</Root 1 0 R{trailer}>>\n%%EOF\n".encode()
+
+
+def with_sound(path, seconds, picture_seconds=0):
+    with av.open(str(path), "w") as container:
+        video = container.add_stream("mpeg4", 10, width=128, height=48) if picture_seconds else None
+        sound = container.add_stream("aac", 8000, layout="mono")
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * seconds), "f"), "fltp", "mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        container.mux(sound.encode(silence) + sound.encode())
+        if video is not None:
+            for number in range(10 * picture_seconds):
+                container.mux(video.encode(av.VideoFrame.from_ndarray(numbered_frame(number))))
+            container.mux(video.encode())
+    return path

@@ -16,9 +16,9 @@ _STATUS = Path("/proc/self/status")
 
 def run_script(script, *arguments):
     """Run a file that prints one JSON value, and return that value."""
-    tests = str(Path(__file__).parents[1])
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, script, *map(str, arguments)]
-    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": tests}))
+    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths}))
 
 
 def measure(work):
