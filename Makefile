@@ -17,7 +17,7 @@ $(error MLX needs macOS 14 or newer)
 endif
 endif
 
-.PHONY: demo test test-metal test-real test-tools test-slow test-reference test-backends bench lint
+.PHONY: demo test test-metal test-real test-tools test-slow test-faults test-reference test-backends bench lint
 
 demo: .venv/.product
 	$(BIN)/vischat ask mlx_vischat/assets/cat.jpg "Describe this photograph briefly." --max-image-tokens 320
@@ -37,6 +37,9 @@ test-tools: .venv/.dev
 
 test-slow: .venv/.dev
 	$(PARALLEL_PYTEST) -m "slow and not reference and not real"
+
+test-faults: .venv/.dev
+	$(PARALLEL_PYTEST) tests/conformance/fault_matrix.py
 
 test-reference: .venv/.reference $(LLAMA_CPP_SOURCE)
 	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) $(BIN)/pytest -q -m "reference and not bench"

@@ -1,7 +1,19 @@
 """Checks a vision-language runtime against llama.cpp, and says where it first went wrong."""
 
-from vischat_conformance.backend import Backend, Pair, Part, Session, Trace, View
+from vischat_conformance.backend import Backend, Clip, Pair, Part, Session, Trace, View
 from vischat_conformance.errors import ConformanceError
+from vischat_conformance.runner import check_backend
 from vischat_conformance.suite import Suite
 
-__all__ = ["Backend", "ConformanceError", "Pair", "Part", "Session", "Suite", "Trace", "View"]
+__all__ = [
+    "Backend",
+    "Clip",
+    "ConformanceError",
+    "Pair",
+    "Part",
+    "Session",
+    "Suite",
+    "Trace",
+    "View",
+    "check_backend",
+]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,20 +30,35 @@ class View:
     pixels: np.ndarray | None = None  # uint8 [height, width, 3], resized but not normalised
 
 
+@dataclass(frozen=True)
+class Clip:
+    """A video's frames, already sampled and at size, with the second at which each is shown."""
+
+    frames: tuple[Path, ...]
+    times: tuple[float, ...]
+
+
+Medium = Path | Clip  # only a backend with `video = True` is given clips
 Part = list[int] | View
 Trace = Callable[[int, ArrayLike], None]  # (layer, some of its output rows); calling it is optional
 
 
 class Session(Protocol):
     def feed(self, parts: Sequence[Part]) -> ArrayLike:
-        """Append to the context, and return the raw logits of the last row."""
+        """Append to the context, and return the last row's logits or log-probabilities."""
 
 
 class Pair(Protocol):
-    def encode(self, picture: Path, trace: Trace) -> Sequence[View]:
-        """The picture's views, in the order that the prompt holds them."""
+    """A loaded decoder and mmproj.
 
-    def tokenize(self, text: str, pictures: Sequence[Path], first: bool) -> Sequence[int]:
+    It may also have `encode_pixels(pixels, trace) -> View`, which runs the tower on one view that
+    llama.cpp has resized. Without it the suite passes such a view to `encode`, as a picture.
+    """
+
+    def encode(self, picture: Any, trace: Trace) -> Sequence[View]:
+        """The views of a picture's Path or a Clip, in the order that the prompt holds them."""
+
+    def tokenize(self, text: str, pictures: Sequence[Any], first: bool) -> Sequence[int]:
         """Token ids, with -1 for each view. Only the `first` text of a context may get a BOS."""
 
     def positions(self, parts: Sequence[Part]) -> ArrayLike:
@@ -54,7 +69,13 @@ class Pair(Protocol):
 
 
 class Backend(Protocol):
-    """May also have `deviations`, the names of those it follows, and a default `profile`."""
+    """A runtime under test.
+
+    Optional attributes: `deviations`, those it follows; `profile` and `stages`, its defaults; and
+    `video`, true if it takes clips. One that cannot be driven stage by stage has, in place of
+    `load`, `judge(case, golden, files, pictures, limits)`, which returns its own checks, and
+    perhaps `close()`.
+    """
 
     def describe(self) -> str:
         """The runtime, device and precision, for the report."""
@@ -111,6 +132,7 @@ def load_backend(name: str, options: Sequence[str] = ()) -> Backend:
             f"--backend {name} did not load ({type(error).__name__}: {error}). Check its name, "
             "options and dependencies, or use `export` and `check`, which need no adapter."
         ) from error
-    if missing := [method for method in ("describe", "load") if not hasattr(backend, method)]:
+    needed = ("describe", "judge" if hasattr(backend, "judge") else "load")
+    if missing := [method for method in needed if not hasattr(backend, method)]:
         raise ConformanceError(f"--backend {name} has no {missing[0]}() method; add one.")
     return backend

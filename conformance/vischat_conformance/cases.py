@@ -1,29 +1,30 @@
-"""What is asked of each pair."""
+"""A case: the turns that one pair is given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from vischat_conformance import deviations
 from vischat_conformance.backend import MEDIA_MARKER
-from vischat_conformance.pairs.catalogue import FAMILIES
-from vischat_conformance.pairs.spec import PairSpec
-from vischat_conformance.pairs.vocabulary import MARKED_WORD
+from vischat_conformance.deviations import OF_EVERY_PICTURE
+
+CLIP_SUFFIX = ".json"  # a clip is a file that lists its frames and their times
 
 
 @dataclass(frozen=True)
 class Turn:
     text: str  # rendered, with a marker for each picture and no BOS
-    pictures: tuple[str, ...] = ()
+    pictures: tuple[str, ...] = ()  # file names of pictures and clips
 
 
 @dataclass(frozen=True)
 class Case:
     pair: str
     name: str
-    turns: tuple[Turn, ...]  # the second, if any, follows the further tokens
+    turns: tuple[Turn, ...]  # all but the first follow the further tokens
     min_tokens: int | None = None
     max_tokens: int | None = None
-    deviation: str = ""
+    deviations: tuple[str, ...] = ()
+    reply: str = ""  # if set, its tokens are the further tokens, in place of greedy ones
+    quick: bool = True  # whether `--quick` runs it
 
     @property
     def id(self) -> str:
@@ -33,6 +34,10 @@ class Case:
     def pictures(self) -> list[str]:
         return [picture for turn in self.turns for picture in turn.pictures]
 
+    @property
+    def has_video(self) -> bool:
+        return any(name.endswith(CLIP_SUFFIX) for name in self.pictures)
+
 
 @dataclass(frozen=True)
 class PromptFormat:
@@ -41,8 +46,11 @@ class PromptFormat:
     end: str
     start: str = ""
 
-    def turn(self, question: str, pictures: Sequence[str] = (), *, first: bool = True) -> Turn:
-        opening = (self.start if first else self.end) + self.user
+    def turn(
+        self, question: str, pictures: Sequence[str] = (), *, first: bool = True, before: str = ""
+    ) -> Turn:
+        """A user's turn of `before`, the pictures and the question, up to the reply."""
+        opening = (self.start if first else self.end) + self.user + before
         text = opening + MEDIA_MARKER * len(pictures) + question + self.end + self.assistant
         return Turn(text, tuple(pictures))
 
@@ -60,54 +68,8 @@ FORMATS = {
 }
 
 QUESTION = "What is this?"
-# Longer than every sliding window, with characters that only byte tokens can spell.
+# Longer than the small pairs' sliding windows, with characters that only byte tokens can spell.
 LONG_TEXT = "Describe a  naïve cat in one picture.\n\nIt's 2048 × 10 px, isn't it? 猫 🙂"
-
-# The pairs that stand for a published model get every picture; the others get one.
-THOROUGH = {spec.name for spec in FAMILIES} | {
-    "gemma3-legacy",
-    "gemma3-62-layers",
-    "gemma4-std-bias",
-    "smolvlm-old",
-}
-
-
-def built_in_cases(spec: PairSpec) -> list[Case]:
-    return with_marker_deviation(list(_built_in_cases(spec)), spec.tower.projector)
-
-
-def _built_in_cases(spec: PairSpec) -> Iterator[Case]:
-    projector = spec.tower.projector
-    prompt = FORMATS[projector]
-
-    def asking(name: str, *pictures: str) -> Case:
-        return Case(spec.name, name, (prompt.turn(QUESTION, [f"{p}.png" for p in pictures]),))
-
-    text = f"{LONG_TEXT} {MARKED_WORD}" if spec.decoder.dialect == "qwen35" else LONG_TEXT
-    text_only = Case(spec.name, "text-only", (prompt.turn(text),))
-    if spec.name == "qwen25vl-epsilon":
-        yield replace(text_only, deviation=deviations.QWEN2VL_EPSILON)
-        return
-    if spec.name.endswith("-routing"):
-        # A short text makes few choices, so none is close enough for rounding to change it.
-        yield replace(text_only, turns=(prompt.turn(QUESTION),))
-        return
-    yield asking("wide", "wide")
-    if spec.name not in THOROUGH:
-        return
-    for shape in ("tall", "tiny", "strip"):
-        yield asking(shape, shape)
-    yield asking("two-pictures", "wide", "tall")
-    yield text_only
-    follow_up = prompt.turn("And this one?", ["wide.png"], first=False)
-    yield Case(spec.name, "second-turn", (*asking("", "tall").turns, follow_up))
-    if spec.name in ("gemma4moe", "gemma4uv", "qwen25vl", "qwen3vl"):
-        yield replace(asking("token-limits", "wide", "tiny"), min_tokens=4, max_tokens=10)
-    if spec.name == "gemma4uv":
-        yield asking("large", "large")
-    if spec.name == "qwen3vl":
-        yield replace(asking("exif", "rotated"), deviation=deviations.EXIF_ORIENTATION)
-        yield replace(asking("alpha", "transparent"), deviation=deviations.ALPHA_ON_WHITE)
 
 
 def own_cases(
@@ -121,10 +83,10 @@ def own_cases(
     turns[next(iter(turns))] += (prompt.turn("Which colours do you see?", first=False),)
     turns["text-only"] = (prompt.turn(LONG_TEXT),)
     cases = [Case(pair, name, each, max_tokens=max_tokens) for name, each in turns.items()]
-    return with_marker_deviation(cases, projector)
+    return with_family_deviations(cases, projector)
 
 
-def with_marker_deviation(cases: list[Case], projector: str) -> list[Case]:
-    if projector != "qwen2.5o":
-        return cases
-    return [replace(c, deviation=deviations.OMNI_MARKERS) if c.pictures else c for c in cases]
+def with_family_deviations(cases: Iterable[Case], projector: str) -> list[Case]:
+    """Add to each case with a picture the deviations that all of the family's pictures meet."""
+    met = OF_EVERY_PICTURE.get(projector, ())
+    return [replace(c, deviations=c.deviations + met) if c.pictures else c for c in cases]

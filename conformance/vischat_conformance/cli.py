@@ -17,10 +17,10 @@ from vischat_conformance import dump as dumping
 from vischat_conformance import exchange
 from vischat_conformance.backend import load_backend, parse_backend_name, parse_options
 from vischat_conformance.cases import Case
-from vischat_conformance.deviations import DEVIATIONS, known_deviations
+from vischat_conformance.deviations import ALL_DEVIATIONS, known_deviations
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.expected import read_expected_failures
-from vischat_conformance.outcome import CaseOutcome, Report
+from vischat_conformance.outcome import CaseOutcome, Report, Stage, known_stages
 from vischat_conformance.reports.machine import to_json, to_junit
 from vischat_conformance.reports.page import to_html
 from vischat_conformance.reports.terminal import print_report
@@ -67,10 +67,19 @@ Deviations = Annotated[
     list[str] | None,
     typer.Option(
         "--deviation",
-        help=f"Follow the trained model in: {', '.join(DEVIATIONS)}.",
+        help=f"Follow the trained model in: {', '.join(ALL_DEVIATIONS)}.",
         callback=_checked_by(known_deviations),
     ),
 ]
+Stages = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="A,B",
+        help=f"Judge only these: {', '.join(Stage)}.",
+        callback=_checked_by(known_stages),
+    ),
+]
+Quick = Annotated[bool, typer.Option("--quick", help="Leave out most of the full-size cases.")]
 Expected = Annotated[Path | None, typer.Option(help="A file of cases that are known to fail.")]
 JsonFile = Annotated[Path | None, typer.Option("--json", help="Write a JSON report here.")]
 JunitFile = Annotated[Path | None, typer.Option("--junit", help="Write JUnit XML here.")]
@@ -137,6 +146,8 @@ def run(
     ] = None,
     golden: GoldenFolder = None,
     models: Models = None,
+    quick: Quick = False,
+    stages: Stages = None,
     profile: Profile = None,
     deviation: Deviations = None,
     expected_failures: Expected = None,
@@ -148,14 +159,15 @@ def run(
     """Drive a Python adapter through the cases, and judge it."""
     with _clear_errors(debug):
         suite = Suite(golden, models)
-        cases = suite.select(patterns or ())
+        cases = suite.select(patterns or (), quick=quick)
         expected = read_expected_failures(expected_failures)
         adapter = load_backend(backend, option or ())
         _prepare(suite, json, junit, html)
         with closing(AdapterSource(adapter, suite, debug)) as source:
-            runner = adapter_runner(source, profile, expected, deviation or ())
+            runner = adapter_runner(source, profile, expected, deviation or (), stages or ())
             outcomes = _judge_all(runner, cases)
-        _finish(runner.report(source.describe(), outcomes), json, junit, html)
+            report = runner.report(source.describe(), outcomes)
+        _finish(report, json, junit, html)
 
 
 @app.command()
@@ -164,15 +176,21 @@ def export(
     patterns: Patterns = None,
     golden: GoldenFolder = None,
     models: Models = None,
+    quick: Quick = False,
+    video: Annotated[bool, typer.Option("--video", help="Include the cases with clips.")] = False,
     deviation: Deviations = None,
     debug: Debug = False,
 ) -> None:
     """Write the GGUF pairs, pictures and cases.json, for a backend in any language."""
     with _clear_errors(debug):
         suite = Suite(golden, models)
-        cases = suite.select(patterns or ())
+        cases = [c for c in suite.select(patterns or (), quick=quick) if video or not c.has_video]
+        if not cases:
+            raise ConformanceError("These cases all have clips; add --video.")
         exchange.export(suite, cases, known_deviations(deviation or ()), folder)
     print(f"{folder / exchange.CASE_LIST} lists {len(cases)} of the {len(suite.cases)} cases.")
+    if (folder / exchange.EARLIER_RESULTS).is_dir():
+        print(f"Results from before this export are in {folder / exchange.EARLIER_RESULTS}.")
 
 
 @app.command()
@@ -180,6 +198,8 @@ def check(
     folder: Folder,
     patterns: Patterns = None,
     golden: GoldenFolder = None,
+    quick: Quick = False,
+    stages: Stages = None,
     profile: Profile = "float32",
     expected_failures: Expected = None,
     json: JsonFile = None,
@@ -191,10 +211,17 @@ def check(
     with _clear_errors(debug):
         suite = Suite(golden)
         exported = exchange.read_export(folder, suite)
-        cases = exported.select(suite, patterns or ())
+        cases = exported.select(suite, patterns or (), quick)
         expected = read_expected_failures(expected_failures)
         chosen = check_profile(profile or "float32")
-        runner = Runner(suite, exported.results, chosen, exported.deviations, expected)
+        runner = Runner(
+            suite,
+            exported.examine,
+            chosen,
+            exported.deviations,
+            expected,
+            known_stages(stages or ()),
+        )
         _prepare(suite, json, junit, html)
         _finish(runner.report(exported.describe(), _judge_all(runner, cases)), json, junit, html)
 
@@ -260,7 +287,7 @@ def list_pairs(
         entry = suite.pairs[name]
         own = [case for case in cases if case.pair == name]
         about = Text.assemble(entry.summary, "\n", (", ".join(case.name for case in own), "cyan"))
-        for deviation in sorted({case.deviation for case in own} - {""}):
+        for deviation in sorted({name for case in own for name in case.deviations}):
             about.append(f"\ndeviation: {deviation}", "yellow")
         table.add_row(Text(name), Text(entry.projector), about)
     Console().print(table)

@@ -1,7 +1,7 @@
 """Where llama.cpp differs from how the models were trained.
 
-A case that meets one has two goldens: llama.cpp as it is, and llama.cpp given input that undoes
-the difference. A backend names the deviations it follows, and is held to that second golden.
+A case that meets one has a further golden: llama.cpp given input that undoes the difference.
+A backend names the deviations it follows, and is held to that golden.
 """
 
 from collections.abc import Iterable
@@ -12,14 +12,29 @@ OMNI_MARKERS = "omni-markers"
 QWEN2VL_EPSILON = "qwen2vl-epsilon"
 EXIF_ORIENTATION = "exif-orientation"
 ALPHA_ON_WHITE = "alpha-on-white"
+GEMMA3_STRETCH = "gemma3-stretch"
+GEMMA3_BLANK_LINES = "gemma3-blank-lines"
 
+# Those that mlx-vischat follows. In Gemma 3's two it keeps to llama.cpp.
 DEVIATIONS = (OMNI_MARKERS, QWEN2VL_EPSILON, EXIF_ORIENTATION, ALPHA_ON_WHITE)
+# Every deviation, and the stage at which it first shows.
+SHOWS_AT = {
+    OMNI_MARKERS: "tokens",
+    QWEN2VL_EPSILON: "end-to-end",
+    EXIF_ORIENTATION: "geometry",
+    ALPHA_ON_WHITE: "geometry",
+    GEMMA3_STRETCH: "geometry",
+    GEMMA3_BLANK_LINES: "tokens",
+}
+ALL_DEVIATIONS = tuple(SHOWS_AT)
+# What every picture of a family meets, by projector type.
+OF_EVERY_PICTURE = {"qwen2.5o": (OMNI_MARKERS,), "gemma3": (GEMMA3_STRETCH, GEMMA3_BLANK_LINES)}
 
 
 def known_deviations(names: Iterable[str]) -> frozenset[str]:
     chosen = frozenset(names)
-    if unknown := sorted(chosen - set(DEVIATIONS)):
+    if unknown := sorted(chosen - set(ALL_DEVIATIONS)):
         raise ConformanceError(
-            f"There is no deviation {unknown[0]!r}; choose from {', '.join(DEVIATIONS)}."
+            f"There is no deviation {unknown[0]!r}; choose from {', '.join(ALL_DEVIATIONS)}."
         )
     return chosen

@@ -6,18 +6,29 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image
 
 from vischat_conformance import deviations, pictures
-from vischat_conformance.cases import FORMATS, Case, built_in_cases, own_cases
+from vischat_conformance.backend import MEDIA_MARKER
+from vischat_conformance.cases import FORMATS, Case, own_cases
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.model_facts import read_mmproj
 from vischat_conformance.pairs import PAIRS, PairSpec, build_pair, write_pair
-from vischat_conformance.recording import Arrays, keep_samples, record, record_decoys
+from vischat_conformance.recording import (
+    VIEW_PREFIX,
+    Arrays,
+    keep_samples,
+    record,
+    record_decoys,
+    shorten,
+)
+from vischat_conformance.samples import pixel_digest
 from vischat_conformance.suite import (
     FORMAT_VERSION,
     MANIFEST,
@@ -25,6 +36,7 @@ from vischat_conformance.suite import (
     golden_file,
     require_own_folder,
     sha256,
+    view_file,
 )
 
 if TYPE_CHECKING:
@@ -47,6 +59,7 @@ class Draft:
     scratch: Path
     pairs: dict[str, PairEntry] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
+    views: dict[str, str] = field(default_factory=dict)  # golden file -> its views' digests
 
     @property
     def folder(self) -> Path:
@@ -56,15 +69,29 @@ class Draft:
     def pictures(self) -> Path:
         return self.folder / "pictures"
 
-    def save(self, case: Case, golden: Arrays, deviation: str = "") -> None:
+    def save(self, case: Case, golden: Arrays, undone: Sequence[str]) -> None:
         for name in ("rows", "logits", "step_logits", "second_logits"):
             if name in golden and not np.isfinite(golden[name]).all():
                 raise ConformanceError(f"llama.cpp gave non-finite {name} for {case.id}.")
-        path = self.folder / golden_file(case, deviation)
-        path.parent.mkdir(exist_ok=True)
-        np.savez(path, allow_pickle=False, **golden)
-        if not deviation:
+        file = golden_file(case, undone)
+        views = [name for name in golden if name.startswith(VIEW_PREFIX)]
+        if views:
+            self.views[file] = " ".join(self._save_view(golden[name]) for name in views)
+        (self.folder / file).parent.mkdir(exist_ok=True)
+        arrays = {name: array for name, array in golden.items() if name not in views}
+        # Only a long case has enough positions and flat pixels to be worth compressing.
+        save = np.savez_compressed if case.reply else np.savez
+        save(self.folder / file, allow_pickle=False, **arrays)
+        if not undone:
             self.cases.append(case)
+
+    def _save_view(self, pixels: np.ndarray) -> str:
+        digest = pixel_digest(pixels)
+        path = self.folder / view_file(digest)
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            Image.fromarray(pixels).save(path)
+        return digest
 
     def write_manifest(self) -> None:
         files = sorted(path for path in self.folder.rglob("*") if path.is_file())
@@ -73,6 +100,7 @@ class Draft:
             "reference": self.reference.settings(),
             "pairs": {name: asdict(entry) for name, entry in self.pairs.items()},
             "cases": [asdict(case) for case in self.cases],
+            "views": self.views,
             "files": {path.relative_to(self.folder).as_posix(): sha256(path) for path in files},
         }
         text = json.dumps(manifest, indent=1, ensure_ascii=False) + "\n"
@@ -81,7 +109,8 @@ class Draft:
 
 @contextmanager
 def _drafting(target: Path) -> Iterator[Draft]:
-    require_own_folder(target / MANIFEST, ("reference", "pairs", "cases", "files"), "goldens")
+    keys = ("reference", "pairs", "cases", "files")
+    require_own_folder(target / MANIFEST, keys, "goldens", FORMAT_VERSION)
     try:
         from vischat_conformance.adapters.llama_cpp import LlamaCpp
     except ImportError as error:
@@ -106,13 +135,16 @@ def weight_class(types: frozenset[str]) -> str:
 
 def dump_built_in(target: Path, progress: Progress, names: Sequence[str] = tuple(PAIRS)) -> None:
     with _drafting(target) as draft:
+        # Its chat cases need Jinja, which comes with llama.cpp and which nothing else needs.
+        from vischat_conformance.built_in import built_in_cases
+
         pictures.write_built_in(draft.pictures)
         for name in names:
             progress(name)
-            _dump_seeded(draft, PAIRS[name])
+            _dump_seeded(draft, PAIRS[name], built_in_cases(PAIRS[name]))
 
 
-def _dump_seeded(draft: Draft, spec: PairSpec) -> None:
+def _dump_seeded(draft: Draft, spec: PairSpec, cases: Sequence[Case]) -> None:
     draft.pairs[spec.name] = PairEntry(
         spec.summary,
         spec.tower.projector,
@@ -120,30 +152,47 @@ def _dump_seeded(draft: Draft, spec: PairSpec) -> None:
         *map(sha256, build_pair(spec.name, draft.scratch)),
     )
     twin = build_pair(spec.name, draft.scratch, twin=True)
-    for case in built_in_cases(spec):
+    for case in cases:
         pair = draft.reference.load(*twin, case.min_tokens, case.max_tokens)
-        golden = record(pair, case, draft.pictures, STEPS)
-        if case.pictures:
-            picture = draft.pictures / case.pictures[0]
-            golden |= record_decoys(pair, golden, picture, draft.scratch)
-        draft.save(case, golden)
-        if case.deviation:
-            draft.save(case, _record_trained(draft, pair, case, STEPS), case.deviation)
+        for undone in _subsets(case.deviations):
+            golden = _record(draft, pair, case, STEPS, undone)
+            if case.reply:
+                golden = shorten(golden)
+            elif case.pictures and not (undone or case.has_video):
+                picture = draft.pictures / case.pictures[0]
+                golden |= record_decoys(pair, golden, picture, draft.scratch)
+            draft.save(case, golden, undone)
 
 
-def _record_trained(draft: Draft, pair: "LlamaPair", case: Case, steps: int) -> Arrays:
-    """llama.cpp's numbers for input that undoes the case's deviation."""
-    if case.deviation == deviations.OMNI_MARKERS:
-        return record(pair, case, draft.pictures, steps, OMNI_MARKERS)
-    if case.deviation == deviations.QWEN2VL_EPSILON:
+def _subsets(names: Sequence[str]) -> list[tuple[str, ...]]:
+    return [subset for size in range(len(names) + 1) for subset in combinations(names, size)]
+
+
+def _record(
+    draft: Draft, pair: "LlamaPair", case: Case, steps: int, undone: Sequence[str]
+) -> Arrays:
+    """llama.cpp's numbers, for input that undoes the deviations in `undone`."""
+    folder = draft.pictures
+    if deviations.QWEN2VL_EPSILON in undone:
         # On text, qwen2 is the same network, and llama.cpp does read its epsilon.
         spec = PAIRS[case.pair]
         as_text = replace(spec, decoder=replace(spec.decoder, arch="qwen2", sections=()))
-        files = write_pair(as_text, draft.scratch / "qwen2")
-        return record(draft.reference.load(*files, None, None), case, draft.pictures, steps)
-    for name in case.pictures:
-        pictures.write_plain(draft.pictures / name, draft.scratch / name)
-    return record(pair, case, draft.scratch, steps)
+        pair = draft.reference.load(*write_pair(as_text, draft.scratch / "qwen2"), None, None)
+    if deviations.EXIF_ORIENTATION in undone or deviations.ALPHA_ON_WHITE in undone:
+        folder = draft.scratch
+        for name in case.pictures:
+            pictures.write_plain(draft.pictures / name, folder / name)
+    if deviations.GEMMA3_STRETCH in undone:
+        folder, side = draft.scratch, pair.facts.image_size
+        for name in case.pictures:
+            with Image.open(draft.pictures / name) as picture:
+                picture.resize((side, side), Image.Resampling.BILINEAR).save(folder / name)
+    if deviations.GEMMA3_BLANK_LINES in undone:
+        spaced = f"\n\n{MEDIA_MARKER}\n\n"
+        turns = (replace(turn, text=turn.text.replace(MEDIA_MARKER, spaced)) for turn in case.turns)
+        case = replace(case, turns=tuple(turns))
+    markers = OMNI_MARKERS if deviations.OMNI_MARKERS in undone else ()
+    return record(pair, case, folder, steps, markers)
 
 
 @dataclass(frozen=True)
@@ -182,9 +231,8 @@ def dump_own(target: Path, own: OwnPair, progress: Progress) -> None:
         cut = keep_samples if own.samples else dict
         for case in own_cases(name, facts.projector, names, own.question, own.max_tokens):
             progress(case.id)
-            draft.save(case, cut(record(pair, case, draft.pictures, own.steps)))
-            if case.deviation:
-                draft.save(case, cut(_record_trained(draft, pair, case, own.steps)), case.deviation)
+            for undone in _subsets(case.deviations):
+                draft.save(case, cut(_record(draft, pair, case, own.steps, undone)), undone)
 
 
 def _copy_pictures(sources: Sequence[Path], folder: Path) -> list[str]:

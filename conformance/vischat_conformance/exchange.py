@@ -3,20 +3,22 @@
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from vischat_conformance.backend import Clip
 from vischat_conformance.cases import Case
 from vischat_conformance.deviations import known_deviations
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.golden import Golden
-from vischat_conformance.results import Results, read_results
+from vischat_conformance.judge import judge
+from vischat_conformance.outcome import Check, Stage
+from vischat_conformance.results import read_results
 from vischat_conformance.suite import (
-    FORMAT_VERSION,
     MANIFEST,
     Suite,
     matches,
@@ -24,35 +26,50 @@ from vischat_conformance.suite import (
     require_own_folder,
     sha256,
 )
+from vischat_conformance.tolerances import Limits
 
 CASE_LIST = "cases.json"
+FORMAT_VERSION = 1
+EARLIER_RESULTS = "earlier-results"
 
 
 def export(suite: Suite, cases: Sequence[Case], deviations: frozenset[str], folder: Path) -> None:
-    """Results that are already in `folder` are left alone."""
+    """Write the cases into `folder`, and set aside any results of an earlier export."""
     listing: dict[str, Any] = {
         "format": FORMAT_VERSION,
         "manifest_sha256": sha256(suite.folder / MANIFEST),
         "deviations": sorted(deviations),
         "cases": [],
     }
-    require_own_folder(folder / CASE_LIST, listing, "an export")
+    require_own_folder(folder / CASE_LIST, listing, "an export", FORMAT_VERSION)
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / CASE_LIST).exists():
         _write_listing(listing, folder)  # so that an export that was interrupted can be repeated
-    (folder / "pictures").mkdir(exist_ok=True)
+    _set_results_aside(folder)
     pairs = {}
     for name in dict.fromkeys(case.pair for case in cases):
-        files = suite.pair_files(name, folder / "pairs")
-        decoder, mmproj = (_path_from(folder, path) for path in files)
+        models = suite.pair_files(name, folder / "pairs")
+        decoder, mmproj = (_path_from(folder, path) for path in models)
         pairs[name] = {"decoder": decoder, "mmproj": mmproj}
     entries = []
     for case in cases:
-        for name in case.pictures:
-            shutil.copyfile(suite.picture(name), folder / "pictures" / name)
         golden = suite.golden(case, deviations)
+        files = [*map(suite.picture, case.pictures), *golden.view_files]
+        for medium in map(suite.medium, case.pictures):
+            files += medium.frames if isinstance(medium, Clip) else ()
+        for file in files:
+            (folder / file.parent.name).mkdir(exist_ok=True)
+            shutil.copyfile(file, folder / file.parent.name / file.name)
         entries.append({"id": case.id, **pairs[case.pair], **_export_case(case, golden, folder)})
     _write_listing(listing | {"cases": entries}, folder)
+
+
+def _set_results_aside(folder: Path) -> None:
+    """Left where they are, they would pass for those of a program that has since broken."""
+    for file in list(folder.glob("results/*/*/*.npy")):
+        kept = folder / EARLIER_RESULTS / file.relative_to(folder / "results")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(kept)
 
 
 def _path_from(folder: Path, file: Path) -> str:
@@ -74,19 +91,24 @@ def _export_case(case: Case, golden: Golden, folder: Path) -> dict[str, Any]:
     if rows:
         (folder / rows).parent.mkdir(parents=True, exist_ok=True)
         np.save(folder / rows, golden["rows"])
+    # All later turns go out as one, which a program may feed whole or cut at `turn_starts`.
+    turns = {"tokens": case.turns[:1], "second_tokens": case.turns[1:]}
     return {
         "min_tokens": case.min_tokens,
         "max_tokens": case.max_tokens,
         "turns": [
             {
-                "text": turn.text,
-                "pictures": [f"pictures/{name}" for name in turn.pictures],
+                "text": "".join(turn.text for turn in joined),
+                "pictures": [f"pictures/{name}" for turn in joined for name in turn.pictures],
                 "tokens": golden[tokens].tolist(),
             }
-            for turn, tokens in zip(case.turns, ("tokens", "second_tokens"), strict=False)
+            for tokens, joined in turns.items()
+            if joined
         ],
+        "turn_starts": golden["turn_starts"].tolist() if "turn_starts" in golden else [],
         "step_tokens": golden["step_tokens"].tolist(),
         "golden_spans": golden["spans"].tolist(),
+        "golden_pixels": [f"views/{file.name}" for file in golden.view_files],
         "golden_rows": rows,
         "results": f"results/{case.id}",
     }
@@ -98,8 +120,8 @@ class Export:
     cases: list[Case]
     deviations: frozenset[str]
 
-    def select(self, suite: Suite, patterns: Sequence[str]) -> list[Case]:
-        cases = [case for case in suite.select(patterns) if case in self.cases]
+    def select(self, suite: Suite, patterns: Sequence[str], quick: bool = False) -> list[Case]:
+        cases = [case for case in suite.select(patterns, quick=quick) if case in self.cases]
         for pattern in patterns:
             if not any(matches(case.id, pattern) for case in cases):
                 raise ConformanceError(
@@ -108,8 +130,10 @@ class Export:
                 )
         return cases
 
-    def results(self, case: Case, golden: Golden) -> Results:
-        return read_results(self.folder / "results" / case.id)
+    def examine(
+        self, case: Case, golden: Golden, limits: Limits, stages: Collection[Stage]
+    ) -> Sequence[Check]:
+        return judge(read_results(self.folder / "results" / case.id), golden, limits, stages)
 
     def describe(self) -> str:
         """What the backend wrote about itself, if anything."""
@@ -120,7 +144,7 @@ class Export:
 
 def read_export(folder: Path, suite: Suite) -> Export:
     path, remedy = folder / CASE_LIST, "Give a folder that `export` wrote."
-    listing = read_versioned_json(path, remedy)
+    listing = read_versioned_json(path, remedy, FORMAT_VERSION)
     if listing.get("manifest_sha256") != sha256(suite.folder / MANIFEST):
         raise ConformanceError(
             f"{folder} was exported from other goldens than {suite.folder}. "

@@ -1,7 +1,7 @@
 """A backend's own list of what it is known to fail. docs/conformance.md gives the format."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +9,9 @@ from vischat_conformance.cases import Case
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.outcome import CaseOutcome, Check, Stage, Status
 from vischat_conformance.suite import matches
+
+# A rows failure is expected with or without the resizer, and positions are a part of geometry.
+INCLUDED = {Stage.ROWS: Stage.TOWER, Stage.GEOMETRY: Stage.POSITIONS}
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,17 @@ class ExpectedFailures:
 
         return replace(outcome, checks=tuple(map(marked, outcome.checks)))
 
-    def stale(self, outcomes: Sequence[CaseOutcome], all_cases: Sequence[Case]) -> list[str]:
-        """Entries that name no case, or whose cases all ran and did not fail as they say."""
+    def stale(
+        self, outcomes: Sequence[CaseOutcome], all_cases: Sequence[Case], stages: Collection[Stage]
+    ) -> list[str]:
+        """Entries that name no case, or whose cases and stages all ran and did not fail."""
         ran = {outcome.case.id for outcome in outcomes}
         found = []
         for entry in self.entries:
             named = {case.id for case in all_cases if matches(case.id, entry.pattern)}
             used = any(entry.covers(o.case, check) for o in outcomes for check in o.checks)
-            if named <= ran and not used:
+            all_ran = named <= ran and (entry.stages or set(Stage)) <= set(stages)
+            if not named or (all_ran and not used):
                 why = "no longer fails" if named else "matches no case"
                 found.append(f"{entry.source}: {entry.pattern} {why}; remove the entry.")
         return found
@@ -68,5 +74,6 @@ def read_expected_failures(path: str | Path | None) -> ExpectedFailures:
                 f"{source}: {unknown[0]!r} is not a stage. Use {', '.join(Stage)}, "
                 "and put the reason after a #."
             )
+        stages += [part for whole, part in INCLUDED.items() if whole in stages]
         entries.append(Entry(pattern, frozenset(stages), reason.strip() or source, source))
     return ExpectedFailures(tuple(entries))

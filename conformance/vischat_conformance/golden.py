@@ -1,10 +1,12 @@
 """One case's arrays from llama.cpp."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from vischat_conformance import samples
 from vischat_conformance.backend import VIEW_TOKEN, Part, View, to_parts
 
 
@@ -19,10 +21,11 @@ def span_bounds(tokens: np.ndarray, spans: np.ndarray) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Golden:
-    """docs/conformance-goldens.md lists the arrays."""
+    """llama.cpp's results for one case, by name. docs/conformance-goldens.md lists the arrays."""
 
     arrays: Mapping[str, np.ndarray]
-    deviation: str = ""  # set if this is the trained behaviour instead of llama.cpp's own
+    deviations: tuple[str, ...] = ()  # those that are undone in it
+    view_files: tuple[Path, ...] = ()  # each view as llama.cpp resized it, named by its digest
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays[name]
@@ -31,11 +34,31 @@ class Golden:
         return name in self.arrays
 
     @property
+    def deviation(self) -> str:
+        return "+".join(self.deviations)
+
+    @property
     def has_all_rows(self) -> bool:
         return "rows" in self and "row_index" not in self
 
+    def has_pixels(self, views: Sequence[np.ndarray | None]) -> bool:
+        """Whether these are llama.cpp's pixels to the last level, as far as the golden can tell."""
+        given = [np.asarray(view) for view in views if view is not None]
+        if [view.shape for view in given] != [(h, w, 3) for w, h in self["view_sizes"].tolist()]:
+            return False
+        if self.view_files:
+            return [*map(samples.pixel_digest, given)] == [file.stem for file in self.view_files]
+        return np.array_equal([samples.pixel_lattice(view) for view in given], self["pixels"])
+
+    def turn_tokens(self) -> list[list[int]]:
+        """Each turn's ids."""
+        turns = [self["tokens"]]
+        if "second_tokens" in self:
+            turns += np.split(self["second_tokens"], self.arrays.get("turn_starts", ()))
+        return [tokens.tolist() for tokens in turns]
+
     def views(self) -> list[View]:
-        """Every view of both turns. Where only samples were kept, the rows are zeros."""
+        """Every view of every turn. Where only samples were kept, the rows are zeros."""
         counts = self["spans"][:, 0]
         if not len(counts):
             return []

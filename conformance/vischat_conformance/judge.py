@@ -1,160 +1,123 @@
 """Compares one case's results with its golden, stage by stage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from vischat_conformance import diagnosis, samples
+from vischat_conformance import diagnosis, judge_inputs, samples, tracing
 from vischat_conformance.errors import BadResult
 from vischat_conformance.golden import Golden
-from vischat_conformance.outcome import Check, ErrorMap, Stage, Status
+from vischat_conformance.outcome import Check, ErrorMap, Stage, Status, failure
 from vischat_conformance.places import place_of, split_by_view
 from vischat_conformance.results import Results
-from vischat_conformance.tolerances import PIXEL_LEVELS, Limits, logit_errors, row_errors
+from vischat_conformance.tolerances import Limits, after_resizing, logit_errors, row_errors
+
+COPIED = (
+    "these rows equal llama.cpp's to the last bit, which no other runtime does by chance: "
+    "check that they are not the golden rows copied back"
+)
 
 
-def judge(results: Results, golden: Golden, limits: Limits) -> tuple[Check, ...]:
-    """A check for every stage that the golden covers, whether or not an earlier one failed."""
-    stages = _Stages(results, golden, limits)
+def judge(
+    results: Results, golden: Golden, limits: Limits, stages: Collection[Stage] = tuple(Stage)
+) -> tuple[Check, ...]:
+    """A check for each of `stages` that the golden covers, even after an earlier one failed."""
+    numbers = _Numbers(results, golden, limits)
     applies: dict[Stage, tuple[bool, Callable[[], Check]]] = {
-        Stage.TOKENS: (True, stages.tokens),
-        Stage.GEOMETRY: (True, stages.geometry),
-        Stage.ROWS: ("rows" in golden, stages.rows),
-        Stage.DECODER: (golden.has_all_rows, stages.decoder),
-        Stage.END_TO_END: (True, stages.end_to_end),
-        Stage.STEPS: (True, stages.steps),
-        Stage.SECOND_TURN: ("second_tokens" in golden, stages.second_turn),
+        Stage.TOKENS: (True, lambda: judge_inputs.tokens(results, golden)),
+        Stage.GEOMETRY: ("rows" in golden, lambda: judge_inputs.geometry(results, golden)),
+        Stage.POSITIONS: (True, lambda: judge_inputs.positions(results, golden)),
+        Stage.TOWER: (numbers.had_golden_pixels, numbers.tower),
+        Stage.ROWS: ("rows" in golden, numbers.rows),
+        Stage.DECODER: (golden.has_all_rows, numbers.decoder),
+        Stage.END_TO_END: (True, numbers.end_to_end),
+        Stage.STEPS: (True, numbers.steps),
+        Stage.SECOND_TURN: ("second_tokens" in golden, numbers.second_turn),
     }
     checks = []
-    for stage, (wanted, compare) in applies.items():
+    for stage, (covered, compare) in applies.items():
         try:
-            if wanted:
+            if covered and stage in stages:
                 with np.errstate(all="ignore"):
                     checks.append(compare())
         except BadResult as problem:
-            checks.append(_failed(stage, str(problem), layer=stages.layer_behind(stage)))
+            checks.append(failure(stage, str(problem), layer=numbers.first_layer(stage)[0]))
     return tuple(checks)
 
 
-def _failed(stage: Stage, message: str, **details: Any) -> Check:
-    return Check(stage, Status.FAILED, message=message, **details)
+class _Numbers:
+    """The stages that compare rows and logits."""
 
-
-def _require_shape(name: str, got: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    if got.shape != shape:
-        raise BadResult(f"{name} has shape {got.shape}, not {shape}")
-    return got
-
-
-class _Stages:
     def __init__(self, results: Results, golden: Golden, limits: Limits) -> None:
         self.results, self.golden, self.limits = results, golden, limits
-
-    def layer_behind(self, stage: Stage) -> str:
-        if stage == Stage.ROWS:
-            return diagnosis.first_tower_layer(self.results, self.golden, self.limits.rows)
-        return self._decoder_layer()[0] if stage == self._traced_stage else ""
-
-    @property
-    def _traced_stage(self) -> Stage:
-        return Stage.DECODER if self.golden.has_all_rows else Stage.END_TO_END
-
-    def _decoder_layer(self) -> tuple[str, str]:
-        return diagnosis.first_decoder_layer(self.results, self.golden, self.limits.rows)
-
-    def tokens(self, name: str = "tokens", stage: Stage = Stage.TOKENS) -> Check:
-        array = self.results.get(name, integer=True)
-        got, want = _require_shape(name, array, (array.size,)).tolist(), self.golden[name].tolist()
-        if got == want:
-            return Check(stage)
-        pairs = enumerate(zip(got, want, strict=False))
-        at = next((n for n, (a, b) in pairs if a != b), min(len(got), len(want)))
-        return _failed(
-            stage,
-            f"{name} differ from index {at}: {got[at : at + 6]}, not {want[at : at + 6]} "
-            f"({len(got)} in all, against {len(want)})",
-            cause=diagnosis.tokens_cause(got, want),
+        self.had_golden_pixels = "rows" in golden and results.mentions("golden_pixels_rows")
+        pixels = [results.arrays.get(f"pixels_{view}") for view in range(len(golden["spans"]))]
+        self.own_pixels_differ = (
+            "is_video" not in golden
+            and any(view is not None for view in pixels)
+            and not golden.has_pixels(pixels)
         )
+        # Whether the session was fed rows that come from llama.cpp's pixels.
+        self.fed_exact_pixels = "golden_pixels_rows" in results.arrays or not self.own_pixels_differ
 
-    def geometry(self) -> Check:
-        views = range(len(self.golden["spans"]))
-        if views and (fault := self._spans() or next(filter(None, map(self._pixels, views)), None)):
-            return fault
-        want = self.golden["positions"]
-        got = _require_shape("positions", self.results.get("positions", integer=True), want.shape)
-        if np.array_equal(got, want):
-            return Check(Stage.GEOMETRY)
-        row = int(np.flatnonzero((got != want).any(axis=1))[0])
-        return _failed(
-            Stage.GEOMETRY,
-            f"prompt row {row} has position (t, y, x) = {got[row].tolist()}, "
-            f"not {want[row].tolist()}",
-            cause=diagnosis.positions_cause(got, self.golden),
-        )
+    def first_layer(self, stage: Stage) -> tuple[str, str]:
+        """Where the stage's run first diverges, and why. A layer is blamed only for right input."""
+        results, golden, limit = self.results, self.golden, self.limits.rows
+        traced_tower = Stage.TOWER if self.had_golden_pixels else Stage.ROWS
+        if stage == traced_tower and self.fed_exact_pixels:
+            return tracing.first_tower_layer(results, golden, limit), ""
+        if stage == Stage.DECODER or (
+            stage == Stage.END_TO_END and not golden.has_all_rows and self._fed_right_rows()
+        ):
+            return tracing.first_decoder_layer(results, golden, limit)
+        return "", ""
 
-    def _spans(self) -> Check | None:
-        got, want = self.results.get("spans", integer=True), self.golden["spans"]
-        _require_shape("spans", got, (got.size // 3, 3))
-        if np.array_equal(got, want):
-            return None
-        message = f"there are {len(got)} views, not {len(want)}"
-        if len(got) == len(want):
-            view = int(np.flatnonzero((got != want).any(axis=1))[0])
-            message = (
-                f"view {view} has (rows, grid x, grid y) = {got[view].tolist()}, "
-                f"not {want[view].tolist()}"
-            )
-        return _failed(Stage.GEOMETRY, message, cause=diagnosis.spans_cause(got, want))
+    def _fed_right_rows(self) -> bool:
+        if "rows" not in self.golden:
+            return True
+        try:
+            name = "golden_pixels_rows" if self.had_golden_pixels else "rows"
+            return bool(np.nanmax(self._row_errors(name)) <= self.limits.rows)
+        except BadResult:
+            return False
 
-    def _view_pixels(self, view: int) -> np.ndarray:
-        width, height = self.golden["view_sizes"][view].tolist()
-        name = f"pixels_{view}"
-        return _require_shape(name, self.results.get(name, integer=True), (height, width, 3))
-
-    def _pixels(self, view: int) -> Check | None:
-        pixels = self._view_pixels(view)
-        got, want = samples.pixel_lattice(pixels), self.golden["pixels"][view].astype(np.int64)
-        errors = np.abs(got - want).max(axis=-1)
-        if errors.max() <= PIXEL_LEVELS:
-            return None
-        y, x = np.unravel_index(errors.argmax(), errors.shape)
-        ys, xs = (samples.lattice_lines(side) for side in pixels.shape[:2])
-        return _failed(
-            Stage.GEOMETRY,
-            f"pixel ({xs[x]}, {ys[y]}) of view {view} is {got[y, x].tolist()}, not "
-            f"{want[y, x].tolist()}; {(errors > PIXEL_LEVELS).mean():.0%} of the sampled pixels "
-            f"are more than {PIXEL_LEVELS} levels off",
-            error=float(errors.max() / 255),
-            limit=PIXEL_LEVELS / 255,
-            cause=diagnosis.pixels_cause(got, want),
-            maps=(ErrorMap(f"view {view}", pixels, errors / 255),),
-        )
+    def tower(self) -> Check:
+        return self._rows(Stage.TOWER, "golden_pixels_rows", self.limits.rows)
 
     def rows(self) -> Check:
-        golden, limit = self.golden, self.limits.rows
-        got, want = self.results.get("rows"), golden["rows"]
-        shape = (int(golden["spans"][:, 0].sum()), want.shape[1])
-        if got.shape != shape:
-            width = got.shape[1] if got.ndim == 2 else 0
-            cause = diagnosis.width_cause(width, shape[1], int(golden["width"]))
-            return _failed(Stage.ROWS, f"rows has shape {got.shape}, not {shape}", cause=cause)
-        index = golden.arrays.get("row_index", np.arange(shape[0]))
-        errors = np.full(shape[0], np.nan)
+        limits = after_resizing(self.limits) if self.own_pixels_differ else self.limits
+        return self._rows(Stage.ROWS, "rows", limits.rows)
+
+    def _row_errors(self, name: str) -> np.ndarray:
+        """Each row's error; NaN for a row of which the golden keeps nothing."""
+        golden, want = self.golden, self.golden["rows"]
+        got = self.results.shaped(name, (int(golden["spans"][:, 0].sum()), want.shape[1]))
+        errors = np.full(len(got), np.nan)
+        if "row_sketches" in golden:
+            errors = samples.sketch_errors(got, golden["row_sketches"])
+        index = golden.arrays.get("row_index", np.arange(len(got)))
         errors[index] = row_errors(got[index], want)
+        return errors
+
+    def _rows(self, stage: Stage, name: str, limit: float) -> Check:
+        golden, got = self.golden, self.results.get(name)
+        try:
+            errors = self._row_errors(name)
+        except BadResult as problem:
+            return failure(stage, str(problem), cause=diagnosis.width_cause(got, golden))
         worst = int(np.nanargmax(errors))
-        check = Check(Stage.ROWS, error=float(errors[worst]), limit=limit)
+        check = Check(stage, error=float(errors[worst]), limit=limit)
         if errors[worst] <= limit:
-            return check
+            return replace(check, warning=COPIED) if np.array_equal(got, golden["rows"]) else check
         return replace(
             check,
             status=Status.FAILED,
             message=f"row {worst} ({place_of(golden, worst)}) is {errors[worst]:.2%} off, limit "
             f"{limit:.1%}; median {np.nanmedian(errors):.2%}, "
-            f"{(errors > limit).sum()} of {len(index)} rows over",
-            layer=self.layer_behind(Stage.ROWS),
-            cause=diagnosis.rows_cause(got[index], golden, limit),
+            f"{(errors > limit).sum()} of {(~np.isnan(errors)).sum()} rows over",
+            layer=self.first_layer(stage)[0],
+            cause=diagnosis.rows_cause(got, golden, limit),
             maps=tuple(
                 ErrorMap(f"view {view}", self._backdrop(view), cells)
                 for view, cells in enumerate(split_by_view(golden, errors))
@@ -163,7 +126,7 @@ class _Stages:
 
     def _backdrop(self, view: int) -> np.ndarray:
         try:
-            return self._view_pixels(view)
+            return judge_inputs.view_pixels(self.results, self.golden, view).astype(np.uint8)
         except BadResult:
             return samples.from_lattice(
                 self.golden["pixels"][view], *self.golden["view_sizes"][view]
@@ -179,34 +142,39 @@ class _Stages:
         return self._logits(Stage.STEPS, "step_logits", "step_logits")
 
     def second_turn(self) -> Check:
-        tokens = self.tokens("second_tokens", Stage.SECOND_TURN)
+        tokens = judge_inputs.tokens(self.results, self.golden, "second_tokens")
         if tokens.status != Status.PASSED:
-            return tokens
+            return replace(tokens, stage=Stage.SECOND_TURN)
         return self._logits(Stage.SECOND_TURN, "second_logits", "second_logits")
 
     def _logits(self, stage: Stage, name: str, golden_name: str) -> Check:
-        want, limit = self.golden[golden_name], self.limits.logits
-        vocabulary = int(self.golden["vocabulary"])
-        index = self.golden.arrays.get("logit_index", np.arange(vocabulary))
-        got = _require_shape(name, self.results.get(name), (*want.shape[:-1], vocabulary))[
-            ..., index
-        ]
-        errors = logit_errors(got, want)
+        golden, want = self.golden, self.golden[golden_name]
+        exact = stage == Stage.DECODER or self.fed_exact_pixels
+        limit = (self.limits if exact else after_resizing(self.limits)).logits
+        vocabulary = int(golden["vocabulary"])
+        index, stds = golden.arrays.get("logit_index", np.arange(vocabulary)), None
+        if stage == Stage.STEPS and "step_logit_index" in golden:
+            index, stds = golden["step_logit_index"], golden["step_logit_stds"]
+        got = self.results.shaped(name, (*want.shape[:-1], vocabulary))[..., index]
+        errors = logit_errors(got, want, stds)
         check = Check(stage, error=float(errors.max()), limit=limit)
         if errors.max() <= limit:
             return check
+
         worst = np.unravel_index(errors.argmax(), errors.shape)
+        level = (got - want).mean(axis=-1)[worst[:-1]]  # log-probabilities lie lower by a constant
         message = (
-            f"the logit of token {index[worst[-1]]} is {got[worst]:.4g}, not {want[worst]:.4g}: "
+            f"the logit of token {index[worst[-1]]} is {got[worst] - level:.4g}, "
+            f"not {want[worst]:.4g}: "
             f"{errors.max():.2%} of the logits' standard deviation, limit {limit:.1%}; "
             f"rms {np.sqrt((errors**2).mean()):.2%}"
         )
-        if errors.ndim == 2:
-            first = (errors.max(axis=1) > limit).argmax() + 1
-            message += f"; wrong from further token {first} of {len(errors)}"
-        layer, cause = "", ""
-        if stage == self._traced_stage:
-            layer, layer_cause = self._decoder_layer()
-            cause = diagnosis.decoy_cause(got, self.golden) or layer_cause
+        if stage == Stage.STEPS:
+            first = int((errors.max(axis=1) > limit).argmax())
+            row = len(golden["positions"]) + first
+            message += f"; wrong from further token {first + 1} of {len(errors)}, in row {row}"
+        layer, cause = self.first_layer(stage)
+        if stage == Stage.DECODER:
+            cause = diagnosis.decoy_cause(got, golden) or cause
         cause = diagnosis.logits_cause(got, want, limit) or cause
         return replace(check, status=Status.FAILED, message=message, layer=layer, cause=cause)

@@ -14,6 +14,7 @@ class MmprojFacts:
     projector: str
     mean: list[float]
     std: list[float]
+    image_size: int
 
 
 def read_mmproj(path: Path) -> MmprojFacts:
@@ -32,6 +33,7 @@ def read_mmproj(path: Path) -> MmprojFacts:
             named or value("clip.vision.projector_type"),
             value("clip.vision.image_mean")[:3],
             value("clip.vision.image_std")[:3],
+            value("clip.vision.image_size"),
         )
     except (OSError, ValueError, KeyError, IndexError) as error:
         raise ConformanceError(

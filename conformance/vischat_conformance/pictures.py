@@ -1,11 +1,14 @@
-"""The built-in pictures, and plain copies of a user's."""
+"""The built-in pictures and clips, and plain copies of a user's."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from vischat_conformance.backend import Clip, Medium
+from vischat_conformance.cases import CLIP_SUFFIX
 from vischat_conformance.errors import ConformanceError
 
 # 144 is 4.5 cells of 32 pixels and 182 is 6.5 of 28, so rounding a tie up or to even shows.
@@ -16,6 +19,20 @@ SIZES = {
     "tiny": (7, 5),
     "strip": (420, 26),
     "large": (2100, 1300),  # over Gemma 4's 1120 rows
+}
+# These have flat colours, so that they stay small once they are resized: (size, size of a block).
+CARDS = tuple(f"card-{number}.png" for number in range(9))
+FLAT = {
+    "photo.png": ((2900, 3100), (151, 131)),  # over every family's limit
+    "panorama.png": ((6000, 120), (131, 47)),  # grids of over 128 columns
+    **dict.fromkeys(CARDS, ((320, 80), (71, 43))),  # of one size, which must not confuse a cache
+}
+FRAME_SIZE, FRAMES = (160, 96), 7
+# Each frame's second. A pair's stamp is their mean, and 0.25 is a tie that rounds to "0.2".
+CLIPS = {
+    "clip.json": (0.0, 0.5, 1.0, 1.5),
+    "odd-clip.json": (0.0, 0.9, 4.2, 9.0, 12.4),
+    "long-clip.json": tuple(2.0 * frame for frame in range(70)),
 }
 
 
@@ -31,7 +48,36 @@ def draw(width: int, height: int, seed: int) -> np.ndarray:
     return pixels.astype(np.uint8)
 
 
+def draw_flat(size: tuple[int, int], block: tuple[int, int], seed: int) -> np.ndarray:
+    lines, columns = (
+        np.arange(side) // step for side, step in zip(size[::-1], block[::-1], strict=True)
+    )
+    colours = np.random.PCG64(seed).random_raw((lines[-1] + 1, columns[-1] + 1, 3)) % 192 + 32
+    return colours.astype(np.uint8)[np.ix_(lines, columns)]
+
+
+def read_pixels(path: Path) -> np.ndarray:
+    with Image.open(path) as picture:
+        return np.array(picture)
+
+
+def open_medium(path: Path) -> Medium:
+    """The path of a picture as it is, or the clip that the file describes."""
+    if path.suffix != CLIP_SUFFIX:
+        return path
+    listed = json.loads(path.read_text(encoding="utf-8"))
+    return Clip(tuple(path.with_name(name) for name in listed["frames"]), tuple(listed["times"]))
+
+
 def write_built_in(folder: Path) -> None:
+    for seed, (name, (size, block)) in enumerate(FLAT.items(), 20):
+        Image.fromarray(draw_flat(size, block, seed)).save(folder / name)
+    for frame in range(FRAMES):
+        Image.fromarray(draw(*FRAME_SIZE, 40 + frame)).save(folder / f"frame-{frame}.png")
+    for name, times in CLIPS.items():
+        frames = [f"frame-{frame % FRAMES}.png" for frame in range(len(times))]
+        (folder / name).write_text(json.dumps({"frames": frames, "times": times}), encoding="utf-8")
+
     for seed, (name, size) in enumerate(SIZES.items()):
         Image.fromarray(draw(*size, seed)).save(folder / f"{name}.png")
 

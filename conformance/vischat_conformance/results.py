@@ -41,6 +41,16 @@ class Results:
             )
         return array.astype(np.int64 if integer else np.float64)
 
+    def shaped(self, name: str, shape: tuple[int, ...], *, integer: bool = False) -> np.ndarray:
+        array = self.get(name, integer=integer)
+        if array.shape != shape:
+            raise BadResult(f"{name} has shape {array.shape}, not {shape}")
+        return array
+
+    def mentions(self, name: str) -> bool:
+        """Whether the backend gave this result, or tried to."""
+        return name in self.arrays or name in self.problems
+
     def layer(self, name: str) -> np.ndarray | None:
         """Layer outputs are optional and only explain a failure, so a bad one is passed over."""
         array = self.arrays.get(name)

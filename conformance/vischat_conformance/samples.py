@@ -1,11 +1,14 @@
 """How large arrays are cut down, the same way for a golden and for a result."""
 
+import hashlib
+
 import numpy as np
 
 PIXEL_LATTICE = 32
 LAYER_COLUMNS = 16
 TOWER_RANKS = 9
 SPREAD_ROWS = 8
+SKETCH_VALUES = 4
 
 
 def spread(total: int, count: int) -> np.ndarray:
@@ -21,9 +24,28 @@ def pixel_lattice(pixels: np.ndarray) -> np.ndarray:
     return pixels[np.ix_(*map(lattice_lines, pixels.shape[:2]))]
 
 
+def pixel_digest(pixels: np.ndarray) -> str:
+    content = str(pixels.shape).encode() + pixels.astype(np.uint8).tobytes()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def from_lattice(lattice: np.ndarray, width: int, height: int) -> np.ndarray:
     """A blocky stand-in for the view that the lattice was taken from."""
     return lattice[np.ix_(*(np.arange(side) * PIXEL_LATTICE // side for side in (height, width)))]
+
+
+def row_sketches(rows: np.ndarray) -> np.ndarray:
+    """Each row's length, then its components along a few fixed directions at right angles."""
+    groups = np.array_split(rows.astype(np.float64), SKETCH_VALUES, axis=1)
+    components = [group.sum(axis=1) / np.sqrt(group.shape[1]) for group in groups]
+    return np.stack([np.linalg.norm(rows, axis=1), *components], axis=1)
+
+
+def sketch_errors(rows: np.ndarray, sketches: np.ndarray) -> np.ndarray:
+    """The least that each row's error can be, given the golden row's sketch."""
+    difference = row_sketches(rows) - sketches
+    least = np.maximum(np.abs(difference[:, 0]), np.linalg.norm(difference[:, 1:], axis=1))
+    return least / sketches[:, 0]
 
 
 def layer_columns(rows: np.ndarray) -> np.ndarray:

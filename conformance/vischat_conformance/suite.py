@@ -11,12 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from vischat_conformance.backend import Clip, Medium
 from vischat_conformance.cases import Case, Turn
+from vischat_conformance.deviations import known_deviations
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.golden import Golden
-from vischat_conformance.pairs import PAIRS, build_pair
+from vischat_conformance.pairs import PAIRS, write_pair
+from vischat_conformance.pairs.former import former_pair
+from vischat_conformance.pictures import open_medium
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
@@ -56,8 +60,12 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def golden_file(case: Case, deviation: str = "") -> str:
-    return f"{case.id}.{deviation}.npz" if deviation else f"{case.id}.npz"
+def golden_file(case: Case, deviations: Sequence[str] = ()) -> str:
+    return f"{case.id}.{'+'.join(deviations)}.npz" if deviations else f"{case.id}.npz"
+
+
+def view_file(digest: str) -> str:
+    return f"views/{digest}.png"
 
 
 def matches(case_id: str, pattern: str) -> bool:
@@ -65,21 +73,21 @@ def matches(case_id: str, pattern: str) -> bool:
     return fnmatchcase(case_id, pattern if "/" in pattern else f"{pattern}/*")
 
 
-def read_versioned_json(path: Path, remedy: str) -> dict[str, Any]:
+def read_versioned_json(path: Path, remedy: str, newest: int) -> dict[str, Any]:
     try:
         data = json.loads(path.read_text(encoding="utf-8-sig"))
-        newer = data["format"] > FORMAT_VERSION
+        newer = data["format"] > newest
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConformanceError(f"{path} cannot be read ({error}). {remedy}") from error
     if newer:
         raise ConformanceError(
             f"{path} has format {data['format']}, and this version reads up to "
-            f"{FORMAT_VERSION}. Upgrade mlx-vischat."
+            f"{newest}. Upgrade mlx-vischat."
         )
     return data
 
 
-def require_own_folder(path: Path, keys: Iterable[str], content: str) -> None:
+def require_own_folder(path: Path, keys: Iterable[str], content: str, newest: int) -> None:
     """`path` is the index of a folder to write in. Others give their files such names too."""
     folder = path.parent
     if not folder.is_dir() or not any(folder.iterdir()):
@@ -91,20 +99,25 @@ def require_own_folder(path: Path, keys: Iterable[str], content: str) -> None:
         raise ConformanceError(refusal) from error
     if not isinstance(index, dict) or not index.keys() >= {"format", *keys}:
         raise ConformanceError(refusal)
-    read_versioned_json(path, "Name a new folder.")  # a newer version's folder is not ours either
+    read_versioned_json(path, "Name a new folder.", newest)  # a newer one's is not ours either
 
 
 class Suite:
-    """`Suite()` is the built-in set. `models` is where to find a user's pair that has moved."""
+    """A folder of goldens, with its `pairs` and `cases`. `Suite()` is the built-in set.
+
+    `models` is where to find a user's pair that has moved. Every method raises ConformanceError
+    for a file that is missing or whose hash is not the manifest's.
+    """
 
     def __init__(self, folder: str | Path | None = None, models: str | Path | None = None) -> None:
         self.folder = built_in_folder() if folder is None else Path(folder)
         self.models = None if models is None else Path(models)
         path, remedy = self.folder / MANIFEST, "Give a folder that `dump` wrote."
-        manifest = read_versioned_json(path, remedy)
+        manifest = read_versioned_json(path, remedy, FORMAT_VERSION)
         try:
             self.reference = {str(key): value for key, value in manifest["reference"].items()}
             self.hashes: dict[str, str] = dict(manifest["files"])
+            self._views = {file: names.split() for file, names in manifest.get("views", {}).items()}
             self.pairs = {name: PairEntry(**entry) for name, entry in manifest["pairs"].items()}
             self.cases = [self._read_case(entry) for entry in manifest["cases"]]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -112,7 +125,11 @@ class Suite:
 
     def _read_case(self, entry: dict[str, Any]) -> Case:
         turns = tuple(Turn(turn["text"], tuple(turn["pictures"])) for turn in entry["turns"])
-        case = Case(**{**entry, "turns": turns})
+        fields = {**entry, "turns": turns}
+        sole = fields.pop("deviation", "")  # format 1 has at most one
+        fields["deviations"] = (sole,) if sole else tuple(entry.get("deviations", ()))
+        known_deviations(fields["deviations"])
+        case = Case(**fields)
         # These become paths, and a folder of goldens may come from someone else.
         for name in (case.pair, case.name, *case.pictures):
             if not PLAIN_NAME.fullmatch(name):
@@ -121,25 +138,40 @@ class Suite:
             raise ValueError(f"{case.id} has no pair or no turn")
         return case
 
-    def select(self, patterns: Sequence[str] = ()) -> list[Case]:
+    def select(self, patterns: Sequence[str] = (), *, quick: bool = False) -> list[Case]:
+        """The cases that match any pattern, or all; with `quick`, only the quick ones."""
+        cases = [case for case in self.cases if case.quick or not quick]
         for pattern in patterns:
-            if not any(matches(case.id, pattern) for case in self.cases):
+            if not any(matches(case.id, pattern) for case in cases):
                 raise ConformanceError(
-                    f"No case matches {pattern!r}, so nothing would be checked. "
+                    f"No {'quick ' * quick}case matches {pattern!r}, so nothing would be checked. "
                     "`vischat-conformance list` shows the pairs and cases."
                 )
-        return [c for c in self.cases if any(matches(c.id, p) for p in patterns or ["*"])]
+        return [c for c in cases if any(matches(c.id, p) for p in patterns or ["*"])]
 
     def case(self, case_id: str) -> Case:
+        """The first case that matches."""
         return self.select([case_id])[0]
 
     def golden(self, case: Case, deviations: Iterable[str] = ()) -> Golden:
-        deviation = case.deviation if case.deviation in deviations else ""
-        with np.load(self._verified(golden_file(case, deviation)), allow_pickle=False) as arrays:
-            return Golden(dict(arrays), deviation)
+        """The case's arrays, for a backend that follows these deviations."""
+        declared = set(deviations)
+        undone = tuple(name for name in case.deviations if name in declared)
+        file = golden_file(case, undone)
+        with np.load(self._verified(file), allow_pickle=False) as arrays:
+            views = (self._verified(view_file(digest)) for digest in self._views.get(file, ()))
+            return Golden(dict(arrays), undone, tuple(views))
 
     def picture(self, name: str) -> Path:
+        """The path of one of a case's pictures."""
         return self._verified(f"pictures/{name}")
+
+    def medium(self, name: str) -> Medium:
+        """One of a case's pictures, or the clip that the name stands for."""
+        medium = open_medium(self.picture(name))
+        if isinstance(medium, Clip):
+            return Clip(tuple(self.picture(frame.name) for frame in medium.frames), medium.times)
+        return medium
 
     def pair_files(self, name: str, scratch: Path) -> tuple[Path, Path]:
         """The decoder and mmproj, checked by hash. A seeded pair is built in `scratch`."""
@@ -148,7 +180,9 @@ class Suite:
             decoder, mmproj = (self._locate(path) for path in (entry.decoder, entry.mmproj))
             remedy = "Give the folder of the files that were dumped with --models, or dump again."
         elif name in PAIRS:
-            decoder, mmproj = build_pair(name, scratch)
+            decoder, mmproj = write_pair(PAIRS[name], scratch)
+            if sha256(decoder) != entry.decoder_sha256:
+                decoder, mmproj = write_pair(former_pair(PAIRS[name]), scratch)
             remedy = "The seeded pair has changed since these goldens were made; dump again."
         else:
             raise ConformanceError(f"This version cannot build the pair {name}; dump again.")

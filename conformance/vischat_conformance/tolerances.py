@@ -7,6 +7,9 @@ import numpy as np
 from vischat_conformance.errors import ConformanceError
 
 PIXEL_LEVELS = 2  # of 255: resizing in floats instead of fixed point moves a level in each pass
+# llama.cpp clips a filter's overshoot between its two passes. A resizer that does not, or that runs
+# them in the other order, differs by more, but only in a few values near black or white.
+CLIPPED_LEVELS, CLIPPED_SHARE, NEAR_THE_ENDS = 16, 1 / 8, 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ PROFILES = {
 }
 # Float32 arithmetic on weights that a backend may have re-quantised as it loaded them.
 LOSSY_WEIGHTS = Limits(rows=0.01, logits=0.1)
+# A resizer that is a level or two off moves the rows, and through them the logits.
+RESIZED = Limits(rows=0.05, logits=0.18)
 
 
 def check_profile(profile: str) -> str:
@@ -40,12 +45,29 @@ def limits_for(profile: str, weights: str) -> Limits:
     return PROFILES[profile]
 
 
+def after_resizing(limits: Limits) -> Limits:
+    """The limits for what follows from pixels that are not quite llama.cpp's."""
+    return Limits(max(limits.rows, RESIZED.rows), max(limits.logits, RESIZED.logits))
+
+
+def pixels_agree(got: np.ndarray, want: np.ndarray) -> bool:
+    errors = np.abs(got - want)
+    over = errors > PIXEL_LEVELS
+    clipped = (np.minimum(want, 255 - want) <= NEAR_THE_ENDS) & (errors <= CLIPPED_LEVELS)
+    return bool(clipped[over].all() and over.any(axis=-1).mean() <= CLIPPED_SHARE)
+
+
 def row_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
     """Each row's distance from the golden row, over that row's length."""
     length = np.linalg.norm(want.astype(np.float64), axis=-1)
     return np.linalg.norm(got.astype(np.float64) - want, axis=-1) / np.maximum(length, 1e-30)
 
 
-def logit_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    """Each logit's distance from the golden one, in standard deviations of the golden logits."""
-    return np.abs(got - want) / want.std(axis=-1, keepdims=True)
+def logit_errors(got: np.ndarray, want: np.ndarray, stds: np.ndarray | None = None) -> np.ndarray:
+    """Each logit's distance from the golden one, in standard deviations of the golden logits.
+
+    A constant added to all of them is no error. `stds` is for samples too small to give it.
+    """
+    difference = got - want
+    difference = difference - difference.mean(axis=-1, keepdims=True)
+    return np.abs(difference) / (want.std(axis=-1, keepdims=True) if stds is None else stds)

@@ -24,7 +24,8 @@ def answered_export(command, tmp_path_factory):
     source = AdapterSource(MlxVischat("host"), suite)
     for case in suite.select(["qwen3vl/wide", "qwen3vl/second-turn"]):
         for name, array in source(case, suite.golden(case)).arrays.items():
-            np.save(folder / "results" / case.id / f"{name}.npy", array)
+            if name != "golden_pixels_rows":  # optional, and the same as `rows` here
+                np.save(folder / "results" / case.id / f"{name}.npy", array)
     source.close()
     return folder
 

@@ -73,6 +73,7 @@ def test_bad_input_gets_one_clear_line(command, adapter_folder, arguments, messa
         (["run", "-o", "kernels"], "key=value"),
         (["run", "--profile", "halff"], "'halff'"),
         (["check", ".", "--profile", "halff"], "'halff'"),
+        (["run", "--stages", "tokens,row"], "'row'"),
         (["run", "--deviation", "mine"], "'mine'"),
         (["export", "new", "--deviation", "mine"], "'mine'"),
     ],
@@ -182,7 +183,7 @@ def test_the_report_gives_the_limits_of_a_quantised_pair(command, adapter_folder
 
 def test_dump_reads_heic_without_the_engine(tmp_path):
     script = "import sys; from vischat_conformance.pictures import *; write_plain(*sys.argv[1:])"
-    heic = Path(__file__).parents[1] / "image/data/turned.heic"
+    heic = Path(__file__).parents[1] / "media/data/turned.heic"
     subprocess.run([sys.executable, "-c", script, heic, tmp_path / "plain.png"], check=True)
     with Image.open(tmp_path / "plain.png") as plain:
         assert np.array_equal(plain, load_image_rgb(heic).pixels)

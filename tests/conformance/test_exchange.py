@@ -93,7 +93,7 @@ def test_a_bad_result_fails_its_stage_with_its_cause(verdict, wide, spoil, cause
         ("tokens", "tokens"),
         ("spans", "geometry"),
         ("pixels_0", "geometry"),
-        ("positions", "geometry"),
+        ("positions", "positions"),
         ("golden_rows_logits", "decoder"),
         ("logits", "end-to-end"),
         ("step_logits", "steps"),
@@ -146,9 +146,56 @@ def test_a_requested_case_that_was_not_exported_is_refused(command, export):
     assert command("check", export, "qwen3vl").exit_code == 0
 
 
-def test_exporting_again_keeps_results(command, export):
-    assert command("export", export, "qwen3vl/wide").exit_code == 0
-    assert command("check", export).exit_code == 0
+def test_results_of_an_earlier_export_are_set_aside(command, export, wide):
+    rows = (wide / "rows.npy").read_bytes()
+    assert "earlier-results" in command("export", export, "qwen3vl/wide").stdout
+    assert command("check", export).exit_code == 1
+    assert (export / "earlier-results/qwen3vl/wide/rows.npy").read_bytes() == rows
+
+
+def test_golden_rows_that_are_copied_back_draw_a_warning(command, export, wide):
+    assert "Warning" not in command("check", export).stdout
+    shutil.copy(export / "golden_rows/qwen3vl/wide.npy", wide / "rows.npy")
+    reports = ("--json", export / "r.json", "--html", export / "r.html")
+    shown = command("check", export, *reports).stdout
+    assert "Warning for qwen3vl/wide: " in shown
+    for report in (shown, *(path.read_text() for path in reports[1::2])):
+        assert "copied back" in report
+
+
+def test_every_failure_of_a_case_is_explained(command, export, wide):
+    rewrite(wide / "tokens.npy", lambda tokens: np.r_[tokens[:1], tokens])
+    rewrite(wide / "step_logits.npy", lambda logits: 2 * logits)
+    shown = command("check", export).stdout
+    for text in ("failed at tokens", "double BOS", "Also at steps: ", "logits are 2 times"):
+        assert text in shown
+
+
+def test_only_the_named_stages_are_judged(command, export, verdict, wide):
+    (wide / "rows.npy").unlink()
+    assert verdict("--stages", "decoder,tokens") == (0, {})
+    assert list(verdict("--stages", "rows", "--stages", "steps")[1]) == ["rows"]
+    assert "only the stages tokens" in command("check", export, "--stages", "tokens").stdout
+
+
+def test_clips_are_exported_only_on_request(command, tmp_path):
+    assert "--video" in command("export", tmp_path, "qwen3vl/video").stderr
+    assert command("export", tmp_path, "qwen3vl/video", "--video").exit_code == 0
+    (case,) = json.loads((tmp_path / "cases.json").read_text())["cases"]
+    clip = json.loads((tmp_path / case["turns"][0]["pictures"][0]).read_text())
+    assert clip["times"] == [0, 0.5, 1, 1.5]
+    assert all((tmp_path / "pictures" / frame).is_file() for frame in clip["frames"])
+
+
+def test_many_turns_go_out_as_two(command, tmp_path):
+    command("export", tmp_path, "qwen3vl-full/many-turns")
+    (case,) = json.loads((tmp_path / "cases.json").read_text())["cases"]
+    _, later = case["turns"]
+    assert later["text"].count("<__media__>") == later["tokens"].count(-1) == len(later["pictures"])
+    assert len(case["turn_starts"]) == 35
+    assert len({later["tokens"][start] for start in [0, *case["turn_starts"]]}) == 1
+    assert len(case["golden_pixels"]) == len(case["golden_spans"])
+    assert all((tmp_path / file).is_file() for file in case["golden_pixels"])
 
 
 def test_export_leaves_a_foreign_folder_alone(command, tmp_path):
@@ -180,7 +227,7 @@ def test_an_own_pair_is_found_from_the_export(command, answered_export, tmp_path
     manifest = json.loads((Suite().folder / "manifest.json").read_text())
     entry = manifest["pairs"]["qwen3vl"]
     entry |= {"decoder": "/moved/decoder.gguf", "mmproj": "/moved/mmproj.gguf"}
-    for name in ("pictures", "qwen3vl"):
+    for name in ("pictures", "views", "qwen3vl"):
         shutil.copytree(Suite().folder / name, tmp_path / "mine" / name)
     (tmp_path / "mine/manifest.json").write_text(json.dumps(manifest))
     arguments = ("export", "work", "qwen3vl/wide", "--golden", "mine", "--models", "models")

@@ -67,7 +67,7 @@ def test_a_misspelt_stage_is_refused(check):
 
 @pytest.mark.parametrize("deviation", DEVIATIONS)
 def test_a_deviation_passes_only_when_it_is_declared(deviation):
-    case = next(case.id for case in Suite().cases if case.deviation == deviation)
+    case = next(case.id for case in Suite().cases if deviation in case.deviations)
     backend = MlxVischat("host")
     (declared,) = run_cases(case, backend=backend).outcomes
     assert (declared.status, declared.deviation) == ("passed", deviation)

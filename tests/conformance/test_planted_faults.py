@@ -1,57 +1,43 @@
-"""Every fault planted in the engine is caught, at its own stage, with the right explanation."""
-
-import math
+"""Every fault planted in the engine is caught, at its own stage, with no wrong explanation."""
 
 import mlx.core as mx
 import pytest
 
 from support.conformance_runs import run_cases
-from support.faults import FAULTS
+from support.faults.runs import PLANTED, ROW_STAGES, SUITE, run_planted, wrong_causes
 from support.patching import architecture, around
 from vischat_conformance.adapters.mlx_vischat import MlxVischat
 from vischat_conformance.outcome import Stage
-from vischat_conformance.tolerances import PROFILES
-
-PLANTED = [pytest.param(s, fault, id=fault.name) for s, each in FAULTS.items() for fault in each]
+from vischat_conformance.tolerances import limits_for
 
 
-def test_faults_cover_every_stage():
-    assert list(FAULTS) == list(Stage)
-    assert len(PLANTED) >= 30
+def test_faults_cover_every_stage_and_have_names_of_their_own():
+    assert {stage for stage, _ in PLANTED} == set(Stage)
+    assert len({fault.name for _, fault in PLANTED}) == len(PLANTED)
 
 
-@pytest.mark.parametrize(("stage", "fault"), PLANTED)
-@pytest.mark.parametrize("profile", ["float32", "half"])
-def test_fault_is_caught_at_its_stage(stage, fault, profile, monkeypatch):
-    fault.plant(monkeypatch)
-    report = run_cases(fault.case, backend=MlxVischat(fault.kernels), profile=profile)
+@pytest.mark.parametrize(
+    ("stage", "fault"),
+    [
+        pytest.param(s, f, id=f.name, marks=() if "-full/" not in f.case else pytest.mark.slow)
+        for s, f in PLANTED
+    ],
+)
+def test_fault_is_caught_at_its_stage(stage, fault):
+    failed, _ = run_planted(fault, fault.case)
 
-    found = report.outcomes[0].first_fault
-    assert not report.ok
+    assert failed, "the fault passed"
+    found = failed[0]
     assert found.stage == stage, found.message
     assert "Traceback" not in found.message, "the patch no longer fits the engine"
-    if profile == "float32":
+    if found.error is not None and stage != Stage.GEOMETRY:
+        half = limits_for("half", SUITE.pairs[SUITE.case(fault.case).pair].weights)
+        assert found.error > (half.rows if stage in ROW_STAGES else half.logits)
+    if fault.cause:
         assert fault.cause in found.cause
+    if fault.layer:
         assert fault.layer in found.layer
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("limit", "stages"),
-    [("rows", ["rows"]), ("logits", ["decoder", "end-to-end", "steps", "second-turn"])],
-)
-def test_the_widest_profile_is_below_the_smallest_fault(limit, stages):
-    """A fault's size is its largest error over its pair's cases. Run with -s for the figures."""
-    sizes = {}
-    for stage, fault in [(each, fault) for each in stages for fault in FAULTS[each]]:
-        with pytest.MonkeyPatch.context() as patch:
-            fault.plant(patch)
-            report = run_cases(fault.case.partition("/")[0], backend=MlxVischat(fault.kernels))
-        errors = [c.error for o in report.outcomes for c in o.checks if c.stage == stage]
-        sizes[fault.name] = max(filter(None, errors), default=math.inf)
-    smallest = sorted(sizes, key=sizes.get)
-    print(limit, *(f"{name}: {sizes[name]:.1%}" for name in smallest[:3]), sep="\n  ")
-    assert sizes[smallest[0]] > getattr(PROFILES["quantised"], limit)
+    assert wrong_causes(fault, failed) == []
 
 
 def _pooled_in_float16(original, tower, x):

@@ -77,7 +77,7 @@ def test_a_failed_dump_leaves_earlier_goldens_whole(command, pair_files, tmp_pat
     assert contents(tmp_path) == before != {}
 
 
-@pytest.mark.parametrize("name", ["gemma4moe-routing", "qwen3vlmoe-routing", "qwen35moe-routing"])
+@pytest.mark.parametrize("name", [name for name in PAIRS if name.endswith("-routing")])
 def test_no_choice_of_experts_is_close_enough_for_rounding_to_change(name, pair_files, monkeypatch):
     scores = re.compile(rb"(ffn_moe_logits)-(\d+)")
     monkeypatch.setattr("vischat_conformance.adapters.ggml_tap.LAYER_OUTPUT", scores)

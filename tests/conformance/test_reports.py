@@ -36,7 +36,7 @@ def test_json(reports):
     assert (report["ok"], report["backend"], len(report["stale"])) == (False, HOSTILE, 1)
     assert report["counts"] == {"passed": 1, "failed": 1, "expected failure": 0}
     assert failed["first_fault"] == "rows"
-    assert failed["stages"][2]["error"] == pytest.approx(0.2, abs=0.002)
+    assert failed["stages"][3]["error"] == pytest.approx(0.2, abs=0.002)
 
 
 def test_junit(reports):

@@ -7,7 +7,7 @@ import pytest
 
 from support.conformance_runs import run_cases
 from vischat_conformance import ConformanceError, Suite
-from vischat_conformance.cases import built_in_cases
+from vischat_conformance.built_in import built_in_cases
 from vischat_conformance.expected import Entry, ExpectedFailures
 from vischat_conformance.pairs import PAIRS
 from vischat_conformance.pairs.catalogue import FAMILIES
@@ -15,7 +15,7 @@ from vischat_conformance.pairs.catalogue import FAMILIES
 
 @pytest.fixture
 def golden(tmp_path):
-    for name in ("pictures", "smolvlm"):
+    for name in ("pictures", "views", "smolvlm"):
         shutil.copytree(Suite().folder / name, tmp_path / name)
     shutil.copy(Suite().folder / "manifest.json", tmp_path)
     return tmp_path
@@ -44,7 +44,7 @@ def test_the_folder_is_small_and_holds_nothing_unlisted():
     files = {path for path in folder.rglob("*.*") if not path.name.startswith(".")}
     listed = {m.parent / n for m in folder.rglob("manifest.json") for n in Suite(m.parent).hashes}
     assert {path.name for path in files - listed} == {"manifest.json"}
-    assert sum(path.stat().st_size for path in files) < 25e6
+    assert sum(path.stat().st_size for path in files) < 30e6
 
 
 @pytest.mark.parametrize("name", ["smolvlm/wide.npz", "pictures/wide.png"])
@@ -78,7 +78,7 @@ def test_a_users_pair_that_moved_is_found_in_the_models_folder(golden, pair_file
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format=2), "Upgrade mlx-vischat"),
+        (lambda m: m.update(format=3), "Upgrade mlx-vischat"),
         (lambda m: m.pop("format"), "cannot be read"),
         (lambda m: m.pop("cases"), "malformed"),
         (lambda m: m["cases"][0].update(name="../outside"), "not a plain file name"),

@@ -11,12 +11,24 @@ def setting(target, value):
     return lambda patch: patch.setattr(f"mlx_vischat.{target}", value)
 
 
-def around(target, wrapper):
+def around(target, wrapper, static=False):
     """Call `wrapper(original, *arguments)` in place of the target."""
+    return _wrapping(f"mlx_vischat.{target}", wrapper, static)
 
+
+def in_adapter(target, wrapper):
+    """As `around`, for a method of the suite's adapter."""
+    return _wrapping(f"vischat_conformance.adapters.mlx_vischat.{target}", wrapper)
+
+
+def _wrapping(path, wrapper, static=False):
     def plant(patch):
-        original = resolve_name(f"mlx_vischat.{target}")
-        setting(target, lambda *args, **kwargs: wrapper(original, *args, **kwargs))(patch)
+        original = resolve_name(path)
+
+        def wrapped(*args, **kwargs):
+            return wrapper(original, *args, **kwargs)
+
+        patch.setattr(path, staticmethod(wrapped) if static else wrapped)
 
     return plant
 

@@ -17,7 +17,7 @@ from llama_cpp import mtmd_cpp as mtmd
 from llama_cpp._ggml import libggml
 
 from vischat_conformance.adapters.ggml_tap import Tap
-from vischat_conformance.backend import VIEW_TOKEN, Part, Trace, View
+from vischat_conformance.backend import MEDIA_MARKER, VIEW_TOKEN, Clip, Medium, Part, Trace, View
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.model_facts import read_mmproj
 from vischat_conformance.suite import shards
@@ -60,6 +60,8 @@ def _require(succeeded: object, action: str) -> None:
 
 class LlamaCpp:
     """`precision="float32"` is the reference; `"half"` is llama.cpp's default set-up."""
+
+    video = True
 
     def __init__(self, precision: str = "float32") -> None:
         if precision not in ("float32", "half"):
@@ -124,7 +126,7 @@ class LlamaPair:
         max_tokens: int | None,
         exact: bool,
     ) -> None:
-        self._facts = read_mmproj(mmproj)
+        self.facts = read_mmproj(mmproj)
         self._owned = ExitStack()
         weakref.finalize(self, self._owned.close)
         self._tap = Tap()
@@ -165,15 +167,18 @@ class LlamaPair:
         _require(self._vision, f"load {mmproj} beside {decoder}")
         self._owned.callback(mtmd.mtmd_free, self._vision)
 
-    def _split(self, text: str, pictures: Sequence[Path], first: bool) -> list[Any]:
+    def _split(self, text: str, media: Sequence[Medium], first: bool) -> list[Any]:
+        text, pictures = _with_frames(text, media)
         chunks = mtmd.mtmd_input_chunks_init()
         self._owned.callback(mtmd.mtmd_input_chunks_free, chunks)
         with ExitStack() as temporary:
             bitmaps = (mtmd.mtmd_bitmap_p_ctypes * len(pictures))()
-            for number, picture in enumerate(pictures):
+            for number, (picture, is_frame) in enumerate(pictures):
                 bitmap = mtmd.mtmd_helper_bitmap_init_from_file(self._vision, bytes(picture), False)
                 _require(bitmap, f"read {picture}")
                 temporary.callback(mtmd.mtmd_bitmap_free, bitmap)
+                mtmd.mtmd_bitmap_set_mergeable(bitmap, is_frame)
+                mtmd.mtmd_bitmap_set_is_video(bitmap, is_frame)
                 bitmaps[number] = bitmap
             encoded = text.encode()
             prompt = mtmd.mtmd_input_text(encoded, len(encoded), first, True)
@@ -184,7 +189,7 @@ class LlamaPair:
         count = mtmd.mtmd_input_chunks_size(chunks)
         return [mtmd.mtmd_input_chunks_get(chunks, number) for number in range(count)]
 
-    def tokenize(self, text: str, pictures: Sequence[Path], first: bool) -> list[int]:
+    def tokenize(self, text: str, pictures: Sequence[Medium], first: bool) -> list[int]:
         tokens: list[int] = []
         for chunk in self._split(text, pictures, first):
             count = ctypes.c_size_t()
@@ -192,9 +197,9 @@ class LlamaPair:
             tokens += [VIEW_TOKEN] if _is_image(chunk) else ids[: count.value]
         return tokens
 
-    def encode(self, picture: Path, trace: Trace) -> list[View]:
+    def encode(self, picture: Medium, trace: Trace) -> list[View]:
         self._tap.trace = trace
-        chunks = self._split(mtmd.mtmd_default_marker().decode(), [picture], False)
+        chunks = self._split(MEDIA_MARKER, [picture], False)
         return [self._encode_view(chunk) for chunk in chunks if _is_image(chunk)]
 
     def _encode_view(self, chunk: Any) -> View:
@@ -209,15 +214,20 @@ class LlamaPair:
             grid = (x + 1, y + 1)
         # llama.cpp positions and masks rows by the chunk that they came from.
         self._chunks[count, grid] = chunk
-        unit = self._tap.pixels.transpose(1, 2, 0) * self._facts.std + self._facts.mean
+        unit = self._tap.pixels.transpose(1, 2, 0) * self.facts.std + self.facts.mean
         return View(rows, grid, np.rint(unit * 255).astype(np.uint8))
+
+    def _chunk_of(self, view: View) -> Any:
+        if (len(view.rows), view.grid) not in self._chunks:
+            raise ConformanceError("llama.cpp takes rows only after the stage geometry has run")
+        return self._chunks[len(view.rows), view.grid]
 
     def positions(self, parts: Sequence[Part]) -> np.ndarray:
         positions: list[tuple[int, int, int]] = []
         start = 0
         for part in parts:
             if isinstance(part, View):
-                chunk = self._chunks[len(part.rows), part.grid]
+                chunk = self._chunk_of(part)
                 positions += _view_positions(chunk, start)
                 start += mtmd.mtmd_input_chunk_get_n_pos(chunk)
             else:
@@ -240,6 +250,9 @@ class LlamaPair:
         return np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, -1), (size,)).copy()
 
     def _feed_tokens(self, tokens: list[int], wants_logits: bool) -> None:
+        while len(tokens) > BATCH:
+            self._feed_tokens(tokens[:BATCH], wants_logits=False)
+            tokens = tokens[BATCH:]
         batch = llama.llama_batch_init(len(tokens), 0, 1)
         batch.n_tokens = len(tokens)
         for row, token in enumerate(tokens):
@@ -252,7 +265,7 @@ class LlamaPair:
         self._position += len(tokens)
 
     def _feed_view(self, view: View) -> None:
-        chunk = self._chunks[len(view.rows), view.grid]
+        chunk = self._chunk_of(view)
         rows = np.ascontiguousarray(view.rows, np.float32)
         bidirectional = mtmd.mtmd_decode_use_non_causal(self._vision, chunk)
         # A row that is decoded alone cannot see the later ones, whatever the mask.
@@ -274,6 +287,27 @@ class LlamaPair:
         llama.llama_set_causal_attn(self._context, True)
         _require(status == 0, "decode a picture's rows")
         self._position = after.value
+
+
+def _with_frames(text: str, media: Sequence[Medium]) -> tuple[str, list[tuple[Path, bool]]]:
+    """The text with each clip spelled out, and every picture with whether it is a frame.
+
+    llama.cpp's video helper needs ffmpeg, so this writes what it writes for Qwen3-VL and Qwen3.5:
+    each two frames follow the mean of their times.
+    """
+    written, *rest = text.split(MEDIA_MARKER)
+    pictures: list[tuple[Path, bool]] = []
+    for medium, following in zip(media, rest, strict=True):
+        if isinstance(medium, Clip):
+            pictures += [(frame, True) for frame in medium.frames]
+            for first in range(0, len(medium.frames), 2):
+                times = medium.times[first : first + 2]
+                written += f"<{sum(times) / len(times):.1f} seconds>" + MEDIA_MARKER * len(times)
+        else:
+            pictures.append((medium, False))
+            written += MEDIA_MARKER
+        written += following
+    return written, pictures
 
 
 def _is_image(chunk: Any) -> bool:

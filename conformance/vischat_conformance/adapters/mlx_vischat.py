@@ -8,13 +8,15 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.kernels import select_kernels
+from mlx_vischat.media import VisionVideo
 from mlx_vischat.runtime.loading import load_vision_embedder
 from mlx_vischat.runtime.model import Model, load_model
 from mlx_vischat.runtime.session import Session
-from mlx_vischat.vision.embedder import VisionEmbedder
+from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
-from vischat_conformance.backend import VIEW_TOKEN, Part, Trace, View
+from vischat_conformance.backend import VIEW_TOKEN, Clip, Medium, Part, Trace, View
 from vischat_conformance.deviations import DEVIATIONS
+from vischat_conformance.driver import ignore_layers
 
 # bfloat16 keeps 8 bits of each value, as quantised activations do.
 PROFILES = {mx.float32: "float32", mx.float16: "half", mx.bfloat16: "quantised"}
@@ -22,8 +24,9 @@ PROFILES = {mx.float32: "float32", mx.float16: "half", mx.bfloat16: "quantised"}
 
 class MlxVischat:
     deviations = DEVIATIONS
+    video = True
 
-    def __init__(self, kernels: str | None = None, dtype: str = "float32") -> None:
+    def __init__(self, kernels: str | None = None, dtype: str | None = "float32") -> None:
         self.kernels, self.dtype = kernels, dtype
         chosen = select_kernels(kernels, dtype)
         self.profile, self._ran = PROFILES[chosen.precision], chosen.describe()
@@ -50,7 +53,10 @@ class MlxPair:
     def __init__(self, model: Model, embedder: VisionEmbedder) -> None:
         self.model, self.embedder = model, embedder
 
-    def encode(self, picture: Path, trace: Trace) -> list[View]:
+    def encode(self, picture: Medium, trace: Trace) -> list[View]:
+        if isinstance(picture, Clip):
+            clip = self.embedder.encode_video(_video(picture), trace=_as_numpy(trace))
+            return [View(np.array(view.rows), view.grid) for view in clip.views]
         prepared = self.embedder.prepare(picture)
         soft = self.embedder.encode_image(picture, trace=_as_numpy(trace))
         return [
@@ -58,16 +64,23 @@ class MlxPair:
             for view, pixels in zip(soft.views, prepared.views, strict=True)
         ]
 
-    def tokenize(self, text: str, pictures: Sequence[Path], first: bool) -> list[int]:
+    def encode_pixels(self, pixels: np.ndarray, trace: Trace) -> View:
+        prepared = Prepared((pixels,), self.embedder.tower.count_rows(*pixels.shape[1::-1]))
+        (soft,) = self.embedder.encode_prepared([prepared], trace=_as_numpy(trace))
+        return View(np.array(soft.rows), soft.grid)
+
+    def tokenize(self, text: str, pictures: Sequence[Medium], first: bool) -> list[int]:
         parts = self.model.tokenize_mm(text, [self._stand_in(picture) for picture in pictures])
         tokens = [t for part in parts for t in (part if isinstance(part, list) else [VIEW_TOKEN])]
         # tokenize_mm starts a prompt. What it makes of no text at all is its BOS.
         return tokens if first else tokens[sum(map(len, self.model.tokenize_mm(""))) :]
 
-    def _stand_in(self, picture: Path) -> SoftTokens:
-        """The picture's tiles without its rows, so that tokens do not depend on the tower."""
-        prepared = self.embedder.prepare(picture)
+    def _stand_in(self, picture: Medium) -> SoftTokens:
+        """The tiles or times without the rows, so that tokens do not depend on the tower."""
+        prepared = self.embedder.prepare(_video(picture) if isinstance(picture, Clip) else picture)
         rows = mx.zeros((len(prepared.views), self.model.config.row_width))
+        if prepared.timeline:
+            return SoftTokens(rows, timeline=prepared.timeline)
         return SoftTokens(rows, tile_grid=prepared.tile_grid)
 
     def positions(self, parts: Sequence[Part]) -> np.ndarray:
@@ -94,5 +107,11 @@ class MlxSession:
         return np.array(self.session.logits)
 
 
-def _as_numpy(trace: Trace) -> Callable[[int, mx.array], None]:
+def _video(clip: Clip) -> VisionVideo:
+    return VisionVideo(clip.frames, clip.times)
+
+
+def _as_numpy(trace: Trace) -> Callable[[int, mx.array], None] | None:
+    if trace is ignore_layers:
+        return None
     return lambda layer, rows: trace(layer, np.array(rows.astype(mx.float32)))

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
-from vischat_conformance.pairs.catalogue import PAIRS
+from vischat_conformance.pairs.catalogue import FAMILIES, QUANTISED, VARIANTS
 from vischat_conformance.pairs.decoder import decoder_metadata, decoder_tensors
+from vischat_conformance.pairs.full_size import FULL_SIZE
 from vischat_conformance.pairs.spec import DecoderSpec, PairSpec, TowerSpec
 from vischat_conformance.pairs.tower import tower_metadata, tower_tensors
 from vischat_conformance.pairs.writer import write_gguf
 
 __all__ = ["PAIRS", "DecoderSpec", "PairSpec", "TowerSpec", "build_pair", "write_pair"]
+
+PAIRS = {spec.name: spec for spec in FAMILIES + VARIANTS + QUANTISED + FULL_SIZE}
 
 
 def build_pair(name: str, directory: str | Path, *, twin: bool = False) -> tuple[Path, Path]:

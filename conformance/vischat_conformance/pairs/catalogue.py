@@ -138,6 +138,11 @@ VARIANTS = (
                 router_gain=1),
         replace(QWEN3_TOWER, layers=2, deepstack=())),
     PairSpec(
+        "qwen3omni-routing", "Qwen3-Omni: few experts of many",
+        replace(QWEN3MOE, layers=2, deepstack=0, experts=8, experts_used=2, expert_ffn=32,
+                router_gain=1, metadata={"qwen3vlmoe.expert_shared_feed_forward_length": 0}),
+        replace(QWEN3_TOWER, layers=2, deepstack=(), audio="qwen3a")),
+    PairSpec(
         "qwen35-mtp", "Qwen3.5: an MTP block, the interval without the array, split tensors",
         replace(QWEN35, layers=4, global_every=3, mtp_blocks=1, fused_delta=False, tied=False,
                 key_heads=3, value_heads=6, state_size=16,
@@ -155,7 +160,7 @@ VARIANTS = (
     PairSpec(
         "qwen35-epsilon",
         "Qwen3.5 with an epsilon so large that the delta-net's scale and L2 norm matter",
-        replace(QWEN35, layers=4, epsilon=0.1, delta_gain=8), QWEN35_TOWER),
+        replace(QWEN35, layers=4, epsilon=0.1, delta_gain=4), QWEN35_TOWER),
     PairSpec(
         "qwen35moe-routing", "Qwen3.5-MoE: few experts of many, fused; a flat shared gate; MTP",
         replace(QWEN35MOE, layers=2, global_every=2, experts=10, experts_used=2, expert_ffn=32,
@@ -177,7 +182,7 @@ VARIANTS = (
 QUANTISED = (
     PairSpec(
         "gemma3-q4_0", "Q4_0 and Q4_1, an F16 embedding and mmproj",
-        replace(GEMMA3, layers=2, width=64,
+        replace(GEMMA3, layers=6, width=64,
                 types=(("token_embd*", "F16"), ("*ffn_down*", "Q4_1"), ("*", "Q4_0"))),
         replace(GEMMA3_TOWER, image_size=168, types=(("*", "F16"),))),
     PairSpec(
@@ -220,5 +225,3 @@ QUANTISED = (
         replace(QWEN3_TOWER, layers=2, deepstack=(0,))),
 )
 # fmt: on
-
-PAIRS = {spec.name: spec for spec in FAMILIES + VARIANTS + QUANTISED}

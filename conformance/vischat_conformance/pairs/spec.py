@@ -59,7 +59,7 @@ class DecoderSpec:
     conv_taps: int = 4
     attending: tuple[int, ...] = ()  # the layers that attend, if they keep to no interval
     fused_delta: bool = False  # attn_qkv_gate and ssm_beta_alpha in place of four tensors
-    delta_gain: float = 1.0  # size of ssm_norm
+    delta_gain: float = 0.35  # size of ssm_norm; at 1, rounding noise grows tenfold in 8 layers
     mtp_blocks: int = 0  # multi-token prediction blocks after the `layers`
 
     embedding_gain: float = 1.0

@@ -11,19 +11,26 @@ def _content(image: str, text: str) -> str:
     )
 
 
-# Gemma 3 has no system role: that text opens the first user turn. Turns must alternate.
-GEMMA3 = (
-    "{{ bos_token }}{% set skip = 1 if messages[0].role == 'system' else 0 %}"
-    "{% for message in messages[skip:] %}"
-    "{% if message.role != loop.cycle('user', 'assistant') %}"
-    "{{ raise_exception('Turns must alternate between user and assistant') }}{% endif %}"
-    "{{ '<start_of_turn>' ~ loop.cycle('user', 'model') ~ '\\n' }}"
-    "{% if loop.first %}{% for message in messages[:skip] %}"
-    + _content("", "")
-    + "{{ '\\n\\n' }}{% endfor %}{% endif %}"
-    + _content("<start_of_image>", " | trim")
-    + "{{ '<end_of_turn>\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<start_of_turn>model\\n' }}{% endif %}"
+def gemma3(due_role: str, header: str) -> str:
+    """Gemma 3 has no system role: that text opens the first user turn. Turns must alternate."""
+    return (
+        "{{ bos_token }}{% set skip = 1 if messages[0].role == 'system' else 0 %}"
+        "{% for message in messages[skip:] %}"
+        "{% if message.role != " + due_role + " %}"
+        "{{ raise_exception('Turns must alternate between user and assistant') }}{% endif %}"
+        "{{ '<start_of_turn>' ~ " + header + " ~ '\\n' }}"
+        "{% if loop.first %}{% for message in messages[:skip] %}"
+        + _content("", "")
+        + "{{ '\\n\\n' }}{% endfor %}{% endif %}"
+        + _content("<start_of_image>", " | trim")
+        + "{{ '<end_of_turn>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<start_of_turn>model\\n' }}{% endif %}"
+    )
+
+
+GEMMA3 = gemma3(
+    "('assistant' if loop.index0 % 2 == 1 else 'user')",
+    "('model' if message.role == 'assistant' else 'user')",
 )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vischat_conformance.outcome import CaseOutcome, Check, Report, Stage, Status
-from vischat_conformance.tolerances import PROFILES
+from vischat_conformance.tolerances import PROFILES, RESIZED
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,21 @@ def deviations_followed(report: Report) -> dict[str, list[str]]:
     return followed
 
 
-def limits_used(report: Report) -> list[str]:
+def notes(report: Report) -> list[str]:
+    """What a reader must know before trusting the verdict."""
+    lines = [f"Warning for {_some(cases)}: {text}." for text, cases in report.warnings.items()]
+    if report.not_run:
+        lines.append(
+            f"Not run, as the backend or the stages do not cover them: {_some(report.not_run)}."
+        )
+    return lines + _limits_used(report)
+
+
+def _some(cases: list[str]) -> str:
+    return ", ".join(cases[:3]) + (f" and {len(cases) - 3} more" if len(cases) > 3 else "")
+
+
+def _limits_used(report: Report) -> list[str]:
     """A line for each set of limits. Those that are not the profile's own name their pairs."""
     lines = []
     for limits in dict.fromkeys(report.limits.values()):
@@ -51,4 +65,14 @@ def limits_used(report: Report) -> list[str]:
             pairs = ", ".join(pair for pair, own in report.limits.items() if own == limits)
             line += f", looser than {report.profile} for the quantised weights of {pairs}"
         lines.append(f"{line}.")
+    if resized := [outcome.case.id for outcome in report.outcomes if _loosened(outcome, report)]:
+        lines.append(
+            f"Limits for what follows from a resize that is not llama.cpp's: rows "
+            f"{RESIZED.rows:.1%}, logits {RESIZED.logits:.1%}, in {_some(resized)}."
+        )
     return lines
+
+
+def _loosened(outcome: CaseOutcome, report: Report) -> bool:
+    usual = report.limits[outcome.case.pair].rows
+    return any(c.stage == Stage.ROWS and (c.limit or 0) > usual for c in outcome.checks)

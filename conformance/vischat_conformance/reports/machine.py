@@ -21,6 +21,8 @@ def to_json(report: Report) -> str:
         "reference": report.reference,
         "counts": report.counts,
         "stale": report.stale,
+        "stages": report.stages,
+        "not_run": report.not_run,
         "cases": [_case(outcome) for outcome in report.outcomes],
     }
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
@@ -38,7 +40,7 @@ def _case(outcome: CaseOutcome) -> dict[str, Any]:
 
 
 def _check(check: Check) -> dict[str, Any]:
-    texts = ("message", "layer", "cause", "reason")
+    texts = ("message", "layer", "cause", "reason", "warning")
     return {
         "stage": check.stage,
         "status": check.status,
@@ -63,7 +65,10 @@ def to_junit(report: Report) -> str:
             tag = "failure" if fault.status == Status.FAILED else "skipped"
             message = f"{fault.stage}: {fault.message}"
             SubElement(test, tag, message=message).text = outcome.describe()
-    problems = report.stale + ([] if report.checked_anything else ["No stage passed."])
+    for case_id in report.not_run:
+        pair, name = case_id.split("/")
+        SubElement(SubElement(suite, "testcase", classname=pair, name=name), "skipped")
+    problems = report.stale + ([] if report.checked_anything else [report.summary])
     for number, problem in enumerate(problems, 1):
         test = SubElement(suite, "testcase", classname="run", name=f"problem {number}")
         SubElement(test, "failure", message=problem)

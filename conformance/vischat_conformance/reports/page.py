@@ -12,7 +12,7 @@ from vischat_conformance.reports.grid import (
     Cell,
     by_pair,
     deviations_followed,
-    limits_used,
+    notes,
     stage_cells,
 )
 
@@ -41,12 +41,12 @@ def to_html(report: Report) -> str:
     pairs = by_pair(report)
     faulty = [outcome for outcome in report.outcomes if outcome.first_fault]
     faulty.sort(key=lambda outcome: outcome.status != Status.FAILED)
-    notes = [f'<p class="fail">Stale: {escape(line)}</p>' for line in report.stale] + [
+    remarks = [f'<p class="fail">Stale: {escape(line)}</p>' for line in report.stale] + [
         f'<p class="note">Deviation <b>{escape(name)}</b>, judged against the trained behaviour: '
         f"{escape(', '.join(cases))}</p>"
         for name, cases in deviations_followed(report).items()
     ]
-    notes += [f'<p class="note">{escape(line)}</p>' for line in limits_used(report)]
+    remarks += [f'<p class="note">{escape(line)}</p>' for line in notes(report)]
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -58,7 +58,7 @@ def to_html(report: Report) -> str:
 <p class="note">Profile {escape(report.profile)}, against llama.cpp
 {escape(str(report.reference.get("commit")))}. Figures are the worst error: of a row, over its
 length; of a logit, over the logits' standard deviation.</p>
-{"".join(notes)}
+{"".join(remarks)}
 <h2>Pairs</h2>{_table(pairs)}
 <details><summary>Every case</summary>
 {_table({outcome.case.id: [outcome] for outcome in report.outcomes})}</details>
@@ -85,7 +85,7 @@ def _failure(outcome: CaseOutcome) -> str:
     first = outcome.first_fault
     assert first is not None
     others = [c for c in outcome.checks if c.status != Status.PASSED and c is not first]
-    rest = "".join(f"<p><b>{check.stage}</b>: {escape(check.message)}</p>" for check in others)
+    rest = "".join(f"<p><b>{c.stage}</b>: {escape('. '.join(c.explanation))}</p>" for c in others)
     return (
         f'<article id="{escape(outcome.case.id)}"><h3>{escape(outcome.case.id)} '
         f'<span class="{CLASSES[first.status]}">{first.status} at {first.stage}</span></h3>'

@@ -1,4 +1,4 @@
-"""The report as a table, then each failure at its first stage."""
+"""The report as a table, then an explanation of each failure."""
 
 from rich import box
 from rich.console import Console
@@ -6,9 +6,17 @@ from rich.table import Table
 from rich.text import Text
 
 from vischat_conformance.outcome import Report, Stage, Status
-from vischat_conformance.reports.grid import by_pair, deviations_followed, limits_used, stage_cells
+from vischat_conformance.reports.grid import by_pair, deviations_followed, notes, stage_cells
 
 STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.EXPECTED: "yellow", None: "dim"}
+# Short enough for the table to fit in 80 columns.
+HEADINGS = {
+    Stage.GEOMETRY: "geo-\nmetry",
+    Stage.POSITIONS: "posi-\ntions",
+    Stage.DECODER: "de-\ncoder",
+    Stage.END_TO_END: "end-\nto-end",
+    Stage.SECOND_TURN: "second\nturn",
+}
 FAILURES_SHOWN = 2  # for each pair and stage; the rest usually say the same
 
 
@@ -16,10 +24,10 @@ def print_report(report: Report, console: Console) -> None:
     def say(text: str, style: str = "") -> None:
         console.print(Text(text, style), soft_wrap=True)
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     table.add_column("pair", overflow="fold")
     for stage in Stage:
-        table.add_column(stage.replace("d-t", "d-\nt"), justify="right", no_wrap=True)
+        table.add_column(HEADINGS.get(stage, stage), justify="right", no_wrap=True)
     for pair, outcomes in by_pair(report).items():
         cells = [Text(cell.text, STYLES[cell.status]) for cell in stage_cells(outcomes)]
         table.add_row(Text(pair), *cells)
@@ -40,6 +48,6 @@ def print_report(report: Report, console: Console) -> None:
         say(f"Deviation {name}: judged against the trained behaviour in {len(cases)} of the cases")
     say(f"Backend: {report.backend}")
     say(f"Profile: {report.profile}. Reference: llama.cpp {report.reference.get('commit')}.")
-    for line in limits_used(report):
+    for line in notes(report):
         say(line)
     say(report.summary, STYLES[Status.PASSED if report.ok else Status.FAILED])

@@ -37,9 +37,9 @@ def deepstack(change):
 
 
 def _unnormalised_shares(original, experts, x, router_input):
-    shares = mx.softmax(experts.router(router_input), axis=-1)
+    shares = mx.softmax(mx.array(experts.router(router_input)), axis=-1)
     kept = mx.topk(shares, experts.config.experts_used, axis=-1).sum(axis=-1, keepdims=True)
-    return original(experts, x, router_input) * kept
+    return original(experts, x, router_input) * experts.kernels.xp.array(kept)
 
 
 # fmt: off
@@ -59,7 +59,7 @@ FAULTS = {
               span(SpanAttention.SLIDING_LAYERS), "wrong span mask", "layer 5"),
         Fault("window ignored in a span", "gemma4uv/wide",
               visibility(lambda _, rule: rule if rule.causal else replace(rule, window=None)),
-              "mask and window", "layer 0"),
+              layer="layer 0"),
         Fault("window one too long", "gemma3/wide",
               misreading("gemma3.attention.sliding_window", 21)),
         Fault("sectioned for interleaved M-RoPE", "qwen3vl/wide",

@@ -38,7 +38,7 @@ FAULTS = {
         Fault("pixel limits ignored", "qwen3vl-still-pairs/wide",
               misreading("clip.vision.image_max_pixels"), "sized differently"),
         Fault("EXIF ignored", "qwen3vl/exif",
-              setting("media.decode.turn_to_upright", lambda _: None)),
+              setting("media.decode.turn_to_upright", lambda _: None), "sized differently"),
         Fault("alpha dropped", "qwen3vl/alpha",
               result("media.colour._split_alpha", lambda split: (split[0], None))),
         Fault("grid given as (y, x)", "qwen25vl/wide",

@@ -46,7 +46,7 @@ def _causal_after_the_first_turn(original, state, chunk, wants_output):
 
 # fmt: off
 FAULTS = {
-    "geometry": [
+    "positions": [
         Fault("x and y swapped", "qwen3vl/wide",
               result("prompt.layout.Run.offsets", lambda axes: axes[[0, 2, 1]]),
               "x and y swapped"),

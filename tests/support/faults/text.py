@@ -21,9 +21,9 @@ FAULTS = {
         Fault("VL markers for Omni", "qwen25omni/wide",
               setting("text.tokenizer.Tokenizer.token_id", lambda *_: None), "markers"),
         Fault("no newline between tile rows", "smolvlm/wide",
-              setting("vision.markers._newlines", lambda *_: [])),
+              setting("vision.markers._newlines", lambda *_: []), "markers"),
         Fault("long side ignored", "smolvlm/strip",
-              misreading("clip.vision.preproc_image_size"), "tiling"),
+              misreading("clip.vision.preproc_image_size"), "views instead of"),
     ],
 }
 # fmt: on

@@ -32,7 +32,7 @@ def _cell_centres(table, length):
 
 # fmt: off
 FAULTS = {
-    "rows": [
+    "tower": [
         Fault("clamps skipped", "gemma4e/wide", ignoring_tensors("*put_m??"), layer="layer 0"),
         Fault("input clamps skipped", "gemma4e/wide", ignoring_tensors("*.input_m??")),
         Fault("std_bias dropped", "gemma4-std-bias/wide", ignoring_tensors("v.std_*")),

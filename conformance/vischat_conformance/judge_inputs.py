@@ -1,0 +1,84 @@
+"""The stages that need no model: tokens, resized pixels and positions."""
+
+import numpy as np
+
+from vischat_conformance import diagnosis, samples
+from vischat_conformance.golden import Golden
+from vischat_conformance.outcome import Check, ErrorMap, Stage, failure
+from vischat_conformance.results import Results
+from vischat_conformance.tolerances import PIXEL_LEVELS, pixels_agree
+
+
+def tokens(results: Results, golden: Golden, name: str = "tokens") -> Check:
+    size = results.get(name, integer=True).size
+    got, want = results.shaped(name, (size,), integer=True).tolist(), golden[name].tolist()
+    if got == want:
+        return Check(Stage.TOKENS)
+    pairs = enumerate(zip(got, want, strict=False))
+    at = next((n for n, (a, b) in pairs if a != b), min(len(got), len(want)))
+    return failure(
+        Stage.TOKENS,
+        f"{name} differ from index {at}: {got[at : at + 6]}, not {want[at : at + 6]} "
+        f"({len(got)} in all, against {len(want)})",
+        cause=diagnosis.tokens_cause(got, want),
+    )
+
+
+def positions(results: Results, golden: Golden) -> Check:
+    want = golden["positions"]
+    got = results.shaped("positions", want.shape, integer=True)
+    if np.array_equal(got, want):
+        return Check(Stage.POSITIONS)
+    row = int(np.flatnonzero((got != want).any(axis=1))[0])
+    return failure(
+        Stage.POSITIONS,
+        f"prompt row {row} has position (t, y, x) = {got[row].tolist()}, not {want[row].tolist()}",
+        cause=diagnosis.positions_cause(got, golden),
+    )
+
+
+def geometry(results: Results, golden: Golden) -> Check:
+    # A clip's frames are given at size, so there is no resizing to judge.
+    resized = range(0 if "is_video" in golden else len(golden["spans"]))
+    pixel_faults = filter(None, (_pixels(results, golden, view) for view in resized))
+    return _spans(results, golden) or next(pixel_faults, Check(Stage.GEOMETRY))
+
+
+def view_pixels(results: Results, golden: Golden, view: int) -> np.ndarray:
+    width, height = golden["view_sizes"][view].tolist()
+    return results.shaped(f"pixels_{view}", (height, width, 3), integer=True)
+
+
+def _spans(results: Results, golden: Golden) -> Check | None:
+    size = results.get("spans", integer=True).size
+    got, want = results.shaped("spans", (size // 3, 3), integer=True), golden["spans"]
+    if np.array_equal(got, want):
+        return None
+    if len(got) != len(want):
+        return failure(Stage.GEOMETRY, f"there are {len(got)} views, not {len(want)}")
+    view = int(np.flatnonzero((got != want).any(axis=1))[0])
+    return failure(
+        Stage.GEOMETRY,
+        f"view {view} has (rows, grid x, grid y) = {got[view].tolist()}, not {want[view].tolist()}",
+        cause=diagnosis.span_cause(got[view], results.arrays.get(f"pixels_{view}"), golden, view),
+    )
+
+
+def _pixels(results: Results, golden: Golden, view: int) -> Check | None:
+    pixels = view_pixels(results, golden, view)
+    got, want = samples.pixel_lattice(pixels), golden["pixels"][view].astype(np.int64)
+    if pixels_agree(got, want):
+        return None
+    errors = np.abs(got - want).max(axis=-1)
+    y, x = np.unravel_index(errors.argmax(), errors.shape)
+    ys, xs = (samples.lattice_lines(side) for side in pixels.shape[:2])
+    return failure(
+        Stage.GEOMETRY,
+        f"pixel ({xs[x]}, {ys[y]}) of view {view} is {got[y, x].tolist()}, not "
+        f"{want[y, x].tolist()}; {(errors > PIXEL_LEVELS).mean():.0%} of the sampled pixels "
+        f"are more than {PIXEL_LEVELS} levels off",
+        error=float(errors.max() / 255),
+        limit=PIXEL_LEVELS / 255,
+        cause=diagnosis.pixels_cause(pixels, golden, view),
+        maps=(ErrorMap(f"view {view}", pixels, errors / 255),),
+    )

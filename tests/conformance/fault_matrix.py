@@ -1,0 +1,68 @@
+"""Every planted fault in every family. It takes minutes, so only `make test-faults` runs it."""
+
+from functools import cache
+
+import pytest
+
+from support.conformance_runs import run_cases
+from support.faults.runs import LOGIT_STAGES, PLANTED, ROW_STAGES, SUITE, run_planted, wrong_causes
+from vischat_conformance.adapters.mlx_vischat import MlxVischat
+from vischat_conformance.pairs.catalogue import FAMILIES
+from vischat_conformance.tolerances import PROFILES
+
+
+def family_of(pair):
+    name = pair.partition("-")[0]
+    return "gemma4moe" if name == "gemma4" else name  # 31B has the tower and masks of 26B
+
+
+@cache
+def errors_without_a_fault(case, kernels):
+    (outcome,) = run_cases(case, backend=MlxVischat(kernels)).outcomes
+    return [check.error or 0 for check in outcome.checks]
+
+
+def failures_in(family, stage, fault):
+    """What the family's cases make of a fault; None if it changes none of their results."""
+    if fault.families:
+        if family not in fault.families:
+            return None
+        case = fault.case.replace(family_of(fault.case.partition("/")[0]), family, 1)
+        return run_planted(fault, case, stages=LOGIT_STAGES if stage in LOGIT_STAGES else [stage])[
+            0
+        ]
+    probe = f"{family}/second-turn"  # it goes through every stage
+    failed, checks = run_planted(fault, probe)
+    if failed:
+        return failed
+    before = errors_without_a_fault(probe, fault.kernels)
+    if [check.error or 0 for check in checks] == pytest.approx(before, abs=1e-4):
+        return None
+    cases = (case.id for case in SUITE.cases if family_of(case.pair) == family)
+    return next(filter(None, (run_planted(fault, case)[0] for case in cases)), [])
+
+
+@pytest.mark.parametrize(("stage", "fault"), PLANTED, ids=[fault.name for _, fault in PLANTED])
+def test_fault_is_caught_in_every_family_that_it_reaches(stage, fault):
+    found = {spec.name: failures_in(spec.name, stage, fault) for spec in FAMILIES}
+    reached = {family: failed for family, failed in found.items() if failed is not None}
+    print(f"{fault.name}: {len(reached)} families")
+    assert [family for family, failed in reached.items() if not failed] == []
+    assert {f: w for f, failed in reached.items() if (w := wrong_causes(fault, failed))} == {}
+
+
+@pytest.mark.parametrize(("limit", "stages"), [("rows", ROW_STAGES), ("logits", LOGIT_STAGES)])
+def test_the_widest_profile_is_below_the_smallest_fault(limit, stages):
+    """A fault's size is its largest error over its pair's cases. Run with -s for the figures."""
+    sizes = {}
+    for stage, fault in PLANTED:
+        if stage in stages:
+            cases = fault.case if fault.families else fault.case.partition("/")[0]
+            failed, _ = run_planted(fault, cases, stages=stages)
+            assert failed, f"{fault.name} passed"
+            # A result of the wrong shape has no size, and fails under any limit.
+            if all(check.error is not None for check in failed):
+                sizes[fault.name] = max(check.error for check in failed)
+    smallest = sorted(sizes, key=sizes.get)
+    print(limit, *(f"{name}: {sizes[name]:.1%}" for name in smallest[:5]), sep="\n  ")
+    assert sizes[smallest[0]] > getattr(PROFILES["quantised"], limit)
