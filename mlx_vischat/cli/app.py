@@ -15,6 +15,7 @@ from mlx_vischat.cli.bench import bench
 from mlx_vischat.cli.caption import caption
 from mlx_vischat.cli.chat import chat
 from mlx_vischat.cli.decide import decide
+from mlx_vischat.cli.doctor import doctor
 from mlx_vischat.cli.inspect import inspect
 from mlx_vischat.cli.models import models, pull
 from mlx_vischat.cli.output import note, printable
@@ -35,6 +36,7 @@ app.command()(serve)
 app.command()(models)
 app.command()(pull)
 app.command()(inspect)
+app.command()(doctor)
 app.command()(bench)
 
 

@@ -51,7 +51,7 @@ def pull(
 ) -> None:
     """Download a model and its mmproj, without loading them, and print where they are."""
     files = resolve_pair(name or model, mmproj, select_kernels(dtype=dtype))
-    paths = {"decoder": str(files.decoder), "mmproj": files.mmproj and str(files.mmproj)}
+    paths = {"decoder": str(files.decoder), "mmproj": str(files.mmproj) if files.mmproj else None}
     print(json.dumps(paths) if as_json else "\n".join(filter(None, paths.values())))
 
 

@@ -14,7 +14,6 @@ from mlx_vischat.hub.pairing import PEEK_BYTES, check_pair, pair_problem
 from mlx_vischat.hub.repository import Snapshot
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import memory_limit
-from mlx_vischat.kernels.plan import is_quantised
 from mlx_vischat.vision.families import family_of_mmproj, is_mmproj
 from mlx_vischat.weights.gguf_file import GGUFFile, Shard, locate_tensors
 from mlx_vischat.weights.gguf_header import Header
@@ -23,8 +22,6 @@ from mlx_vischat.weights.memory import gigabytes, require_memory, too_large
 
 # Gemma 4's vocabulary makes the largest header known, of about 16 MB.
 _LONGEST_HEADER = 64 << 20
-# Exact storage stays below this; the types that are quantised again go well beyond it.
-_NOTABLE_GROWTH = 1.4
 
 
 class RemoteGGUF(GGUFFile):
@@ -100,20 +97,12 @@ def _usable_mmproj(mmprojs: list[GGUFFile], decoder: GGUFFile | None) -> list[GG
 
 def _warn_of_growth(file: GGUFFile, kernels: Kernels) -> None:
     plans = Weights(file, kernels).plans()
-    grown = [
-        tensor
-        for tensor in map(file.tensors.__getitem__, plans)
-        if is_quantised(tensor.type)
-        and plans[tensor.name].nbytes > _NOTABLE_GROWTH * tensor.data.nbytes
-    ]
-    if grown:
-        kinds = ", ".join(sorted({tensor.type.name for tensor in grown}))
-        is_exact = all(plans[tensor.name].exact for tensor in grown)
+    if rounded := {file.tensors[name].type.name for name in plans if not plans[name].exact}:
         warnings.warn(
             f"{file.path} will grow from {gigabytes(file.nbytes)} on disk to "
             f"{gigabytes(sum(plan.nbytes for plan in plans.values()))} in memory, since the "
-            f"{kernels.name} kernels {'expand' if is_exact else 'round to 8 bits'} its {kinds} "
-            "tensors. A Q4_K_M file stays near its size.",
+            f"{kernels.name} kernels round its {', '.join(sorted(rounded))} tensors to 8 bits. "
+            "Q2_K, Q3_K, IQ4 and all larger types stay exact and near their size.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -27,8 +27,14 @@ _TIMED_OUT = re.compile(r"GPU (Timeout|Hang)|Impacting ?Interactivity|CallbackEr
 _GPU_BUFFER_CACHE_BYTES = 1 << 30
 _CPU_BUFFER_CACHE_BYTES = 64 << 20
 
-if os.environ.get("VISCHAT_GPU") == "0":
-    mx.set_default_device(mx.cpu)
+
+def obey_gpu_switch() -> None:
+    """VISCHAT_GPU=0 keeps MLX off a GPU that does not work, as in some virtual machines."""
+    if os.environ.get("VISCHAT_GPU") == "0":
+        mx.set_default_device(mx.cpu)
+
+
+obey_gpu_switch()
 
 
 def has_gpu() -> bool:

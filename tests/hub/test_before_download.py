@@ -165,7 +165,7 @@ def test_only_a_type_that_grows_is_warned_of(hub, folder, recwarn, kind):
     resolve_pair("org/m", kernels=select_kernels("mlx", "float32"))
     warned = [str(one.message) for one in recwarn if "will grow" in str(one.message)]
     assert len(warned) == (kind == Type.IQ2_XXS)
-    assert all("round to 8 bits its IQ2_XXS tensors" in text for text in warned)
+    assert all("round its IQ2_XXS tensors to 8 bits" in text for text in warned)
 
 
 def test_damage_is_reported_of_the_downloaded_file(hub, folder):

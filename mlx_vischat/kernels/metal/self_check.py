@@ -26,9 +26,13 @@ class SelfCheck:
         self._passed: set[tuple[Hashable, ...]] = set()
         self._failure: str | None = None
 
+    @property
+    def is_switched_off(self) -> bool:
+        return os.environ.get("VISCHAT_METAL_KERNELS") == "0"
+
     def passes(self, dtype: mx.Dtype, *variant: Hashable) -> bool:
         """Whether to use the kernel. One failure retires it for every dtype and variant."""
-        if self._failure or not has_gpu() or _is_switched_off():
+        if self._failure or not has_gpu() or self.is_switched_off:
             return False
         if (dtype, *variant) in self._passed:
             return True
@@ -52,7 +56,7 @@ class SelfCheck:
     def describe(self) -> str:
         if self._failure:
             return f"{self.name} fell back (it {self._failure})"
-        if _is_switched_off():
+        if self.is_switched_off:
             return f"{self.name} switched off"
         return f"{self.name} {'in use' if self._passed else 'not needed so far'}"
 
@@ -67,10 +71,6 @@ class SelfCheck:
             return f"failed to compile or run in {name}: {cause.strip().rstrip('.')}"
         gap = np.abs(got - wanted).max() / np.abs(wanted).max()
         return None if gap <= _TOLERANCES[name] else f"disagreed with plain MLX in {name}"
-
-
-def _is_switched_off() -> bool:
-    return os.environ.get("VISCHAT_METAL_KERNELS") == "0"
 
 
 def _values(results: Sequence[mx.array]) -> np.ndarray:

@@ -4,9 +4,11 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from mlx_vischat.kernels import HostKernels, Kernels
+from mlx_vischat.kernels.metal import self_checks
 from mlx_vischat.kernels.sub_block_matrix import SubBlockMatrix
 from mlx_vischat.kernels.sub_blocks import FORMATS
 from mlx_vischat.vision.blocks import planar_rotary
+from support.doctor import keep_to, run_doctor, statuses
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -71,3 +73,28 @@ def test_a_faulty_kernel_falls_back_with_one_warning(metal, monkeypatch, name, r
     assert mx.array_equal(results[0], wanted)
     assert f"{name} fell back" in Kernels().describe()
     assert Kernels().describe().count("fell back") == 1
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_doctor_runs_each_check_and_advises_the_switch(metal, monkeypatch, is_faulty):
+    keep_to(monkeypatch, "smolvlm/wide")
+    monkeypatch.setenv("VISCHAT_KERNELS", "mlx")
+    for check in self_checks():
+        monkeypatch.setattr(check, "variants", check.variants[1:2])
+    if is_faulty:
+        metal.edit = lambda source: source.replace("a * sine + b", "a * sine - b")
+
+    report = run_doctor("--dtype", "float32")
+
+    assert statuses(report) == {
+        "M-RoPE kernel": "failed" if is_faulty else "passed",
+        f"{PRODUCT} kernel": "passed",
+        f"{UNPACK} kernel": "passed",
+        "conformance": "passed",
+    }
+    assert report["switch"] == ("VISCHAT_METAL_KERNELS=0" if is_faulty else None)
+
+
+@pytest.mark.slow
+def test_every_variant_of_every_kernel_passes_its_check(metal):
+    assert [check.faults(mx.float16) for check in self_checks()] == [[], [], []]
