@@ -139,7 +139,7 @@ class ContainerReader:
         """When the last frame ends. A file that stops short of its stated length is refused."""
         container = stream.container
         stated = (container.duration or 0) / _av().time_base
-        ends = {}
+        ends: dict[int, float] = {}
         for packet in self._last_packets(stream, stated):
             time = packet.dts if packet.pts is None else packet.pts
             if time is not None and not packet.is_discard:

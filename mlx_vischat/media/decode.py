@@ -130,7 +130,7 @@ def open_picture(
     with file.open() as stream, _decoding(name, max_pixels):
         content: IO[bytes] = stream
         if file.head(4) == PSD_SIGNATURE:
-            content = plain_psd(stream, name, lambda *size: check_size(*size, name, max_pixels))
+            content = plain_psd(stream, name, lambda w, h: check_size(w, h, name, max_pixels))
         try:
             image = Image.open(content, formats=readable_formats())
         except UnidentifiedImageError:

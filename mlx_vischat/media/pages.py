@@ -28,14 +28,16 @@ class Pages(Sequence[VisionImage]):
     `numbers` holds their page numbers, from 1, and `total` counts the document's pages.
     """
 
-    def __init__(self, reader: _Pdf | _Tiff, numbers: Sequence[int]) -> None:
-        self._reader, self.numbers, self.total = reader, tuple(numbers), reader.count
+    def __init__(self, reader: _Pdf | _Tiff, numbers: Sequence[int], long_side: int) -> None:
+        self._reader, self._long_side = reader, require_count("long_side", long_side)
+        self.name, self.numbers, self.total = reader.file.name, tuple(numbers), reader.count
+        check_size(long_side, long_side, f"A page of {self.name}")
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __repr__(self) -> str:
-        return f"Pages({self._reader.file.name!r}, {len(self)} of {self.total})"
+        return f"Pages({self.name!r}, {len(self)} of {self.total})"
 
     @overload
     def __getitem__(self, index: int) -> VisionImage: ...
@@ -43,8 +45,12 @@ class Pages(Sequence[VisionImage]):
     def __getitem__(self, index: slice) -> Pages: ...
     def __getitem__(self, index: int | slice) -> VisionImage | Pages:
         if isinstance(index, slice):
-            return Pages(self._reader, self.numbers[index])
-        return self._reader.render(self.numbers[index] - 1)
+            return Pages(self._reader, self.numbers[index], self._long_side)
+        return self._reader.render(self.numbers[index] - 1, self._long_side)
+
+    def at_size(self, long_side: int) -> Pages:
+        """The same pages, with another `long_side` for a PDF's."""
+        return Pages(self._reader, self.numbers, long_side)
 
 
 def load_pages(
@@ -62,8 +68,7 @@ def load_pages(
     not have. Safe on any thread.
     """
     file = MediaFile.of(source, "document")
-    long_side = require_count("long_side", long_side)
-    reader = _Pdf(file, long_side) if is_pdf(file.head()) else _Tiff(file)
+    reader = _Pdf(file) if is_pdf(file.head()) else _Tiff(file)
     numbers: list[int] = []
     for first, last in page_ranges(pages):
         if (beyond := max(first, last or 0)) > reader.count:
@@ -72,7 +77,7 @@ def load_pages(
                 f"page {beyond}. Choose pages from 1 to {reader.count}."
             )
         numbers += range(first, (last or reader.count) + 1)
-    return Pages(reader, list(dict.fromkeys(numbers)))
+    return Pages(reader, list(dict.fromkeys(numbers)), long_side)
 
 
 def page_ranges(pages: str | int | Iterable[int] | None) -> list[tuple[int, int | None]]:
@@ -103,9 +108,8 @@ def page_ranges(pages: str | int | Iterable[int] | None) -> list[tuple[int, int 
 
 
 class _Pdf:
-    def __init__(self, file: MediaFile, long_side: int) -> None:
-        self.file, self._long_side = file, long_side
-        check_size(long_side, long_side, f"A page of {file.name}")
+    def __init__(self, file: MediaFile) -> None:
+        self.file = file
         with file.open() as stream:
             stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
             tail = stream.read()
@@ -120,12 +124,12 @@ class _Pdf:
                 "Split the document."
             )
 
-    def render(self, index: int) -> VisionImage:
+    def render(self, index: int, long_side: int) -> VisionImage:
         with self._document() as document:
             document.init_forms()  # Without this, filled-in fields are blank.
             with closing(document[index]) as page:
                 # A hair less, since the size is rounded up.
-                scale = (self._long_side - 1e-3) / max(page.get_size())
+                scale = (long_side - 1e-3) / max(page.get_size())
                 with closing(page.render(scale, rev_byteorder=True)) as bitmap:
                     return VisionImage(bitmap.to_numpy()[..., :3])
 
@@ -159,7 +163,7 @@ class _Tiff:
             self._frames = tiff_pages(image, file.name) if image.format == "TIFF" else []
         self.count = len(self._frames) or 1
 
-    def render(self, index: int) -> VisionImage:
+    def render(self, index: int, long_side: int) -> VisionImage:
         if not self._frames:
             return load_image_rgb(self.file)
         name = f"{self.file.name}, page {index + 1}"

@@ -5,6 +5,7 @@ The tower and the decoder are left out: they get the same number of frames whate
 
 import json
 import sys
+import time
 
 import av
 import numpy as np
@@ -48,10 +49,14 @@ def looped(scene, path, minutes):
 
 def read_and_measure(path):
     embedder = vc.load_vision_embedder()
+    started = time.process_time()
     if path.endswith(".pdf"):
         pages = vc.load_pages(path, long_side=embedder.page_side)
-        return measure(lambda: sum(embedder.prepare(page).rows for page in pages))
-    return measure(lambda: embedder.prepare(path).rows)
+        rows, figures = measure(lambda: sum(embedder.prepare(page).rows for page in pages))
+    else:
+        rows, figures = measure(lambda: embedder.prepare(path).rows)
+    # Processor time, as the decoder's threads make the clock depend on the number of idle cores.
+    return rows, figures | {"seconds": time.process_time() - started}
 
 
 def compare(benchmark, paths):
