@@ -1,9 +1,19 @@
 """Faults that ports of these models really have, by the stage that exposes each."""
 
-from support.faults import decoder, pictures, sequence, text, thresholds, towers, video, weights
+from support.faults import (
+    decoder,
+    pictures,
+    qwen35,
+    sequence,
+    text,
+    thresholds,
+    towers,
+    video,
+    weights,
+)
 from vischat_conformance.outcome import Stage
 
-AREAS = (text, pictures, towers, weights, decoder, sequence, thresholds, video)
+AREAS = (text, pictures, towers, weights, decoder, qwen35, sequence, thresholds, video)
 FAULTS = {
     stage.value: [fault for area in AREAS for fault in area.FAULTS.get(stage, ())]
     for stage in Stage

@@ -1,0 +1,127 @@
+"""A token's launches on Metal and the Python time to build them, beside mlx-lm.
+
+The models have the published depth, pattern of layers, head sizes and Q4_K_M's mix of types.
+Their widths and vocabularies are cut, which changes neither figure.
+"""
+
+import statistics
+import time
+from dataclasses import replace
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from mlx_vischat.decoder.cache import Cache
+from support import metal_graph
+from support.passes import feed, load_decoder, random_tokens, segment
+from support.published import PUBLISHED
+from vischat_conformance.pairs import PAIRS, write_pair
+
+pytestmark = pytest.mark.bench
+
+WIDTH, ROUNDS = 256, 40
+LAUNCH_LIMITS = {1: 0.85, 8: 1.0}
+NARROW = {"width": WIDTH, "ffn": WIDTH, "vocab_size": 2048}
+MLX_LM_NARROW = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "vocab_size": 2048}
+# fmt: off
+MODELS = {
+    "qwen3vl-4b": (
+        {"layers": 36, "heads": 8, "kv_heads": 2, "deepstack": 0},
+        "qwen3",
+        {"num_hidden_layers": 36, "num_attention_heads": 8, "num_key_value_heads": 2,
+         "head_dim": 128, "rms_norm_eps": 1e-6, "max_position_embeddings": 4096,
+         "rope_theta": 5e6}),
+    "gemma4-e2b": (
+        {"layers": 35, "global_every": 5, "shared_layers": 20, "shared_ffn": 2 * WIDTH},
+        "gemma4_text",
+        {"vocab_size_per_layer_input": 2048}),
+    "qwen35-0.8b": (  # Its layers are those of the 2B model too.
+        {"layers": 24, "key_heads": 2, "value_heads": 2, "mtp_blocks": 0},
+        "qwen3_5",
+        {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
+         "head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+         "linear_key_head_dim": 128}),
+}
+# fmt: on
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def models(request, tmp_path_factory):
+    shape, module_name, options = MODELS[request.param]
+    module = pytest.importorskip(f"mlx_lm.models.{module_name}")
+    options = {"model_type": module_name, "tie_word_embeddings": True, **MLX_LM_NARROW, **options}
+    theirs = module.Model(module.ModelArgs.from_dict(options))
+    theirs.set_dtype(mx.float16)
+    theirs.eval()
+    nn.quantize(theirs, bits=4)
+    mx.eval(theirs.parameters())
+    decoder = replace(PUBLISHED[request.param].decoder, **NARROW, **shape)
+    folder = tmp_path_factory.mktemp(request.param)
+    path, _ = write_pair(replace(PAIRS["smolvlm"], decoder=decoder), folder)
+    return load_decoder(path, "mlx", "half"), theirs
+
+
+def our_step(decoder, prompts):
+    caches = [Cache(decoder) for _ in prompts]
+    for cache, prompt in zip(caches, prompts, strict=True):
+        feed(decoder, cache, prompt)
+    segments = [segment(cache, [30]) for cache in caches]
+
+    def step():
+        now = [replace(one, positions=one.positions + 1) for one in segments]
+        logits = decoder.logits(decoder(now))
+        for cache in caches:
+            cache.commit(1)
+        return [logits, *caches[0].arrays]
+
+    return step
+
+
+def their_step(model, prompts):
+    from mlx_lm.models.cache import make_prompt_cache
+
+    caches = [make_prompt_cache(model) for _ in prompts]
+    for cache, prompt in zip(caches, prompts, strict=True):
+        mx.eval(model(mx.array([prompt]), cache=cache))
+    merged = [layers[0].merge(layers) for layers in zip(*caches, strict=True)]
+    cache = merged if len(prompts) > 1 else caches[0]
+    tokens = mx.array([[30]] * len(prompts))
+
+    def step():
+        return [model(tokens, cache=cache)]
+
+    mx.eval(step(), [layer.state for layer in cache])
+    return step, lambda: mx.eval([layer.state for layer in cache])
+
+
+@pytest.mark.parametrize("sequences", LAUNCH_LIMITS)
+def test_a_token_takes_fewer_launches_and_less_python(benchmark, models, monkeypatch, sequences):
+    prompts = [random_tokens(2 + index % 2) for index in range(sequences)]
+    mx.disable_compile()  # Evaluating a compiled function on a CPU would start a C++ compiler.
+    try:
+        theirs, settle = their_step(models[1], prompts)
+        steps = {"ours": our_step(models[0], prompts), "mlx-lm": theirs}
+        mx.eval([step() for step in steps.values()])
+        settle()
+    finally:
+        mx.enable_compile()
+    metal_graph.pretend_metal(monkeypatch)
+    monkeypatch.setattr("mlx_lm.models.gated_delta.gated_delta_kernel", metal_graph.delta_update)
+    launches = {name: metal_graph.launches(step()) for name, step in steps.items()}
+    seconds = {name: [] for name in steps}
+
+    def take_turns():
+        for name, step in steps.items():
+            start = time.thread_time()
+            step()
+            seconds[name].append(time.thread_time() - start)
+
+    benchmark.pedantic(take_turns, rounds=ROUNDS)
+
+    times = {name: statistics.median(taken) for name, taken in seconds.items()}
+    for name, counts in launches.items():
+        benchmark.extra_info[name] = f"{counts.total()} launches, {times[name] * 1e3:.2f} ms"
+        print(name, benchmark.extra_info[name], dict(counts.most_common()))
+    assert launches["ours"].total() <= LAUNCH_LIMITS[sequences] * launches["mlx-lm"].total()
+    assert times["ours"] <= times["mlx-lm"]
