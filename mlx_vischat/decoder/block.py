@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import mlx.core as mx
+
 from mlx_vischat.decoder.attention import Attention
 from mlx_vischat.decoder.config import AttentionConfig, DecoderConfig
 from mlx_vischat.decoder.delta_net import DeltaNet
@@ -39,21 +41,32 @@ class Block:
             self.input_projection = Linear(weights, f"{block}.proj", width, size)
             self.input_norm = norms.required("post_norm")
         self.scale = weights.optional(f"{block}.layer_output_scale.weight", (1,), norms.dtype)
+        self._before_mixer = self.kernels.compile(self._project)
+        self._after_mixer = self.kernels.compile(self._finish)
 
     def __call__(
         self, x: Array, layout: Layout, states: States, per_layer_input: Array | None = None
     ) -> Array:
         """The rows after this layer. It stages them in `states`, if those are its own."""
-        kernels, mixer = self.kernels, self.mixer
-        mixed = mixer(kernels.project(x, self.norm, mixer.inputs), layout, states)
-        x = kernels.add_projection(x, mixed, mixer.output, self.post_mixer_norm)
-        if per_layer_input is None:
-            return self.feed_forward(x, self.scale)
-        x = self.feed_forward(x, None)
-        gated = kernels.activate("gelu", self.input_gate(x), per_layer_input)
-        return kernels.add_projection(x, gated, self.input_projection, self.input_norm, self.scale)
+        mixed = self.mixer(self._before_mixer(x), layout, states)
+        return self._after_mixer(x, mixed, per_layer_input, self.scale)
 
     def store(self, x: Array, layout: Layout, states: States) -> None:
         """Stage the rows in an attention layer's states, and do none of the layer's other work."""
         assert isinstance(self.mixer, Attention)
-        self.mixer.store(self.kernels.project(x, self.norm, self.mixer.inputs), layout, states)
+        self.mixer.store(self._project(x), layout, states)
+
+    def _project(self, x: Array) -> list[Array]:
+        return self.kernels.project(x, self.norm, self.mixer.inputs)
+
+    def _finish(
+        self, x: Array, mixed: Array, per_layer_input: Array | None, scale: mx.array | None
+    ) -> Array:
+        # `scale` is an argument because a constant would compile to a new kernel for each layer.
+        kernels = self.kernels
+        x = kernels.add_projection(x, mixed, self.mixer.output, self.post_mixer_norm)
+        if per_layer_input is None:
+            return self.feed_forward(x, scale)
+        x = self.feed_forward(x, None)
+        gated = kernels.activate("gelu", self.input_gate(x), per_layer_input)
+        return kernels.add_projection(x, gated, self.input_projection, self.input_norm, scale)

@@ -40,7 +40,7 @@ class PerLayerInputs:
         shape = (len(x), len(self.config.layers), self.config.per_layer_width)
         projected = self.norm(self.projection(x * self.config.width**-0.5).reshape(shape))
         looked_up = self.table.rows(tokens).reshape(shape) * math.sqrt(shape[-1])
-        return (projected + looked_up) * math.sqrt(0.5)
+        return ((projected + looked_up) * math.sqrt(0.5)).astype(self.projection.dtype)
 
 
 class Decoder:

@@ -92,10 +92,10 @@ def _have_room(places: Sequence[Place], lengths: Sequence[int], rows: int) -> bo
     sequences, _, capacity, _ = keys.shape
     if sequences != len(places) or column + rows > capacity or not places[0].is_writable:
         return False
-    return all(
-        place.keys is keys and place.slot == slot and length - place.origin == column
-        for slot, (place, length) in enumerate(zip(places, lengths, strict=True))
-    )
+    for slot, place in enumerate(places):
+        if place.keys is not keys or place.slot != slot or lengths[slot] - place.origin != column:
+            return False
+    return True
 
 
 def _move(
@@ -123,52 +123,56 @@ class Recurrence:
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
-        self._by_length: dict[int, tuple[DeltaState, int]] = {}
+        self._by_length: dict[int, tuple[DeltaState | None, int]] = {0: (None, 0)}
         """Arrays that are never written to, and this sequence's slot in them."""
 
     @property
     def arrays(self) -> list[Array]:
-        return [array for value, _ in self._by_length.values() for array in value]
+        return [array for value, _ in self._by_length.values() for array in value or ()]
 
     def reaches(self, length: int, committed: int) -> bool:
         return length == committed
 
     def fork(self, length: int) -> Recurrence:
+        value, slot = self._by_length[length]
+        if value is not None and len(value[0]) > 1:
+            value = take_sequences(self.kernels, value, [slot])
         forked = Recurrence(self.kernels)
-        forked._by_length = {length: (self._alone(length), 0)}
+        forked._by_length = {length: (value, 0)}
         return forked
 
     checkpoint = fork
 
     @staticmethod
     def read(states: Sequence[Recurrence], lengths: Sequence[int]) -> DeltaState | None:
-        """The states' values, stacked. None for a sequence with no rows yet."""
-        if lengths[0] == 0:
-            return None
+        """The states' values, stacked. None for a sequence with no rows, which is always alone."""
         held = [state._by_length[length] for state, length in zip(states, lengths, strict=True)]
         stacked = held[0][0]
-        if len(stacked[0]) == len(held) and all(
-            value is stacked and slot == index for index, (value, slot) in enumerate(held)
-        ):
+        if stacked is None or _fill_in_order(held, stacked):
             return stacked
-        join = states[0].kernels.xp.concatenate
-        return (
-            join([value[0][slot : slot + 1] for value, slot in held]),
-            join([value[1][slot : slot + 1] for value, slot in held]),
+        history, matrices = (
+            states[0].kernels.xp.concatenate(
+                [value[part][slot : slot + 1] for value, slot in held if value is not None]
+            )
+            for part in (0, 1)
         )
+        return history, matrices
 
     @staticmethod
     def stage(
         states: Sequence[Recurrence], lengths: Sequence[int], rows: int, value: DeltaState
     ) -> None:
         """Keep the stacked values that the states have after `rows` more rows."""
-        for slot, (state, length) in enumerate(zip(states, lengths, strict=True)):
-            committed = {length: state._by_length[length]} if length else {}
-            state._by_length = {**committed, length + rows: (value, slot)}
+        for slot, state in enumerate(states):
+            length = lengths[slot]
+            state._by_length = {length: state._by_length[length], length + rows: (value, slot)}
 
-    def _alone(self, length: int) -> DeltaState:
-        value, slot = self._by_length[length]
-        return value if len(value[0]) == 1 else take_sequences(self.kernels, value, [slot])
+
+def _fill_in_order(held: Sequence[tuple[DeltaState | None, int]], stacked: DeltaState) -> bool:
+    for index, (value, slot) in enumerate(held):
+        if value is not stacked or slot != index:
+            return False
+    return len(stacked[0]) == len(held)
 
 
 def take_sequences(kernels: Kernels, value: DeltaState, slots: Sequence[int]) -> DeltaState:

@@ -1,4 +1,4 @@
-"""Chains of elementwise steps, each of which Metal runs as one launch."""
+"""What is compiled on a GPU: elementwise chains, each one launch, and parts of a decoding step."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from mlx_vischat.kernels import device
 from mlx_vischat.kernels.specs import Activation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_DECODING_ROWS = 16
 
 # Each activation is x * sigmoid(linear * x + cubic * x**3); "gelu" is the tanh form.
 SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {
@@ -33,8 +35,23 @@ def chain(function: Function) -> Function:
     return cast(Function, run)
 
 
+def compile_for_decoding(function: Function) -> Function:
+    """On a GPU, replay a pure function's graph when its first argument has few rows.
+
+    That takes less time than building it in Python. Each shape is traced anew, so prompts are not.
+    """
+    compiled = mx.compile(function)
+
+    def run(x: mx.array, *arguments: Any) -> Any:
+        is_decoding = len(x) <= _DECODING_ROWS and device.has_gpu()
+        return (compiled if is_decoding else function)(x, *arguments)
+
+    return cast(Function, run)
+
+
 @chain
 def activate(kind: Activation, x: mx.array, times: mx.array | None, scale: float) -> mx.array:
+    """activation(x) * times * scale, in the narrower of the two arrays' types."""
     linear, cubic = SIGMOID_TERMS[kind]
     wide = x.astype(mx.float32)
     if cubic:
@@ -42,7 +59,8 @@ def activate(kind: Activation, x: mx.array, times: mx.array | None, scale: float
     else:
         y = wide * mx.sigmoid(wide if linear == 1 else linear * wide)
     y = y if times is None else y * times
-    return (y if scale == 1 else y * scale).astype(x.dtype)
+    dtype = x.dtype if times is None or x.itemsize <= times.itemsize else times.dtype
+    return (y if scale == 1 else y * scale).astype(dtype)
 
 
 @chain

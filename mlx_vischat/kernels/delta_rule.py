@@ -14,22 +14,41 @@ def delta_rule(
     projected: Sequence[mx.array], rule: DeltaRule, sequences: int, state: DeltaState | None
 ) -> tuple[mx.array, DeltaState]:
     """See `DecoderOperations.delta_rule`. All but the inputs and the output is float32."""
-    qkv, z, beta, alpha = (x.reshape(sequences, -1, x.shape[-1]) for x in projected)
-    history, matrices = state or (None, None)
-    convolved, history = _convolve(qkv, history, rule.taps)
-    heads = convolved.reshape(*qkv.shape[:2], -1, rule.size)
-    q, k = mx.split(_unit_length(heads[:, :, : 2 * rule.key_heads], rule.eps), 2, axis=2)
-    v = _group_by_key_head(heads[:, :, 2 * rule.key_heads :], rule)
-    gate_inputs = beta, alpha, rule.decay_rates[None, None], rule.decay_biases[None, None]
-    decay, strength = chains.delta_gates(*(_group_by_key_head(x, rule) for x in gate_inputs))
+    weights = [rule.taps, rule.decay_rates, rule.decay_biases, rule.output_gains]
+    y, history, matrices = _layer(
+        *projected, weights, rule.key_heads, rule.eps, sequences, *(state or (None, None))
+    )
+    return y, (history, matrices)
+
+
+@chains.compile_for_decoding
+def _layer(
+    qkv: mx.array,
+    z: mx.array,
+    beta: mx.array,
+    alpha: mx.array,
+    weights: list[mx.array],
+    key_heads: int,
+    eps: float,
+    sequences: int,
+    history: mx.array | None,
+    matrices: mx.array | None,
+) -> tuple[mx.array, mx.array, mx.array]:
+    taps, rates, biases, gains = weights
+    size = len(gains)
+    qkv, beta, alpha = (x.reshape(sequences, -1, x.shape[-1]) for x in (qkv, beta, alpha))
+    convolved, history = _convolve(qkv, history, taps)
+    heads = convolved.reshape(*qkv.shape[:2], -1, size)
+    q, k = mx.split(_unit_length(heads[:, :, : 2 * key_heads], eps), 2, axis=2)
+    v = _group_by_key_head(heads[:, :, 2 * key_heads :], key_heads)
+    gate_inputs = beta, alpha, rates[None, None], biases[None, None]
+    decay, strength = chains.delta_gates(*(_group_by_key_head(x, key_heads) for x in gate_inputs))
     y, matrices = mx.fast.gated_delta_update(
         q, k, *(x.flatten(2, 3) for x in (v, decay, strength)), matrices
     )
     # The outputs lack their factor of 1 / sqrt(size), which the norm's epsilon makes up for.
-    y = mx.fast.rms_norm(y, rule.output_gains, rule.eps * rule.size)
-    y = y.reshape(v.shape).swapaxes(2, 3)
-    gated = chains.activate("silu", z.reshape(y.shape), y, 1.0)
-    return gated.reshape(projected[1].shape), (history, matrices)
+    y = mx.fast.rms_norm(y, gains, eps * size).reshape(v.shape).swapaxes(2, 3)
+    return chains.activate("silu", z.reshape(y.shape), y, 1.0).reshape(z.shape), history, matrices
 
 
 def _convolve(x: mx.array, history: mx.array | None, taps: mx.array) -> tuple[mx.array, mx.array]:
@@ -49,10 +68,10 @@ def _unit_length(x: mx.array, eps: float) -> mx.array:
     return mx.fast.rms_norm(x, None, eps / size) * size**-0.5
 
 
-def _group_by_key_head(x: mx.array, rule: DeltaRule) -> mx.array:
+def _group_by_key_head(x: mx.array, key_heads: int) -> mx.array:
     """Axis 2, the value heads, becomes [key heads, the value heads that read it].
 
     MLX expects a key head's value heads side by side, and the file interleaves them. Repeating
     the key heads instead would give head counts for which Metal has no kernel.
     """
-    return x.reshape(*x.shape[:2], -1, rule.key_heads, *x.shape[3:]).swapaxes(2, 3)
+    return x.reshape(*x.shape[:2], -1, key_heads, *x.shape[3:]).swapaxes(2, 3)

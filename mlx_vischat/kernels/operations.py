@@ -15,7 +15,8 @@ import numpy as np
 from mlx_vischat.kernels import chains
 from mlx_vischat.kernels.attention import Visibility
 from mlx_vischat.kernels.delta_rule import delta_rule
-from mlx_vischat.kernels.rotary import JointRotation, Rotary
+from mlx_vischat.kernels.heads import SplitHeads, split_heads
+from mlx_vischat.kernels.rotary import JointRotation, Rotary, text_positions
 from mlx_vischat.kernels.specs import (
     Activation,
     Array,
@@ -33,11 +34,13 @@ from mlx_vischat.kernels.specs import (
 
 # From this many products on, grouping them by expert repays the sort.
 _SORT_FROM = 64
+_ALL = slice(None)
 
 
 class DecoderOperations(ABC):
     """The half of a kernel set that only the decoder uses."""
 
+    name: str
     dtype: mx.Dtype
     xp: Any = mx
     """The module of the set's arrays, for `array`, `take` and `concatenate`."""
@@ -71,13 +74,17 @@ class DecoderOperations(ABC):
     def cast(self, x: Array, dtype: mx.Dtype) -> Array:
         return x.astype(dtype)
 
+    def compile(self, function: chains.Function) -> chains.Function:
+        """A pure function of a pass's rows, made quicker to call where this set can do that."""
+        return chains.compile_for_decoding(function) if self.name == "mlx" else function
+
     def key_value_buffer(self, shape: tuple[int, int, int, int]) -> Array:
         """Zeros of [sequences, key heads, capacity, size], which can be assigned to in slices."""
         return mx.zeros(shape, self.dtype)
 
     def decoder_rotation(self, rotary: Rotary, positions: np.ndarray) -> Any:
         """What `store` and `attend` need to rotate a pass's rows. All its layers share it."""
-        return self.joint_rotation(rotary, positions)
+        return text_positions(rotary, positions) or self.joint_rotation(rotary, positions)
 
     def project(self, x: Array, norm: Norm, linear: JoinedProjection) -> list[Array]:
         """The projections of the normalised rows."""
@@ -145,7 +152,7 @@ class DecoderOperations(ABC):
         self, projected: Sequence[Array], heads: Heads, rotation: Any, views: Sequence[CacheView]
     ) -> None:
         """Normalise and rotate the keys, and write them and the values into each view."""
-        self._write(projected, heads, self._rotated(projected[0], heads, rotation), views)
+        _write(split_heads(projected, heads, rotation), views)
 
     def attend(
         self,
@@ -156,28 +163,19 @@ class DecoderOperations(ABC):
         store: bool,
     ) -> Array:
         """Each row's attention over its view, after doing what `store` does if that is asked."""
-        rotated = self._rotated(projected[0], heads, rotation)
+        split, mixed = split_heads(projected, heads, rotation), []
         if store:
-            self._write(projected, heads, rotated, views)
-        step = 1 + heads.is_gated
-        queries, mixed = rotated[:, : step * heads.queries : step], []
+            _write(split, views)
         for view in views:
-            q = _of_view(queries, view)
+            q = _of_view(split.queries, view)
+            rows = q.shape[2]
             for start, stop, visibility in view.runs:
-                end = view.end - (q.shape[2] - stop)
-                attended = self.attention(
-                    q if len(view.runs) == 1 else q[:, :, start:stop],
-                    view.keys[:, :, :end],
-                    view.values[:, :, :end],
-                    heads.scale,
-                    visibility,
-                )
-                mixed.append(attended.swapaxes(1, 2).reshape(-1, heads.queries * heads.size))
+                seen = _ALL, _ALL, slice(view.end - (rows - stop))
+                run = q if stop - start == rows else q[:, :, start:stop]
+                y = self.attention(run, view.keys[seen], view.values[seen], heads.scale, visibility)
+                mixed.append(y if stop - start == 1 else y.swapaxes(0, 2))
         y = mixed[0] if len(mixed) == 1 else mx.concatenate(mixed)
-        if not heads.is_gated:
-            return y
-        gates = projected[0].reshape(len(y), -1, heads.size)[:, 1 : 2 * heads.queries : 2]
-        return self.sigmoid_gate(y.reshape(gates.shape), gates).reshape(y.shape)
+        return (y if split.gates is None else self.sigmoid_gate(y, split.gates)).flatten(1)
 
     def delta_rule(
         self, projected: Sequence[Array], rule: DeltaRule, sequences: int, state: DeltaState | None
@@ -203,35 +201,19 @@ class DecoderOperations(ABC):
         gate, up = parts if len(parts) == 2 else mx.split(parts[0], 2, axis=-1)
         return product(ffn.down, self.activate(ffn.activation, gate, up, 1 / ffn.headroom))
 
-    def _rotated(self, x: mx.array, heads: Heads, rotation: JointRotation) -> mx.array:
-        """[1, heads, rows, size]. Queries and keys stay together, and so share each launch."""
-        x = x.reshape(1, len(x), -1, heads.size)
-        if heads.gains is not None:
-            x = self.rms_norm(x, None, heads.eps) * heads.gains
-        return rotation(x.swapaxes(1, 2))[0]
 
-    def _write(
-        self,
-        projected: Sequence[mx.array],
-        heads: Heads,
-        rotated: mx.array,
-        views: Sequence[CacheView],
-    ) -> None:
-        values = projected[-1].reshape(1, rotated.shape[2], -1, heads.size)
-        if len(projected) == 1:
-            values = values[:, :, -heads.keys :]
-        if heads.normalises_values:
-            values = self.rms_norm(values, None, heads.eps)
-        keys, values = rotated[:, -heads.keys :], values.swapaxes(1, 2)
-        for view in views:
-            new_keys = _of_view(keys, view)
-            columns = slice(view.end - new_keys.shape[2], view.end)
-            view.keys[:, :, columns] = new_keys
-            view.values[:, :, columns] = _of_view(values, view)
+def _write(split: SplitHeads, views: Sequence[CacheView]) -> None:
+    assert split.keys is not None
+    assert split.values is not None
+    for view in views:
+        keys = _of_view(split.keys, view)
+        columns = _ALL, _ALL, slice(view.end - keys.shape[2], view.end)
+        view.keys[columns], view.values[columns] = keys, _of_view(split.values, view)
 
 
 def _of_view(x: mx.array, view: CacheView) -> mx.array:
-    """A view's part of [1, heads, rows, size], as [sequences, heads, rows of each, size]."""
-    if view.stop - view.start < x.shape[2]:
-        x = x[:, :, view.start : view.stop]
-    return x if len(view.keys) == 1 else x.swapaxes(0, 2)
+    """A view's part of [rows, heads, 1, size], as [sequences, heads, rows of each, size]."""
+    rows = view.stop - view.start
+    if rows < len(x):
+        x = x[view.start : view.stop]
+    return x if rows == len(view.keys) else x.swapaxes(0, 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -47,45 +48,58 @@ def one_by_one(rotation: Rotation) -> JointRotation:
     return lambda *arrays: [rotation(array) for array in arrays]
 
 
+class TextPositions(NamedTuple):
+    """The arguments of `rotate_rows` for rows whose axes agree on a whole number, as text's do."""
+
+    offsets: mx.array
+    periods: mx.array
+    adjacent: bool
+
+
+def text_positions(rotary: Rotary, positions: np.ndarray) -> TextPositions | None:
+    if not axes_agree(positions) or (positions[0] % 1).any():
+        return None
+    offsets = mx.array(positions[0].astype(np.int32))
+    return TextPositions(offsets, _periods(rotary, rotary.axes != NO_AXIS), rotary.adjacent)
+
+
+def rotate_rows(x: mx.array, offsets: mx.array, periods: mx.array, adjacent: bool) -> mx.array:
+    """Rotate [rows, heads, 1, size]. Fused RoPE takes one offset for each entry of axis 0."""
+    # The CPU backend computes angles in the input's type, which half precision can't hold.
+    wide = x if has_gpu() else x.astype(mx.float32)
+    return mx.fast.rope(
+        wide,
+        2 * len(periods),
+        traditional=adjacent,
+        base=None,
+        scale=1.0,
+        offset=offsets,
+        freqs=periods,
+    ).astype(x.dtype)
+
+
 def fused_rotation(rotary: Rotary, positions: np.ndarray) -> Rotation:
-    """One fused call where the axes agree, as in text; else one call for each axis."""
+    """One fused call for each axis."""
     if (positions % 1).any():
         return _tabled_rotation(rotary, positions)
-    if axes_agree(positions):
-        calls = [(rotary.axes != NO_AXIS, positions[0])]
-    else:
-        calls = [(rotary.axes == axis, row) for axis, row in enumerate(positions)]
-    # An infinite period leaves a pair as it is.
-    periods = [mx.array(np.where(pairs, rotary.periods, np.inf), mx.float32) for pairs, _ in calls]
-    counts_up = len(calls) == 1 and (np.diff(positions[0]) == 1).all()
-    offsets = [int(row[0]) if counts_up else mx.array(row.astype(np.int32)) for _, row in calls]
-    # The CPU backend computes angles in the input's type, which half precision can't hold.
-    widen = not has_gpu()
+    calls = [
+        (mx.array(offsets.astype(np.int32)), _periods(rotary, rotary.axes == axis))
+        for axis, offsets in enumerate(positions)
+    ]
 
     def rotate(x: mx.array) -> mx.array:
-        dtype = x.dtype
-        x = x.astype(mx.float32) if widen else x
-        for period, offset in zip(periods, offsets, strict=True):
-            x = mx.fast.rope(
-                x,
-                2 * len(rotary.periods),
-                traditional=rotary.adjacent,
-                base=None,
-                scale=1.0,
-                offset=offset,
-                freqs=period,
-            )
-        return x.astype(dtype) if widen else x
-
-    def rotate_each_row(x: mx.array) -> mx.array:
-        # Fused RoPE takes one offset for each batch entry, so the rows become the batch.
         batch, heads, rows, size = x.shape
-        if batch == 1:
-            return rotate(x.swapaxes(0, 2)).swapaxes(0, 2)
-        x = rotate(x.transpose(2, 0, 1, 3).reshape(rows, batch * heads, 1, size))
+        x = x.transpose(2, 0, 1, 3).reshape(rows, batch * heads, 1, size)
+        for offsets, periods in calls:
+            x = rotate_rows(x, offsets, periods, rotary.adjacent)
         return x.reshape(rows, batch, heads, size).transpose(1, 2, 0, 3)
 
-    return rotate if counts_up else rotate_each_row
+    return rotate
+
+
+def _periods(rotary: Rotary, pairs: np.ndarray) -> mx.array:
+    """An infinite period leaves the other pairs as they are."""
+    return mx.array(np.where(pairs, rotary.periods, np.inf).astype(np.float32))
 
 
 def _tabled_rotation(rotary: Rotary, positions: np.ndarray) -> Rotation:

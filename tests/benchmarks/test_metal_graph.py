@@ -12,9 +12,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from mlx_vischat.decoder.cache import Cache
 from support import metal_graph
-from support.passes import feed, load_decoder, random_tokens, segment
+from support.passes import load_decoder, random_tokens
 from support.published import PUBLISHED
 from vischat_conformance.pairs import PAIRS, write_pair
 
@@ -55,6 +54,7 @@ def models(request, tmp_path_factory):
     theirs.set_dtype(mx.float16)
     theirs.eval()
     nn.quantize(theirs, bits=4)
+    theirs.apply(lambda weight: mx.zeros(weight.shape, weight.dtype))  # Quicker than random ones.
     mx.eval(theirs.parameters())
     decoder = replace(PUBLISHED[request.param].decoder, **NARROW, **shape)
     folder = tmp_path_factory.mktemp(request.param)
@@ -62,53 +62,28 @@ def models(request, tmp_path_factory):
     return load_decoder(path, "mlx", "half"), theirs
 
 
-def our_step(decoder, prompts):
-    caches = [Cache(decoder) for _ in prompts]
-    for cache, prompt in zip(caches, prompts, strict=True):
-        feed(decoder, cache, prompt)
-    segments = [segment(cache, [30]) for cache in caches]
-
-    def step():
-        now = [replace(one, positions=one.positions + 1) for one in segments]
-        logits = decoder.logits(decoder(now))
-        for cache in caches:
-            cache.commit(1)
-        return [logits, *caches[0].arrays]
-
-    return step
-
-
 def their_step(model, prompts):
     from mlx_lm.models.cache import make_prompt_cache
 
     caches = [make_prompt_cache(model) for _ in prompts]
     for cache, prompt in zip(caches, prompts, strict=True):
-        mx.eval(model(mx.array([prompt]), cache=cache))
+        model(mx.array([prompt]), cache=cache)
     merged = [layers[0].merge(layers) for layers in zip(*caches, strict=True)]
     cache = merged if len(prompts) > 1 else caches[0]
     tokens = mx.array([[30]] * len(prompts))
-
-    def step():
-        return [model(tokens, cache=cache)]
-
-    mx.eval(step(), [layer.state for layer in cache])
-    return step, lambda: mx.eval([layer.state for layer in cache])
+    return lambda: [model(tokens, cache=cache)]
 
 
 @pytest.mark.parametrize("sequences", LAUNCH_LIMITS)
 def test_a_token_takes_fewer_launches_and_less_python(benchmark, models, monkeypatch, sequences):
     prompts = [random_tokens(2 + index % 2) for index in range(sequences)]
-    mx.disable_compile()  # Evaluating a compiled function on a CPU would start a C++ compiler.
-    try:
-        theirs, settle = their_step(models[1], prompts)
-        steps = {"ours": our_step(models[0], prompts), "mlx-lm": theirs}
-        mx.eval([step() for step in steps.values()])
-        settle()
-    finally:
-        mx.enable_compile()
     metal_graph.pretend_metal(monkeypatch)
     monkeypatch.setattr("mlx_lm.models.gated_delta.gated_delta_kernel", metal_graph.delta_update)
-    launches = {name: metal_graph.launches(step()) for name, step in steps.items()}
+    steps = {
+        "ours": metal_graph.decoding_step(models[0], prompts),
+        "mlx-lm": their_step(models[1], prompts),
+    }
+    launches = {name: metal_graph.launches_of_a_step(step) for name, step in steps.items()}
     seconds = {name: [] for name in steps}
 
     def take_turns():

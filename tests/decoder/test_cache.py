@@ -44,7 +44,11 @@ def test_any_history_of_batches_forks_and_dropped_passes(
 ):
     monkeypatch.setattr(state, "GROWTH_ROWS", 3)
     monkeypatch.setattr(layout, "PADDING_ROWS", 8)
-    decoder, reference, random = decoders(name, kernels), decoders(name), np.random.default_rng(seed)
+    decoder, reference, random = (
+        decoders(name, kernels),
+        decoders(name),
+        np.random.default_rng(seed),
+    )
     held = [(Cache(decoder), []) for _ in range(4)]
     for _ in range(24):
         segments, histories, expected = [], [], []

@@ -53,7 +53,10 @@ def changed_decoder(path, kernels, change):
 
 
 def fuse_the_delta_net(values):
-    for fused, parts in (("attn_qkv_gate", "attn_qkv attn_gate"), ("ssm_beta_alpha", "ssm_beta ssm_alpha")):
+    for fused, parts in (
+        ("attn_qkv_gate", "attn_qkv attn_gate"),
+        ("ssm_beta_alpha", "ssm_beta ssm_alpha"),
+    ):
         stored = [values.pop(f"blk.0.{part}.weight") for part in parts.split()]
         values[f"blk.0.{fused}.weight"] = np.concatenate(stored)
 

@@ -8,6 +8,8 @@ from mlx_vischat.kernels.attention import Visibility
 from support.engine import FAMILIES, KERNELS, assert_same_logits, logit_gap, logits_after, picture
 
 LO, HI, ROWS = 9, 59, 64
+# qwen35moe's one attention layer is the last, so no span can reach the last row's logits.
+ATTENDING_EARLY = [name for name in FAMILIES if name != "qwen35moe"]
 TRAINED = {"gemma3": "all", "gemma4moe": "sliding", "gemma4uv": "sliding"}
 
 
@@ -35,7 +37,7 @@ def with_explicit_mask(model, rows, unmasked_layers):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ATTENDING_EARLY)
 def test_span_attention_equals_an_explicit_mask(tiny, name, kernels):
     model = tiny(name, kernels).model
     rows, logits = rows_for(model), {}

@@ -28,7 +28,10 @@ pytestmark = [pytest.mark.reference, pytest.mark.slow]
 
 ROW_LIMIT, LOGIT_LIMIT, STEPS = 0.01, 0.02, 4
 # MLX's CPU backend is too slow for a picture at these widths, so half precision gets a few rows.
-ALSO_IN_HALF = ("gemma4-e2b", "gemma4-e4b", "gemma4-26b", "qwen3vl-30b")
+ALSO_IN_HALF = (
+    *("gemma4-e2b", "gemma4-e4b", "gemma4-26b", "qwen3vl-30b"),
+    *("qwen35-0.8b", "qwen35-27b", "qwen35-35b"),
+)
 HALF_FEEDS = ([300, 301, 302, 150_000], [303])
 OMNI_MARKERS = ("<|vision_bos|>", "<|vision_eos|>")
 

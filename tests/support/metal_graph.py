@@ -9,8 +9,13 @@ import re
 from collections import Counter
 
 import mlx.core as mx
+import numpy as np
 
+from mlx_vischat.decoder.cache import Cache
+from mlx_vischat.decoder.config import POSITION_AXES
+from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.kernels.metal import self_check, sub_block
+from support.passes import segment
 
 VIEWS = {
     *("AsStrided", "Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze"),
@@ -35,20 +40,26 @@ def _rms_norm(x, weight, eps):
     if weight is not None and weight.dtype != x.dtype:
         dtype = mx.result_type(x, weight)
         x, weight = x.astype(dtype), weight.astype(dtype)
-    return one_launch([x, weight], (x.shape, x.dtype))[0]
+    return mx.depends(x, [] if weight is None else [weight])
 
 
 def _rope(x, dims, *, offset, **_):
-    return one_launch([x, offset], (x.shape, x.dtype))[0]
+    return mx.depends(x, [] if isinstance(offset, int) else [offset])
 
 
 def _attention(q, k, v, *, mask=None, **_):
-    return one_launch([q, k, v, mask], (q.shape, q.dtype))[0]
+    return mx.depends(q, [k, v, mask] if isinstance(mask, mx.array) else [k, v])
 
 
 def delta_update(q, k, v, decay, strength, state, mask=None):
     inputs = [q, k, v, decay, strength, state, mask]
-    return one_launch(inputs, (v.shape, q.dtype), (state.shape, state.dtype))
+    matrices = (len(v), *v.shape[2:], k.shape[3])
+    return one_launch(inputs, (v.shape, q.dtype), (matrices, mx.float32))
+
+
+def _dequantize(words, scales, offsets=None, group_size=64, *_, **options):
+    shape = (*scales.shape[:-1], scales.shape[-1] * group_size)
+    return one_launch([words, scales, offsets], (shape, scales.dtype))[0]
 
 
 def _custom_kernel(*, inputs, output_shapes, output_dtypes, **_):
@@ -59,6 +70,7 @@ def pretend_metal(patch):
     """From here on, graphs are built as on a Mac."""
     patch.setattr(mx.metal, "is_available", lambda: True)
     patch.setattr(mx, "default_device", lambda: mx.gpu)
+    patch.setattr(mx, "dequantize", _dequantize)
     patch.setattr(mx.fast, "rms_norm", _rms_norm)
     patch.setattr(mx.fast, "rope", _rope)
     patch.setattr(mx.fast, "scaled_dot_product_attention", _attention)
@@ -67,15 +79,45 @@ def pretend_metal(patch):
     patch.setattr(sub_block, "_kernel", lambda *_: _custom_kernel)
 
 
-def launches(arrays):
+def decoding_step(decoder, prompts):
+    """A function that builds the graph of one more token for each prompt."""
+    caches = [Cache(decoder) for _ in prompts]
+    for cache, prompt in zip(caches, prompts, strict=True):
+        decoder([segment(cache, prompt)])
+        cache.commit(len(prompt))
+    token = mx.array([30], mx.uint32)
+    positions = np.array([np.full((POSITION_AXES, 1), cache.length - 1) for cache in caches])
+
+    def step():
+        positions[:] += 1
+        segments = [
+            Segment(cache, token, own) for cache, own in zip(caches, positions, strict=True)
+        ]
+        logits = decoder.logits(decoder(segments))
+        for cache in caches:
+            cache.commit(1)
+        return [logits]
+
+    return step
+
+
+def launches_of_a_step(step):
+    """What a call of `step` adds to the graph, once the caches have settled into their buffers."""
+    settled = step()
+    before = _launches(settled)
+    return _launches([*settled, *step()]) - before
+
+
+def _launches(arrays):
     """By operation: none for a view, one for each input of a concatenation, else one."""
     dot = io.StringIO()
     mx.export_to_dot(dot, *arrays)
-    nodes = dict(re.findall(r'\{ (\d+) \[label ="(\w+)"', dot.getvalue()))
+    nodes = re.findall(r'\{ (\d+) \[label ="(\w+)"', dot.getvalue())
     inputs = Counter(re.findall(r"-> (\d+)\n", dot.getvalue()))
+    uses = Counter(node for node, _ in nodes)  # The replays of a compiled graph share its nodes.
     counts = Counter()
-    for node, name in nodes.items():
+    for node, name in nodes:
         if name not in VIEWS:
             kind = "Compiled" if name.startswith("Compiled") else name.replace("Depends", "Fused")
-            counts[kind] += inputs[node] if name == "Concatenate" else 1
+            counts[kind] += inputs[node] // uses[node] if name == "Concatenate" else 1
     return counts
