@@ -21,9 +21,12 @@ from mlx_vischat.caption.api import caption_pictures
 from mlx_vischat.caption.outputs import Outputs
 from mlx_vischat.caption.run import CaptionResult
 from mlx_vischat.caption.wording import Wording
+from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import (
     ContextOverflowError,
+    GPUTimeoutError,
     ImageError,
+    IncompleteReplyError,
     InvalidInputError,
     MemoryLimitError,
     ModelFileError,
@@ -40,12 +43,12 @@ from mlx_vischat.pair import Pair, load
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
 from mlx_vischat.prompt.rows import Rows, concat_rows
 from mlx_vischat.runtime.chat import Chat, create_chat
-from mlx_vischat.runtime.loading import load_vision_embedder
-from mlx_vischat.runtime.model import Model, load_model
+from mlx_vischat.runtime.loading import load_model, load_vision_embedder
+from mlx_vischat.runtime.model import Model
 from mlx_vischat.runtime.renderer import ChatRenderer, create_chat_renderer
 from mlx_vischat.runtime.reply import Reply
-from mlx_vischat.runtime.sampling import SamplingParams
 from mlx_vischat.runtime.session import Session
+from mlx_vischat.text.message import ToolCall
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
@@ -58,7 +61,9 @@ __all__ = [
     "Chat",
     "ChatRenderer",
     "ContextOverflowError",
+    "GPUTimeoutError",
     "ImageError",
+    "IncompleteReplyError",
     "InvalidInputError",
     "MemoryLimitError",
     "Model",
@@ -74,6 +79,7 @@ __all__ = [
     "Session",
     "SoftTokens",
     "TemplateError",
+    "ToolCall",
     "UnsupportedModelError",
     "VischatError",
     "VisionEmbedder",

@@ -51,6 +51,14 @@ class OutputError(VischatError):
     """A result cannot be written, or writing it would lose something."""
 
 
+class IncompleteReplyError(VischatError):
+    """A reply that had to be JSON was cut off. `text` is what there is of it."""
+
+    def __init__(self, message: str, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
 def require_count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InvalidInputError(f"{name} is {value!r}. Give a whole number from {minimum} up.")

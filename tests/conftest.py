@@ -31,12 +31,24 @@ def pair_files(tmp_path_factory):
     return functools.cache(lambda name: build_pair(name, tmp_path_factory.mktemp(name)))
 
 
+_LOADED = []
+
+
 @pytest.fixture(scope="session")
 def tiny(pair_files):
     """tiny(name, **options) gives a loaded tiny pair, shared between tests."""
 
     @functools.cache
     def load(name, kernels="host", dtype="float32", **options):
-        return vc.load(*pair_files(name), kernels=kernels, dtype=dtype, **options)
+        _LOADED.append(vc.load(*pair_files(name), kernels=kernels, dtype=dtype, **options))
+        return _LOADED[-1]
 
     return load
+
+
+@pytest.fixture(autouse=True)
+def _empty_caches():
+    """No test meets the prompts and pictures of another."""
+    yield
+    for pair in _LOADED:
+        pair.model.clear_cache()

@@ -11,9 +11,9 @@ from mlx_vischat.caption.plan import Plan
 from mlx_vischat.caption.run import CaptionResult, run_plan
 from mlx_vischat.caption.walk import Shard
 from mlx_vischat.caption.wording import Wording
+from mlx_vischat.engine.engine import DEFAULT_SLOTS
+from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.pair import Pair
-from mlx_vischat.runtime.batch import DEFAULT_SLOTS
-from mlx_vischat.runtime.sampling import SamplingParams
 
 
 def caption_pictures(

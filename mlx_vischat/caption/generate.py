@@ -1,79 +1,60 @@
-"""Replies for many pictures: workers decode and resize ahead, and the decoder runs a batch."""
+"""Replies for many pictures, which share the engine's steps."""
 
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from mlx_vischat.caption.job import Job
 from mlx_vischat.caption.replies import Reply, before_loop
-from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError
-from mlx_vischat.media.geometry import PreparedImage
+from mlx_vischat.engine.events import Completion, Failed, Finished, Started, Token
+from mlx_vischat.engine.requests import Attachment, GenerateRequest
+from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError, VischatError
 from mlx_vischat.pair import Pair
-from mlx_vischat.runtime.batch import Batch
-from mlx_vischat.runtime.completion import start_completion
-from mlx_vischat.runtime.generation import Generation
 from mlx_vischat.text.message import Message
 
 
 def describe(pair: Pair, job: Job, paths: Sequence[Path]) -> Generator[Reply, None, None]:
     """One reply for each path, in the order in which they finish."""
-    batch = Batch(job.batch_size)
-    running: dict[Generation, Path] = {}
-    workers = ThreadPoolExecutor(job.workers, thread_name_prefix="vischat-picture")
-    try:
-        for path, prepared in _prepared_ahead(pair, job, paths, workers):
-            try:
-                generation = _start(pair, job, path, prepared.result())
-            except ImageError as error:
-                yield Reply(path, error=str(error))
-            except (ContextOverflowError, MemoryError, MemoryLimitError) as error:
-                cause = str(error).rstrip(".") or "out of memory"
-                yield Reply(path, error=f"{path}: {cause}. A lower --max-image-tokens may help.")
-            else:
-                running[generation] = path
-                batch.submit(generation)
-            while len(batch) == batch.slots:
-                yield from _step(batch, running, job.wording.verbatim)
-        while running:
-            yield from _step(batch, running, job.wording.verbatim)
-    finally:
-        workers.shutdown(cancel_futures=True)
+    engine = pair.model.create_engine(job.batch_size, workers=job.workers)
+    running: dict[int, Completion] = {}
+    for ticket, number, event in engine.run(_request(pair, job, path) for path in paths):
+        path = paths[number]
+        match event:
+            case Started(completion):
+                running[number] = completion
+            case Token(delta) if delta.text and number in running:
+                text = before_loop(running[number].text, verbatim=job.wording.verbatim)
+                if text is not None:
+                    engine.cancel(ticket, number)
+                    del running[number]
+                    yield Reply(path, text, "loop")
+            case Finished(completion) if running.pop(number, None):
+                flag = "" if completion.finish_reason == "stop" else "truncated"
+                yield Reply(path, completion.text, flag)
+            case Failed(error):
+                yield Reply(path, error=_cause(path, error, running.pop(number, None) is not None))
 
 
-def _prepared_ahead(
-    pair: Pair, job: Job, paths: Sequence[Path], workers: ThreadPoolExecutor
-) -> Iterator[tuple[Path, Future[PreparedImage]]]:
-    """Far enough ahead to refill a whole batch, and no further, so that memory stays flat."""
-    embedder = pair.require_embedder()
-    ahead: deque[tuple[Path, Future[PreparedImage]]] = deque()
-    for path in paths:
-        ahead.append((path, workers.submit(embedder.prepare, path)))
-        if len(ahead) > max(job.batch_size, job.workers):
-            yield ahead.popleft()
-    while ahead:
-        yield ahead.popleft()
-
-
-def _start(pair: Pair, job: Job, path: Path, prepared: PreparedImage) -> Generation:
+def _request(pair: Pair, job: Job, path: Path) -> GenerateRequest:
     wording = job.wording
-    (soft_tokens,) = pair.require_embedder().encode_prepared([prepared])
-    messages = [Message("user", [soft_tokens, wording.prompt_for(path)])]
+    messages = [Message("user", [Attachment(path), wording.prompt_for(path)])]
     if wording.system:
         messages.insert(0, Message("system", [wording.system]))
-    params = replace(job.params, max_tokens=job.params.max_tokens or wording.max_tokens)
-    return start_completion(pair.model, messages, params, opening=wording.opening_for(path))
+    return GenerateRequest(
+        messages,
+        replace(job.params, max_tokens=job.params.max_tokens or wording.max_tokens),
+        pair.require_embedder(),
+        opening=wording.opening_for(path),
+        one_off=True,
+    )
 
 
-def _step(batch: Batch, running: dict[Generation, Path], verbatim: bool) -> Iterator[Reply]:
-    for generation, delta in batch.step():
-        if generation.error is not None:
-            path = running.pop(generation)
-            yield Reply(path, error=f"{path}: {generation.error}")
-        elif delta.text and (text := before_loop(generation.text, verbatim=verbatim)) is not None:
-            batch.cancel(generation)
-            yield Reply(running.pop(generation), text, "loop")
-        elif generation.finish_reason is not None:
-            flag = "" if generation.finish_reason == "stop" else "truncated"
-            yield Reply(running.pop(generation), generation.text, flag)
+def _cause(path: Path, error: Exception, had_started: bool) -> str:
+    """What went wrong with this picture. An error that every picture would meet is raised."""
+    if isinstance(error, ImageError):
+        return str(error)
+    if isinstance(error, ContextOverflowError | MemoryLimitError):
+        return f"{path}: {str(error).rstrip('.')}. A lower --max-image-tokens may help."
+    if had_started and isinstance(error, VischatError):
+        return f"{path}: {error}"
+    raise error

@@ -10,12 +10,13 @@ from mlx_vischat.caption.fingerprint import fingerprint
 from mlx_vischat.caption.outputs import Outputs
 from mlx_vischat.caption.walk import Shard
 from mlx_vischat.caption.wording import Wording
+from mlx_vischat.engine.engine import DEFAULT_SLOTS
+from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
+from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import require_count
-from mlx_vischat.runtime.batch import DEFAULT_SLOTS
-from mlx_vischat.runtime.sampling import SamplingParams
 from mlx_vischat.weights.gguf_file import GGUFFile
 
-DEFAULT_WORKERS = min(4, os.cpu_count() or 1)
+_LATER_PARAMS = ("presence_penalty", "frequency_penalty", "logit_bias")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Job:
         settings: list[object] = [self.outputs.existing, asdict(self.wording)]
         # An append that ran out of memory and is rerun with lower limits must not land twice.
         if not self.outputs.adds_to_existing:
-            settings.append(asdict(self.params))
+            # Fields that came after the first journals count only where they are set.
+            params = asdict(self.params)
+            settings.append({k: v for k, v in params.items() if v or k not in _LATER_PARAMS})
         return json.dumps(settings, default=str)
 
     @cached_property

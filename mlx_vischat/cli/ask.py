@@ -12,7 +12,7 @@ import typer
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import print_reply
 from mlx_vischat.media.decode import IMAGE_EXTENSIONS, load_image_rgb
-from mlx_vischat.pair import DEFAULT_QUESTION, load
+from mlx_vischat.pair import DEFAULT_QUESTION
 from mlx_vischat.runtime.chat import DEFAULT_MAX_TOKENS
 
 
@@ -30,12 +30,13 @@ def ask(
     max_image_tokens: options.MaxImageTokensOption = None,
     dtype: options.DtypeOption = None,
     context: options.ContextOption = None,
+    chat_template: options.ChatTemplateOption = None,
     max_tokens: options.MaxTokensOption = DEFAULT_MAX_TOKENS,
     temperature: options.TemperatureOption = 0.0,
-    top_k: options.TopKOption = 0,
-    top_p: options.TopPOption = 1.0,
-    min_p: options.MinPOption = 0.0,
-    repetition_penalty: options.RepetitionPenaltyOption = 1.0,
+    top_k: options.TopKOption = None,
+    top_p: options.TopPOption = None,
+    min_p: options.MinPOption = None,
+    repetition_penalty: options.RepetitionPenaltyOption = None,
     seed: options.SeedOption = None,
     stop: options.StopOption = None,
     system: options.SystemOption = "",
@@ -49,18 +50,16 @@ def ask(
     if not words:
         raise typer.BadParameter("Give at least one picture or a question.")
     question = DEFAULT_QUESTION if _names_picture(words[-1], len(words) == 1) else words.pop()
-    params = options.sampling_params(
-        temperature, top_k, top_p, min_p, repetition_penalty, seed, stop
-    )
+    sampling = options.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
     # Pictures first: a mistyped name should not wait for a download.
     pictures = [load_image_rgb(sys.stdin.buffer.read() if w == "-" else w) for w in words]
-    pair = load(model, mmproj, dtype=dtype, max_tokens=max_image_tokens, context_length=context)
+    pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
     conversation = pair.create_chat(system, max_tokens, thinking=thinking)
     for picture in pictures:
         pair.require_embedder()
         conversation.add_user_image(picture)
     conversation.add_user(question)
-    print_reply(conversation.respond(params), as_json)
+    print_reply(conversation.respond(sampling.for_model(pair.model)), as_json)
 
 
 def _take_model_file(words: list[str], given: str | None, option: str) -> str | None:

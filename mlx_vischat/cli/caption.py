@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,9 +21,8 @@ from mlx_vischat.caption.wording import Wording, read_prompt_file
 from mlx_vischat.cli import options
 from mlx_vischat.cli.caption_model import NamedModel
 from mlx_vischat.cli.caption_report import Report, print_left_out, print_plan
+from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.pair import load
-from mlx_vischat.runtime.batch import DEFAULT_SLOTS
 
 
 def _in_panel(panel: str) -> Any:
@@ -103,15 +103,16 @@ def caption(
     max_image_tokens: options.MaxImageTokensOption = None,
     dtype: options.DtypeOption = None,
     context: options.ContextOption = None,
+    chat_template: options.ChatTemplateOption = None,
     max_tokens: Annotated[
         int | None,
         _wording("The longest caption, in tokens.", min=1, show_default="the preset's"),
     ] = None,
     temperature: options.TemperatureOption = 0.0,
-    top_k: options.TopKOption = 0,
-    top_p: options.TopPOption = 1.0,
-    min_p: options.MinPOption = 0.0,
-    repetition_penalty: options.RepetitionPenaltyOption = 1.0,
+    top_k: options.TopKOption = None,
+    top_p: options.TopPOption = None,
+    min_p: options.MinPOption = None,
+    repetition_penalty: options.RepetitionPenaltyOption = None,
     seed: options.SeedOption = None,
     stop: options.StopOption = None,
     as_json: options.JsonOption = False,
@@ -122,6 +123,9 @@ def caption(
             raise typer.BadParameter("Give --prompt or --prompt-file, not both.")
         prompt = read_prompt_file(prompt_file)
     source = NamedModel(model, mmproj)
+    sampling = options.Sampling(
+        temperature, top_k, top_p, min_p, repetition_penalty, seed, stop, max_tokens
+    )
     try:
         job = Job(
             model_files=source.files_on_disk if dry_run else source.files,
@@ -139,9 +143,7 @@ def caption(
                 existing=existing,
                 separator=separator and separator.replace("\\n", "\n"),
             ),
-            params=options.sampling_params(
-                temperature, top_k, top_p, min_p, repetition_penalty, seed, stop, max_tokens
-            ),
+            params=sampling.params,
             shard=Shard.parse(shard),
             root=root,
             restart=restart,
@@ -163,9 +165,9 @@ def caption(
 
     def load_and_describe(waiting: Sequence[Path]) -> Generator[Reply, None, None]:
         files = source.paths.decoder, source.paths.mmproj
-        pair = load(*files, dtype=dtype, max_tokens=max_image_tokens, context_length=context)
+        pair = options.load_pair(*files, max_image_tokens, dtype, context, chat_template)
         report.start_progress(len(waiting))
-        return describe(pair, job, waiting)
+        return describe(pair, replace(job, params=sampling.for_model(pair.model)), waiting)
 
     raise typer.Exit(report.follow(run_plan(plan, load_and_describe)))
 

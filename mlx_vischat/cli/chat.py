@@ -15,7 +15,7 @@ import typer
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note, print_reply
 from mlx_vischat.errors import InvalidInputError, VischatError
-from mlx_vischat.pair import Pair, load
+from mlx_vischat.pair import Pair
 from mlx_vischat.runtime.chat import DEFAULT_MAX_TOKENS, Chat
 
 _HELP = """/image PATH  add a picture to your next message
@@ -30,12 +30,13 @@ def chat(
     max_image_tokens: options.MaxImageTokensOption = None,
     dtype: options.DtypeOption = None,
     context: options.ContextOption = None,
+    chat_template: options.ChatTemplateOption = None,
     max_tokens: options.MaxTokensOption = DEFAULT_MAX_TOKENS,
     temperature: options.TemperatureOption = 0.0,
-    top_k: options.TopKOption = 0,
-    top_p: options.TopPOption = 1.0,
-    min_p: options.MinPOption = 0.0,
-    repetition_penalty: options.RepetitionPenaltyOption = 1.0,
+    top_k: options.TopKOption = None,
+    top_p: options.TopPOption = None,
+    min_p: options.MinPOption = None,
+    repetition_penalty: options.RepetitionPenaltyOption = None,
     seed: options.SeedOption = None,
     stop: options.StopOption = None,
     system: options.SystemOption = "",
@@ -43,10 +44,8 @@ def chat(
     as_json: options.JsonOption = False,
 ) -> None:
     """Talk with the model. Add pictures with /image PATH."""
-    params = options.sampling_params(
-        temperature, top_k, top_p, min_p, repetition_penalty, seed, stop
-    )
-    pair = load(model, mmproj, dtype=dtype, max_tokens=max_image_tokens, context_length=context)
+    sampling = options.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
+    pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
     conversation = pair.create_chat(system, max_tokens, thinking=thinking)
     note(f"{pair.model.file.path.stem} on {pair.model.kernels.describe()}\n{_HELP}")
     for line in _lines():
@@ -55,7 +54,7 @@ def chat(
                 _run_command(line, pair, conversation)
             else:
                 conversation.add_user(line.removeprefix("/"))
-                print_reply(conversation.respond(params), as_json)
+                print_reply(conversation.respond(sampling.for_model(pair.model)), as_json)
         except VischatError as error:
             note(f"error: {error}")
         except KeyboardInterrupt:

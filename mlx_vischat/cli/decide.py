@@ -6,7 +6,6 @@ import json
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,13 +15,15 @@ from mlx_vischat.caption.walk import find_files
 from mlx_vischat.cli import options
 from mlx_vischat.cli.decide_report import REPORTS
 from mlx_vischat.cli.output import note
-from mlx_vischat.decision.engine import DecisionEngine
 from mlx_vischat.decision.request import Context, DecisionRequest, Picture
-from mlx_vischat.decision.run import MAX_GROUP_CONTEXTS, Result
+from mlx_vischat.decision.run import CONTEXTS_AT_ONCE, DecisionRun, Result
 from mlx_vischat.decision.schema import Field, parse_schema
+from mlx_vischat.engine.events import Failed, Scored
+from mlx_vischat.engine.ordering import InOrder
+from mlx_vischat.engine.requests import ScoreRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, InvalidInputError
 from mlx_vischat.media.decode import IMAGE_EXTENSIONS
-from mlx_vischat.pair import load
+from mlx_vischat.pair import Pair
 from mlx_vischat.text.files import read_text_file
 
 TEXT_EXTENSIONS = frozenset({".txt", ".md"})
@@ -69,6 +70,7 @@ def decide(
     max_image_tokens: options.MaxImageTokensOption = None,
     dtype: options.DtypeOption = None,
     context: options.ContextOption = None,
+    chat_template: options.ChatTemplateOption = None,
     max_tokens: options.UnusedCount = None,
     temperature: options.UnusedNumber = None,
     seed: options.UnusedCount = None,
@@ -78,18 +80,16 @@ def decide(
         raise typer.BadParameter(f"--json and --format {output_format} differ. Give only one.")
     request = DecisionRequest(_fields(schema, question, choices), (), instructions, mode)
     files, failures = _find(paths, only, schema)
-    pair = load(model, mmproj, dtype=dtype, max_tokens=max_image_tokens, context_length=context)
-    engine = pair.decision_engine
-    engine.start(request)  # A schema that the model can't take is no fault of each file.
+    pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
+    run = DecisionRun(pair.model, pair.embedder, request)
     report = REPORTS["jsonl" if as_json else output_format or "table"](request.fields, files)
-    for first in range(0, len(files), MAX_GROUP_CONTEXTS):
-        for path, outcome in _outcomes(engine, request, files[first : first + MAX_GROUP_CONTEXTS]):
-            if isinstance(outcome, str):
-                note(f"failed: {outcome}")
-                failures += 1
-            else:
-                report.add(path, outcome)
-                sys.stdout.flush()
+    for path, outcome in _outcomes(pair, run, files):
+        if isinstance(outcome, str):
+            note(f"failed: {outcome}")
+            failures += 1
+        else:
+            report.add(path, outcome)
+            sys.stdout.flush()
     if failures:
         note(f"{failures:,} failed.")
         raise typer.Exit(1)
@@ -148,19 +148,30 @@ def _find(paths: Sequence[Path], only: str | None, schema: Path | None) -> tuple
 
 
 def _outcomes(
-    engine: DecisionEngine, request: DecisionRequest, files: Sequence[Path]
+    pair: Pair, run: DecisionRun, files: Sequence[Path]
 ) -> Iterator[tuple[Path, Result | str]]:
-    """Each file's result or error. After an error the files go singly, to find whose it is."""
-    waiting = deque(files)
-    try:
-        for _, result in engine.start(replace(request, contexts=tuple(map(_context, files)))):
-            yield waiting.popleft(), result
-    except _FILE_ERRORS as error:
-        if len(files) == 1:
-            yield files[0], str(error)
-        else:
-            for path in waiting:
-                yield from _outcomes(engine, request, [path])
+    """Each file's result or error."""
+    unread: deque[tuple[Path, str]] = deque()
+    asked: deque[Path] = deque()
+
+    def requests() -> Iterator[ScoreRequest]:
+        for path in files:
+            try:
+                context = _context(path)
+            except _FILE_ERRORS as error:
+                unread.append((path, str(error)))
+            else:
+                asked.append(path)
+                yield run.score_request(context)
+
+    for event in InOrder.of(pair.model.create_engine(CONTEXTS_AT_ONCE).run(requests())):
+        if isinstance(event, Scored):
+            yield asked.popleft(), run.result(event)
+        elif isinstance(event, Failed):
+            if not isinstance(event.error, _FILE_ERRORS):
+                raise event.error
+            yield asked.popleft(), str(event.error)
+    yield from unread
 
 
 def _context(path: Path) -> Context:

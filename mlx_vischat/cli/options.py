@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
+from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.hub.resolve import DEFAULT_MODEL
-from mlx_vischat.runtime.sampling import SamplingParams
+from mlx_vischat.pair import Pair, load
+from mlx_vischat.runtime.model import Model
+from mlx_vischat.text.files import read_text_file
 
 _MODEL, _SAMPLING = "Model", "Sampling"
+
+
+def _sampling(text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=_SAMPLING, **more)
+
 
 ModelOption = Annotated[
     str | None,
     typer.Option(
         "--model",
         "-m",
-        help="A decoder file, a folder, or a hub name such as org/repo:Q4_K_M.",
-        show_default=DEFAULT_MODEL,
+        help="An alias from `vischat models`, a decoder file, a folder, or org/repo:Q4_K_M.",
+        show_default="VISCHAT_MODEL, or else SmolVLM2-500M",
         rich_help_panel=_MODEL,
     ),
 ]
@@ -38,6 +47,14 @@ ContextOption = Annotated[
     int | None,
     typer.Option(min=1, help="Context length.", show_default="the model's", rich_help_panel=_MODEL),
 ]
+ChatTemplateOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="A Jinja template to use in place of the model's.",
+        rich_help_panel=_MODEL,
+    ),
+]
 MaxTokensOption = Annotated[
     int, typer.Option(min=1, help="The longest reply, in tokens.", rich_help_panel=_SAMPLING)
 ]
@@ -45,20 +62,19 @@ TemperatureOption = Annotated[
     float,
     typer.Option(min=0, help="0 always takes the likeliest token.", rich_help_panel=_SAMPLING),
 ]
+_FILES_OWN = "the model's, when sampling"
 TopKOption = Annotated[
-    int, typer.Option(min=0, help="Keep this many tokens; 0 keeps all.", rich_help_panel=_SAMPLING)
+    int | None, _sampling("Keep this many tokens; 0 keeps all.", min=0, show_default=_FILES_OWN)
 ]
 TopPOption = Annotated[
-    float, typer.Option(min=0, max=1, help="Keep this much probability.", rich_help_panel=_SAMPLING)
+    float | None, _sampling("Keep this much probability.", min=0, max=1, show_default=_FILES_OWN)
 ]
 MinPOption = Annotated[
-    float,
-    typer.Option(
-        min=0, max=1, help="Drop tokens below this share of the best.", rich_help_panel=_SAMPLING
-    ),
+    float | None,
+    _sampling("Drop tokens below this share of the best.", min=0, max=1, show_default=_FILES_OWN),
 ]
 RepetitionPenaltyOption = Annotated[
-    float, typer.Option(help="Above 1, recent tokens are less likely.", rich_help_panel=_SAMPLING)
+    float | None, _sampling("Above 1, recent tokens are less likely.", show_default=_FILES_OWN)
 ]
 SeedOption = Annotated[
     int | None, typer.Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)
@@ -78,20 +94,46 @@ UnusedCount = Annotated[int | None, typer.Option(help=_NO_EFFECT, rich_help_pane
 UnusedNumber = Annotated[float | None, typer.Option(help=_NO_EFFECT, rich_help_panel=_SAMPLING)]
 
 
-def sampling_params(
-    temperature: float,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    repetition_penalty: float = 1.0,
-    seed: int | None = None,
-    stop: list[str] | None = None,
-    max_tokens: int | None = None,
-) -> SamplingParams:
-    """A value out of range is wrong usage here, not a failure."""
-    try:
-        return SamplingParams(
-            temperature, top_k, top_p, min_p, repetition_penalty, seed, stop or (), max_tokens
-        )
-    except InvalidInputError as error:
-        raise typer.BadParameter(str(error)) from None
+class Sampling:
+    """The sampling options of a command. A value out of range is wrong usage, not a failure."""
+
+    def __init__(
+        self,
+        temperature: float,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop: list[str] | None = None,
+        max_tokens: int | None = None,
+    ) -> None:
+        values = (temperature, top_k, top_p, min_p, repetition_penalty, seed, stop, max_tokens)
+        pairs = zip(fields(SamplingParams), values, strict=False)
+        self._given: dict[str, Any] = {f.name: value for f, value in pairs if value is not None}
+        try:
+            self.params = SamplingParams(**self._given)
+        except InvalidInputError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    def for_model(self, model: Model) -> SamplingParams:
+        """With what the model's file suggests for the options that were left out."""
+        return model.sampling_params(**self._given)
+
+
+def load_pair(
+    model: str | Path | None,
+    mmproj: str | Path | None,
+    max_image_tokens: int | None,
+    dtype: str | None,
+    context: int | None,
+    chat_template: Path | None,
+) -> Pair:
+    return load(
+        model,
+        mmproj,
+        dtype=dtype,
+        max_image_tokens=max_image_tokens,
+        context_length=context,
+        chat_template=None if chat_template is None else read_text_file(chat_template),
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import json
+import logging
 import os
 import socket
 from contextlib import suppress
@@ -15,7 +16,6 @@ from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.media.decode import MAX_PIXELS
-from mlx_vischat.pair import load
 from mlx_vischat.server.settings import Settings
 
 _MEBIBYTE = 1 << 20
@@ -36,6 +36,7 @@ def serve(
     max_image_tokens: options.MaxImageTokensOption = None,
     dtype: options.DtypeOption = None,
     context: options.ContextOption = None,
+    chat_template: options.ChatTemplateOption = None,
     max_tokens: options.MaxTokensOption = Settings.max_tokens,
     temperature: options.TemperatureOption = Settings.temperature,
     seed: options.SeedOption = None,
@@ -60,16 +61,18 @@ def serve(
         int | None,
         _limit("For work kept between requests.", 0, show_default="the model's size, up to 2048"),
     ] = None,
+    log: Annotated[bool, typer.Option(help="Print a line for each request.")] = True,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the address as JSON once the model is loaded.")
     ] = False,
 ) -> None:
     """Serve chat completions, decisions and a page to try them."""
     # FastAPI is slow to import, and no other command needs it.
+    from mlx_vischat.server.request_log import LOGGER
     from mlx_vischat.server.running import Server, listen, url_of
     from mlx_vischat.server.service import Service
 
-    options.sampling_params(temperature=temperature)
+    options.Sampling(temperature)
     try:
         settings = Settings(
             api_key=api_key,
@@ -91,9 +94,14 @@ def serve(
     with listen(host, port) as listener:
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             note("warning: anyone who can reach this machine can use the server. Set --api-key.")
-        pair = load(model, mmproj, dtype=dtype, max_tokens=max_image_tokens, context_length=context)
+        pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
         service = Service(pair, settings)
         server = Server(service)
+        if log:
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+            LOGGER.addHandler(handler)
+            LOGGER.setLevel(logging.INFO)
         with suppress(KeyboardInterrupt):
             note(f"Serving {service.model_name} at {url_of(listener)} (Ctrl-C stops it)")
             if as_json:

@@ -1,4 +1,4 @@
-"""From the odds at a trie's forks to a field's answer."""
+"""From the probabilities at a trie's forks to a field's answer."""
 
 from __future__ import annotations
 
@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from mlx_vischat.decision.passes import Odds
 from mlx_vischat.decision.schema import Field
 from mlx_vischat.decision.trie import Fork, Node
 
+Probabilities = dict[Fork, np.ndarray]
+"""For each scored fork, the probability of each of its tokens."""
 
-def follow_best(root: Node, odds: Odds) -> tuple[Node, list[float]]:
+
+def follow_best(root: Node, at_forks: Probabilities) -> tuple[Node, list[float]]:
     """The leaf or unscored fork that the likeliest tokens lead to, and each step's probability."""
     node, steps = root, []
-    while isinstance(node, Fork) and node in odds:
-        steps.append(float(odds[node].max()))
-        node = node.children[int(odds[node].argmax())]
+    while isinstance(node, Fork) and node in at_forks:
+        steps.append(float(at_forks[node].max()))
+        node = node.children[int(at_forks[node].argmax())]
     return node, steps
 
 
-def greedy_answer(field: Field, root: Node, odds: Odds) -> dict[str, Any]:
-    leaf, steps = follow_best(root, odds)
+def greedy_answer(field: Field, root: Node, at_forks: Probabilities) -> dict[str, Any]:
+    leaf, steps = follow_best(root, at_forks)
     assert isinstance(leaf, int)
     return {
         "value": field.value(leaf),
@@ -31,14 +33,14 @@ def greedy_answer(field: Field, root: Node, odds: Odds) -> dict[str, Any]:
     }
 
 
-def tree_answer(field: Field, root: Node, odds: Odds) -> dict[str, Any]:
+def tree_answer(field: Field, root: Node, at_forks: Probabilities) -> dict[str, Any]:
     probabilities, forks = np.zeros(len(field.labels)), 0
     waiting: list[tuple[Node, float]] = [(root, 1.0)]
     while waiting:
         node, reached = waiting.pop()
         if isinstance(node, Fork):
             forks += 1
-            waiting += zip(node.children, reached * odds[node], strict=True)
+            waiting += zip(node.children, reached * at_forks[node], strict=True)
         else:
             probabilities[node] = reached
     chosen = _aggregate(probabilities, field.aggregate)

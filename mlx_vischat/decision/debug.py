@@ -6,6 +6,10 @@ import os
 import sys
 
 
+def is_tracing() -> bool:
+    return os.environ.get("VISCHAT_DECISION_DEBUG", "") not in ("", "0")
+
+
 def trace(message: str) -> None:
-    if os.environ.get("VISCHAT_DECISION_DEBUG", "") not in ("", "0"):
+    if is_tracing():
         print(f"decision: {message}", file=sys.stderr, flush=True)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlx_vischat.decision import wording
-from mlx_vischat.decision.debug import trace
+from mlx_vischat.decision.debug import is_tracing, trace
 from mlx_vischat.decision.schema import Field
 from mlx_vischat.decision.trie import build_tries
+from mlx_vischat.engine.handlers import MOST_CHARACTERS_PER_TOKEN
 from mlx_vischat.errors import ContextOverflowError
-from mlx_vischat.prompt.layout import Prompt, shared_length
+from mlx_vischat.prompt.layout import shared_length
 from mlx_vischat.runtime.model import Model
+from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
-# Text longer than this for each token of the context is refused without being tokenised.
-MOST_CHARACTERS_PER_TOKEN = 32
 _SHARED = "The schema with the instructions"
 
 
@@ -31,17 +31,18 @@ class Prompts:
         # The last shared token is left to the contexts, whose text may merge with it.
         self.prefix = tuple(first[: max(0, shared_length(first, second) - 1)])
 
-    def of_context(self, name: str, content: Sequence[str | SoftTokens]) -> tuple[Prompt, bool]:
-        """The rows after the prefix and True; or all rows, if tokens merged far into the prefix."""
-        parts = self._render(name, content)
-        whole = self.model.prompter.prompt(parts)
-        whole = whole.split(len(whole) - self.tries.overlap)[0]
-        self.require_room(name, len(whole) - len(self.prefix))
-        sizes = [repr(p) if isinstance(p, SoftTokens) else f"{len(p)} tokens" for p in parts]
-        trace(f"{name}: parts [{', '.join(sizes)}], {len(whole)} rows, position {whole.advance}")
-        if tuple(whole.tokens[: len(self.prefix)]) != self.prefix:
-            return whole, False
-        return whole.split(len(self.prefix))[1], True
+    def render(self, name: str, messages: Sequence[Message]) -> list[Part]:
+        """A context's prompt, up to where the paths of the tries take over."""
+        *parts, last = self.model.prompter.render(messages, opening=wording.OPENING)
+        assert isinstance(last, list)
+        parts.append(last[: len(last) - self.tries.overlap])
+        if is_tracing():
+            whole = self.model.prompter.prompt(parts)
+            sizes = [repr(p) if isinstance(p, SoftTokens) else f"{len(p)} tokens" for p in parts]
+            trace(
+                f"{name}: parts [{', '.join(sizes)}], {len(whole)} rows, position {whole.advance}"
+            )
+        return parts
 
     def require_room(self, name: str, rows: int) -> None:
         needed = len(self.prefix) + rows + self._depth

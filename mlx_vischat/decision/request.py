@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from mlx_vischat.decision.checks import checked_choice, checked_flag, checked_text, refusal, shown
 from mlx_vischat.decision.schema import Field, parse_schema
-from mlx_vischat.decision.wire_images import check_header, decode_base64_image
 from mlx_vischat.errors import InvalidInputError, require_count
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
+from mlx_vischat.runtime.inline_media import decode_inline
 
 MAX_CONTEXTS = 256
 DEFAULT_TREE_MAX = 128
@@ -91,9 +91,7 @@ def _request(body: Mapping[str, Any], read: _ReadPicture, most: int | None) -> D
 
 
 def _wire_picture(name: str, text: object) -> Picture:
-    data = decode_base64_image(text, name)
-    check_header(data, name)
-    return Picture(name, data)
+    return Picture(name, decode_inline(text, name))
 
 
 def _contexts(

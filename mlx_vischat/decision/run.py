@@ -1,192 +1,143 @@
-"""One request, worked through a group of contexts at a time."""
+"""One decision request: a score request for each context, and the results that they give."""
 
 from __future__ import annotations
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import zip_longest
+from functools import partial
 from typing import Any
 
-from mlx_vischat.decision.answers import follow_best, greedy_answer, tree_answer
+import numpy as np
+
+from mlx_vischat.decision import wording
+from mlx_vischat.decision.answers import Probabilities, follow_best, greedy_answer, tree_answer
 from mlx_vischat.decision.debug import trace
-from mlx_vischat.decision.passes import Odds, prefill_together, score_together, split_rows
-from mlx_vischat.decision.pictures import PictureEncoder, Resized
 from mlx_vischat.decision.prompts import Prompts
 from mlx_vischat.decision.request import Context, DecisionRequest
-from mlx_vischat.decision.trie import Fork, forks_under
-from mlx_vischat.runtime.caches import PromptCache
-from mlx_vischat.runtime.sequence import SequenceState
-from mlx_vischat.vision.soft_tokens import SoftTokens
+from mlx_vischat.decision.trie import Fork, Node, forks_under
+from mlx_vischat.engine.engine import Ticket
+from mlx_vischat.engine.events import Failed, Scored
+from mlx_vischat.engine.ordering import InOrder
+from mlx_vischat.engine.query_tree import Query, QueryTree
+from mlx_vischat.engine.requests import Attachment, ScoreRequest, Scores
+from mlx_vischat.engine.scheduler import Work
+from mlx_vischat.runtime.model import Model
+from mlx_vischat.vision.embedder import VisionEmbedder
 
 Result = dict[str, Any]
-_Content = list[str | SoftTokens | Resized]
 
-MAX_GROUP_CONTEXTS = 16
-# Each context of a group has its own keys and values, the prefix's included.
-MAX_GROUP_CACHE_ROWS = 8192
-_CHARACTERS_PER_TOKEN = 3
-
-
-@dataclass
-class _Member:
-    """A context of the group in hand."""
-
-    state: SequenceState
-    context_tokens: int
-    scored_rows: int = 0
-    odds: Odds = field(default_factory=dict)
+CONTEXTS_AT_ONCE = 16
+# Each greedy round feeds a field's question again. After a longer one, the whole trie costs less.
+_LONG_QUESTION = 128
 
 
 class DecisionRun:
-    """An iterator of (index, result), in order. To cancel it, drop it."""
+    """Making one tokenises the schema. It runs nothing itself, so any thread may make it."""
 
     def __init__(
-        self,
-        request: DecisionRequest,
-        prompts: Prompts,
-        encoder: PictureEncoder,
-        prefixes: PromptCache | None,
-        setup_seconds: float,
+        self, model: Model, embedder: VisionEmbedder | None, request: DecisionRequest
     ) -> None:
-        self._request, self._prompts = request, prompts
-        self._encoder, self._prefixes = encoder, prefixes
-        self._budget = prompts.model.kernels.prefill_rows
-        self._fields = list(zip(request.fields, prompts.tries.roots, strict=True))
-        self._greedy_roots = [root for one, root in self._fields if not request.uses_tree(one)]
-        first_forks = [
-            fork
-            for one, root in self._fields
+        started = time.perf_counter()
+        self.request, self._embedder = request, embedder
+        self._prompts = Prompts(model, request.fields, request.instructions)
+        self._fields = list(zip(request.fields, self._prompts.tries.roots, strict=True))
+        self._queries = {
+            fork: Query(fork.path, fork.tokens)
+            for _, root in self._fields
             for fork in forks_under(root)
-            if fork is root or request.uses_tree(one)
+        }
+        self._greedy_roots = [
+            root
+            for field, root in self._fields
+            if isinstance(root, Fork)
+            and not request.uses_tree(field)
+            and len(root.path) <= _LONG_QUESTION
         ]
-        self._first_rows = split_rows(first_forks, self._budget)
-        self._prefix: SequenceState | None = None
-        self._ready: deque[tuple[int, Result]] = deque()
+        self._first_round = QueryTree(
+            self._queries[fork]
+            for _, root in self._fields
+            for fork in forks_under(root)
+            if fork is root or root not in self._greedy_roots
+        )
         self._counts: Counter[str] = Counter()
-        self._seconds = {"prefill": 0.0, "scoring": 0.0, "total": setup_seconds}
+        self._cached: int | None = None
+        self._setup_seconds = time.perf_counter() - started
 
-    def __iter__(self) -> DecisionRun:
-        return self
+    def score_request(self, context: Context) -> ScoreRequest:
+        content = [i if isinstance(i, str) else Attachment(i.data, i.name) for i in context.content]
+        return ScoreRequest(
+            wording.conversation(self.request.fields, self.request.instructions, content),
+            partial(self._prompts.render, context.name),
+            self._first_round,
+            self._embedder,
+            self._next_round,
+            shared_rows=len(self._prompts.prefix),
+            name=context.name,
+        )
 
-    def __next__(self) -> tuple[int, Result]:
-        if not self._ready:
-            if self._counts["decided"] == len(self._request.contexts):
-                raise StopIteration
-            with self._timed("total"):
-                self._decide_group()
-        return self._ready.popleft()
+    def result(self, scored: Scored) -> Result:
+        """One context's entry of the reply. It is counted in the summary."""
+        probabilities, answers = self._probabilities(scored.scores), {}
+        for field, root in self._fields:
+            answer = tree_answer if self.request.uses_tree(field) else greedy_answer
+            answers[field.name] = answer(field, root, probabilities)
+        prefix = len(self._prompts.prefix)
+        usage = {
+            "context_tokens": scored.usage.prompt_tokens - prefix,
+            "scored_rows": scored.scored_rows,
+        }
+        self._counts.update(usage, decided=1)
+        # Later contexts take the prefix from the first, so the least is what was cached before.
+        self._cached = min(
+            scored.usage.cached_tokens, prefix if self._cached is None else self._cached
+        )
+        decision = {name: answer["value"] for name, answer in answers.items()}
+        return {"decision": decision, "fields": answers, "usage": usage}
 
-    def summary(self) -> dict[str, Any]:
-        """The usage and timings so far. Time between groups is not counted."""
-        counts = self._counts
-        timings = {f"{name}_ms": round(1000 * value, 3) for name, value in self._seconds.items()}
+    def summary(self, ticket: Ticket) -> dict[str, Any]:
+        """The usage and timings. Time that went to other requests is not counted."""
+        counts, passes = self._counts, ticket.passes
+        trace(
+            f"{passes[Work.ENCODE]} encoding steps, {passes[Work.PREFILL]} prefill passes, "
+            f"{passes[Work.SCORE]} scoring passes"
+        )
+        prefill = ticket.seconds[Work.ENCODE] + ticket.seconds[Work.PREFILL]
+        scoring = ticket.seconds[Work.SCORE]
+        total = self._setup_seconds + prefill + scoring
         return {
             "usage": {
                 "prompt_tokens": len(self._prompts.prefix) + counts["context_tokens"],
-                **{key: counts[key] for key in ("cached_tokens", "context_tokens", "scored_rows")},
+                "cached_tokens": self._cached or 0,
+                **{key: counts[key] for key in ("context_tokens", "scored_rows")},
             },
             "timings": {
-                **timings,
-                "rounds": counts["rounds"],
-                "per_decision_ms": round(timings["total_ms"] / max(1, counts["decided"]), 3),
+                "prefill_ms": round(1000 * prefill, 3),
+                "scoring_ms": round(1000 * scoring, 3),
+                "total_ms": round(1000 * total, 3),
+                "rounds": passes[Work.SCORE],
+                "per_decision_ms": round(1000 * total / max(1, counts["decided"]), 3),
             },
         }
 
-    def _decide_group(self) -> None:
-        first = self._counts["decided"]
-        with self._timed("prefill"):
-            members = self._prefill(self._read_group(first))
-        with self._timed("scoring"):
-            self._score(members)
-        for index, member in enumerate(members, first):
-            result = self._result(member)
-            self._counts.update(result["usage"], decided=1)
-            self._ready.append((index, result))
+    def _probabilities(self, scores: Scores) -> Probabilities:
+        return {f: np.exp(scores[query]) for f, query in self._queries.items() if query in scores}
 
-    def _read_group(self, first: int) -> list[tuple[Context, _Content]]:
-        """Contexts that about fill a pass, with their pictures decoded and resized."""
-        group, rows = [], 0
-        branch_rows = max(map(len, self._first_rows), default=0)
-        for context in self._request.contexts[first : first + MAX_GROUP_CONTEXTS]:
-            content: _Content = []
-            picture_rows = 0
-            for item in context.content:
-                if isinstance(item, str):
-                    content.append(item)
-                    rows += len(item) // _CHARACTERS_PER_TOKEN
-                else:
-                    content.append(self._encoder.read(item))
-                    picture_rows += len(content[-1])
-                    self._prompts.require_room(context.name, picture_rows)
-            group.append((context, content))
-            rows += picture_rows + branch_rows
-            cache_rows = rows + len(group) * len(self._prompts.prefix)
-            if rows >= self._budget or cache_rows >= MAX_GROUP_CACHE_ROWS:
-                break
-        return group
+    def _next_round(self, scores: Scores) -> Sequence[Query]:
+        """The fork that each greedy field has reached."""
+        probabilities = self._probabilities(scores) if self._greedy_roots else {}
+        reached: Iterator[Node] = (follow_best(r, probabilities)[0] for r in self._greedy_roots)
+        return [self._queries[node] for node in reached if isinstance(node, Fork)]
 
-    def _prefill(self, group: Sequence[tuple[Context, _Content]]) -> list[_Member]:
-        encoded = self._encoder.encode(
-            [item for _, content in group for item in content if isinstance(item, Resized)]
-        )
-        members, prompts = [], []
-        for context, content in group:
-            items = [encoded[i.digest] if isinstance(i, Resized) else i for i in content]
-            prompt, follows_prefix = self._prompts.of_context(context.name, items)
-            model = self._prompts.model
-            state = self._prefix_state().fork() if follows_prefix else model.create_session()
-            members.append(_Member(state, len(prompt)))
-            prompts.append(prompt)
-        prefill_together([member.state for member in members], prompts)
-        return members
 
-    def _prefix_state(self) -> SequenceState:
-        if self._prefix is None:
-            model, tokens, saved = self._prompts.model, self._prompts.prefix, self._prefixes
-            # The None stands for the contexts, so that the whole prefix can match.
-            state = (saved and saved.longest_prefix((*tokens, None))) or model.create_session()
-            self._counts["cached_tokens"] = state.length
-            trace(f"prefix: {len(tokens)} tokens, {state.length} cached")
-            if rest := list(tokens[state.length :]):
-                prefill_together([state], [model.prompter.prompt([rest])])
-                if saved is not None:
-                    saved.save(tokens, state)
-            self._prefix = state
-        return self._prefix
-
-    def _score(self, members: Sequence[_Member]) -> None:
-        """Whole trees and the first fork of each greedy field; then a round for each later fork."""
-        wanted = [self._first_rows] * len(members)
-        while any(wanted):
-            for pieces in zip_longest(*wanted):
-                busy = [(m, rows) for m, rows in zip(members, pieces, strict=True) if rows]
-                scored = score_together([(member.state, rows) for member, rows in busy])
-                for (member, rows), odds in zip(busy, scored, strict=True):
-                    member.odds |= odds
-                    member.scored_rows += len(rows)
-                self._counts["rounds"] += 1
-            wanted = [split_rows(self._next_forks(member), self._budget) for member in members]
-
-    def _next_forks(self, member: _Member) -> list[Fork]:
-        reached = (follow_best(root, member.odds)[0] for root in self._greedy_roots)
-        return [node for node in reached if isinstance(node, Fork)]
-
-    def _result(self, member: _Member) -> Result:
-        answers = {}
-        for one, root in self._fields:
-            answer = tree_answer if self._request.uses_tree(one) else greedy_answer
-            answers[one.name] = answer(one, root, member.odds)
-        return {
-            "decision": {name: answer["value"] for name, answer in answers.items()},
-            "fields": answers,
-            "usage": {"context_tokens": member.context_tokens, "scored_rows": member.scored_rows},
-        }
-
-    @contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._seconds[name] += time.perf_counter() - started
+def decide(model: Model, embedder: VisionEmbedder | None, request: DecisionRequest) -> Result:
+    """The whole reply. The first context that fails raises its error."""
+    run, engine = DecisionRun(model, embedder, request), model.create_engine(CONTEXTS_AT_ONCE)
+    requests = map(run.score_request, request.contexts)
+    ticket, results = engine.submit(requests, private=not request.cache_prompt), []
+    for event in InOrder.of(engine.drain(ticket)):
+        if isinstance(event, Failed):
+            raise event.error
+        assert isinstance(event, Scored)
+        results.append(run.result(event))
+    return {"object": "decision", "results": results, **run.summary(ticket)}

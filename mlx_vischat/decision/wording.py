@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from mlx_vischat.decision.schema import Field, quoted
 from mlx_vischat.text.message import Message
-from mlx_vischat.vision.soft_tokens import SoftTokens
 
 OPENING = '{"'
 # A small model leans to "true" and to "yes" whatever it sees, and much less to "Yes".
@@ -14,7 +13,7 @@ _BOOLEAN_WORDS = {"true": "Yes", "false": "No"}
 
 
 def conversation(
-    fields: Sequence[Field], instructions: str, content: Sequence[str | SoftTokens]
+    fields: Sequence[Field], instructions: str, content: Sequence[object]
 ) -> list[Message]:
     catalogue = "\n".join(map(_entry, fields))
     task = (

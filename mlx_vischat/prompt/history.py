@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from mlx_vischat.errors import TemplateError
@@ -36,7 +36,7 @@ class History:
             for message in messages
         ]
         fragments = self._template.render(slotted, thinking=thinking, **options)
-        for index, (before, slot) in enumerate(zip(fragments, fragments[1:], strict=False)):
+        for index, (before, slot) in enumerate(pairwise(fragments)):
             is_reply = isinstance(slot, MediaSlot) and isinstance(slot.media, SampledTokens)
             if is_reply and isinstance(before, Markup):
                 fragments[index] = Markup(before.text.removesuffix(gap))

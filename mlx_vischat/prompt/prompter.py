@@ -18,6 +18,7 @@ from mlx_vischat.text.fragments import Fragment, Markup, MediaSlot, Plain
 from mlx_vischat.text.message import Message
 from mlx_vischat.text.template import ChatTemplate
 from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.tools import ToolUse
 from mlx_vischat.vision.families import families_of_decoder
 from mlx_vischat.vision.markers import media_pieces
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens
@@ -27,10 +28,12 @@ MEDIA_MARKER = "<__media__>"
 
 
 class Prompter:
-    def __init__(self, file: GGUFFile) -> None:
+    def __init__(self, file: GGUFFile, chat_template: str | None = None) -> None:
         self.config = read_config(file)
         self.tokenizer = Tokenizer(file.metadata, str(file.path))
-        self.template = ChatTemplate(file.metadata, self.tokenizer, str(file.path))
+        self.template = ChatTemplate(
+            file.metadata, self.tokenizer, str(file.path), override=chat_template
+        )
         self._history = History(self.template)
         self._families = families_of_decoder(self.config.name)
         self.markers = self._families[0].markers
@@ -42,10 +45,11 @@ class Prompter:
         thinking: bool = False,
         opening: str = "",
         generation_prompt: bool = True,
+        tools: ToolUse | None = None,
     ) -> list[Part]:
         """The whole conversation. `opening` is the start of the reply, for the model to go on."""
         fragments = self._history.render(
-            messages, generation_prompt=generation_prompt, thinking=thinking
+            messages, generation_prompt=generation_prompt, thinking=thinking, tools=tools
         )
         return self.parts(_opened(fragments, opening), starts_prompt=True)
 

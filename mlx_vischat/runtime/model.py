@@ -1,8 +1,7 @@
-"""A decoder file, loaded: its network, tokenizer and template. It holds no request state."""
+"""A decoder file, loaded: its network, tokenizer and template."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.decoder.model import Decoder, Trace, join_rows
+from mlx_vischat.engine.engine import DEFAULT_SLOTS, Engine
+from mlx_vischat.engine.job import Resources
+from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS, MediaEncoder
+from mlx_vischat.engine.params import SamplingParams, suggested_sampling
+from mlx_vischat.engine.prefix_cache import PrefixCache
+from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import InvalidInputError, require_count
-from mlx_vischat.hub.resolve import resolve_decoder
-from mlx_vischat.kernels import Kernels, select_kernels
+from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import set_memory_limits
+from mlx_vischat.kernels.process import require_own_process
 from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
 from mlx_vischat.prompt.rows import Rows
 from mlx_vischat.runtime.session import Session
@@ -24,11 +29,26 @@ from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights
 from mlx_vischat.weights.memory import require_memory
 
+# What a model keeps of earlier requests is a quarter of its file's size, within these bounds.
+_SMALLEST_CACHE, _LARGEST_CACHE = 32 << 20, 1 << 30
+
 
 class Model:
-    def __init__(self, file: GGUFFile, kernels: Kernels, context_length: int | None = None) -> None:
-        self.file, self.kernels = file, kernels
-        self.prompter = Prompter(file)
+    """A loaded decoder, with its tokenizer and chat template. Get one from `load_model`.
+
+    It keeps a bounded cache of earlier prompts and pictures. Any thread may use it, but only one
+    at a time.
+    """
+
+    def __init__(
+        self,
+        file: GGUFFile,
+        kernels: Kernels,
+        context_length: int | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        self.file, self.kernels, self.name = file, kernels, file.path.stem
+        self.prompter = Prompter(file, chat_template)
         self.config = self.prompter.config
         self.tokenizer, self.template = self.prompter.tokenizer, self.prompter.template
         self.context_length = self.config.context_length
@@ -42,13 +62,56 @@ class Model:
                 file.path,
                 f"it has {len(self.tokenizer)} tokens but {self.decoder.vocabulary} embeddings",
             )
+        size = sum(path.stat().st_size for path in file.paths)
+        self._prefixes, self._media = _caches(min(max(size // 4, _SMALLEST_CACHE), _LARGEST_CACHE))
+
+    def __repr__(self) -> str:
+        return (
+            f"Model({self.name!r}, architecture={self.config.name!r}, "
+            f"context_length={self.context_length}, kernels={self.kernels.name!r})"
+        )
+
+    @property
+    def suggested_params(self) -> SamplingParams:
+        """The sampling that the file recommends, from its `general.sampling.*` keys."""
+        return SamplingParams(**suggested_sampling(self.file.metadata))
+
+    def sampling_params(self, **given: Any) -> SamplingParams:
+        """SamplingParams of these fields. Unless greedy, the file fills in those left None."""
+        given = {name: value for name, value in given.items() if value is not None}
+        suggested = suggested_sampling(self.file.metadata) if given.get("temperature") else {}
+        return SamplingParams(**suggested | given)
 
     def create_session(self, *, trace: Trace | None = None) -> Session:
-        """`trace` receives each layer's output rows."""
-        return Session(self.decoder, self.prompter, self.context_length, trace)
+        """Start an empty Session. `trace` receives each layer's index and output rows."""
+        return Session(self, SequenceState(self.decoder, trace))
+
+    def create_engine(
+        self,
+        slots: int = DEFAULT_SLOTS,
+        *,
+        cache_bytes: int | None = None,
+        workers: int = DEFAULT_WORKERS,
+    ) -> Engine:
+        """An engine for `slots` requests at once, with `workers` threads to decode media.
+
+        It shares the model's caches, unless `cache_bytes` gives it its own.
+        """
+        prefixes, media = self._prefixes, self._media
+        if cache_bytes is not None:
+            prefixes, media = _caches(cache_bytes)
+        if workers != media.workers:
+            media = MediaEncoder(media.max_bytes, workers)
+        resources = Resources(self.decoder, self.prompter, self.context_length, prefixes, media)
+        return Engine(resources, slots)
+
+    def clear_cache(self) -> None:
+        """Free what is kept of earlier prompts and pictures. Chats and sessions keep their own."""
+        self._prefixes, self._media = _caches(self._prefixes.max_bytes + self._media.max_bytes)
 
     def embed_text_rows(self, tokens: Sequence[int] | Any) -> Rows:
         """The rows that these tokens stand for, as wide as image rows."""
+        require_own_process()
         ids = self.prompter.checked_tokens(tokens)
         parts = [mx.zeros((0, self.config.row_width))]
         if len(ids):
@@ -74,13 +137,5 @@ class Model:
         return self.prompter.parts(fragments, starts_prompt=True)
 
 
-def load_model(
-    decoder: str | os.PathLike[str] | None = None,
-    *,
-    dtype: object = None,
-    kernels: str | None = None,
-    context_length: int | None = None,
-) -> Model:
-    """Load a decoder from a file, a folder or a hub name."""
-    chosen = select_kernels(kernels, dtype)
-    return Model(GGUFFile(resolve_decoder(decoder)), chosen, context_length)
+def _caches(size: int) -> tuple[PrefixCache, MediaEncoder]:
+    return PrefixCache(size - size // 8), MediaEncoder(size // 8)

@@ -3,81 +3,118 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import mlx.core as mx
 
-from mlx_vischat.errors import InvalidInputError, require_count
-from mlx_vischat.kernels.device import reporting_exhaustion
+from mlx_vischat.engine.engine import Engine
+from mlx_vischat.engine.params import SamplingParams, given_or_default
+from mlx_vischat.engine.requests import FeedRequest
+from mlx_vischat.engine.sampling import Sampler, all_finite, require_finite
+from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.errors import InvalidInputError, require_count, require_type
+from mlx_vischat.kernels.process import require_own_process
 from mlx_vischat.prompt.layout import Prompt, Run, lay_out
+from mlx_vischat.prompt.prompter import Prompter
 from mlx_vischat.prompt.rows import Rows, as_rows, check_width
-from mlx_vischat.runtime.generation import Generation
 from mlx_vischat.runtime.reply import Reply
-from mlx_vischat.runtime.sampling import (
-    Sampler,
-    SamplingParams,
-    all_finite,
-    given_or_default,
-    require_finite,
-)
-from mlx_vischat.runtime.sequence import SequenceState
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens, checked_grid
 
 
-class Session(SequenceState):
-    """Every method checks its arguments before it changes anything.
+class _Model(Protocol):
+    prompter: Prompter
 
-    `bidirectional` is None to attend an image as the model was trained, True for every row of it
-    to see the whole image in every layer, and False for causal attention.
+    def create_engine(self) -> Engine: ...
+
+
+class Session:
+    """A sequence driven by hand: feed it tokens or rows, read its logits, and sample from them.
+
+    Every method checks its arguments before it changes anything, and raises InvalidInputError or
+    ContextOverflowError. `bidirectional` is None to attend an image as the model was trained, True
+    for every row of it to see the whole image in every layer, and False for causal attention.
     """
 
+    def __init__(self, model: _Model, state: SequenceState) -> None:
+        self._model, self._state, self._prompter = model, state, model.prompter
+
+    def __repr__(self) -> str:
+        return f"Session(length={self.length}, position={self.position})"
+
+    @property
+    def length(self) -> int:
+        """How many rows the session holds."""
+        return self._state.length
+
+    @property
+    def position(self) -> int:
+        """The next token's position. After an M-RoPE image it is less than `length`."""
+        return self._state.end.position
+
+    @property
+    def logits(self) -> mx.array:
+        """The last row's raw float32 logits."""
+        return self._state.require_logits()
+
+    def fork(self) -> Session:
+        """An independent copy. Memory is shared until one of the two writes."""
+        return Session(self._model, self._state.fork())
+
+    def restore(self, saved: Session) -> None:
+        """Go back to a fork, which stays usable."""
+        require_type("saved", saved, Session)
+        if saved._model is not self._model:
+            raise InvalidInputError("saved is another model's session. Give a fork of this one.")
+        self._state.replace_with(saved._state.fork())
+
     def eval(self, tokens: Sequence[int] | Any) -> None:
-        self.prefill(lay_out([Run(self.prompter.checked_tokens(tokens))]))
+        """Feed token ids."""
+        self._feed(lay_out([Run(self._prompter.checked_tokens(tokens))]))
 
     def eval_embd(self, rows: Any) -> None:
-        """Every row causal."""
+        """Feed a matrix of rows, all of them causal."""
         checked = self._checked(rows)
-        self.prefill(lay_out([Run(checked.tokens, checked.values)]))
+        self._feed(lay_out([Run(checked.tokens, checked.values)]))
 
     def eval_embd_span(
         self, rows: Any, lo: int, hi: int, bidirectional: bool | None = None
     ) -> None:
-        """Rows [lo, hi) are an image."""
-        self.prefill(self._span_prompt(rows, lo, hi, NO_GRID, bidirectional))
+        """Feed rows, of which [lo, hi) are an image with one position a row."""
+        self._feed(self._span_prompt(rows, lo, hi, NO_GRID, bidirectional))
 
     def eval_embd_span_mrope(
         self, rows: Any, lo: int, hi: int, grid: tuple[int, int], bidirectional: bool | None = None
     ) -> None:
-        """Rows [lo, hi) are an image with positions on a grid of (columns, rows)."""
-        self.prefill(self._span_prompt(rows, lo, hi, grid, bidirectional))
+        """Feed rows, of which [lo, hi) are an image with positions on a grid of (columns, rows)."""
+        self._feed(self._span_prompt(rows, lo, hi, grid, bidirectional))
 
     def decode_parts(self, parts: Sequence[Part], bidirectional: bool | None = None) -> None:
+        """Feed a list of token lists and SoftTokens."""
         parts = [parts] if isinstance(parts, SoftTokens) else parts
-        self.prefill(self.prompter.prompt(parts, bidirectional))
-
-    @reporting_exhaustion()
-    def prefill(self, prompt: Prompt, *, wants_logits: bool = True) -> None:
-        self.require_room(len(prompt))
-        while len(prompt):
-            chunk, prompt = prompt.split(prompt.chunk_size(self.decoder.kernels.prefill_rows))
-            segment = self.chunk_segment(chunk, wants_logits and not len(prompt))
-            hidden = self.decoder([segment], self.trace)
-            logits = None if hidden is None else self.decoder.logits(hidden)[0]
-            mx.eval(self.cache.arrays, logits)
-            self.commit_chunk(chunk, logits)
+        self._feed(self._prompter.prompt(parts, bidirectional))
 
     def sample(self, params: SamplingParams | None = None) -> int:
-        """The next token, which is not fed."""
+        """Draw the next token from the logits, and return it without feeding it."""
+        require_own_process()
         params = given_or_default(params)
-        if params.json_schema is not None:
-            raise InvalidInputError("json_schema shapes a whole reply. Use generate, not sample.")
+        if params.json_schema is not None or params.presence_penalty or params.frequency_penalty:
+            raise InvalidInputError(
+                "json_schema and the presence and frequency penalties shape a whole reply. "
+                "Use generate, not sample."
+            )
         require_finite(bool(all_finite(self.logits)))
-        sampler = Sampler(params, self.prompter.tokenizer.suppressed_ids)
-        return int(sampler(self.logits, self.length, mx.array(self.recent, mx.uint32))[0])
+        sampler, recent = Sampler(params, self._prompter.tokenizer), self._state.end.recent
+        drawn = sampler(self.logits, self.length, recent)
+        if len(drawn) > 1 and drawn[1]:
+            drawn = sampler(self.logits, self.length, recent, whole_sort=True)
+        return int(drawn[0])
 
     def generate(self, params: SamplingParams | None = None) -> Reply:
-        """Stream text from where the session stands. Each token of the text is fed."""
-        return Reply(Generation(self, lay_out([]), given_or_default(params)))
+        """A Reply from where the session stands. Each of its tokens is fed as it is read.
+
+        If the session is changed meanwhile, reading the reply raises InvalidInputError.
+        """
+        return self._feed(lay_out([]), given_or_default(params))
 
     def generate_embd(
         self,
@@ -88,13 +125,16 @@ class Session(SequenceState):
         params: SamplingParams | None = None,
         bidirectional: bool | None = None,
     ) -> Reply:
-        """Prefill as `eval_embd_span_mrope` does, then stream text."""
+        """Prefill as `eval_embd_span_mrope` does, and return the Reply."""
         prompt = self._span_prompt(rows, lo, hi, grid, bidirectional)
-        return Reply(Generation(self, prompt, given_or_default(params)))
+        return self._feed(prompt, given_or_default(params))
+
+    def _feed(self, rows: Prompt, params: SamplingParams | None = None) -> Reply:
+        return Reply.start(self._model.create_engine(), FeedRequest(self._state, rows, params))
 
     def _checked(self, rows: Any) -> Rows:
         checked = as_rows(rows)
-        check_width(checked.shape[1], self.decoder.config, allow_narrow=True)
+        check_width(checked.shape[1], self._prompter.config, allow_narrow=True)
         return checked
 
     def _span_prompt(
@@ -108,8 +148,8 @@ class Session(SequenceState):
                 "Give lo <= hi <= len(rows)."
             )
         grid = checked_grid(grid, hi - lo)
-        self.prompter.check_grid(grid)
+        self._prompter.check_grid(grid)
         whole = Run(checked.tokens, checked.values)
-        attention = self.prompter.span_attention(bidirectional)
+        attention = self._prompter.span_attention(bidirectional)
         span = Run(checked.tokens[lo:hi], checked.values[lo:hi], grid, attention)
         return lay_out([whole.cut(slice(lo)), span, whole.cut(slice(hi, None))])

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
 from mlx_vischat.decision.request import MAX_CONTEXTS
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
+from mlx_vischat.server.errors import ErrorBody
 from mlx_vischat.server.service import ServiceOfApp
 
 router = APIRouter(tags=["Server"])
@@ -88,3 +89,10 @@ async def props(service: ServiceOfApp) -> Props:
 @router.get("/v1/models")
 async def models(service: ServiceOfApp) -> ModelList:
     return ModelList(data=[ModelEntry(id=service.model_name, created=service.started)])
+
+
+@router.get("/v1/models/{name:path}", responses={"4XX": {"model": ErrorBody}})
+async def model(name: str, service: ServiceOfApp) -> ModelEntry:
+    if name != service.model_name:
+        raise HTTPException(404, f"No model has that id. This server has {service.model_name}.")
+    return ModelEntry(id=name, created=service.started)

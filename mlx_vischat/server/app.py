@@ -12,13 +12,15 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from mlx_vischat.errors import VischatError
-from mlx_vischat.server import about, chat, decisions
+from mlx_vischat.server import about, chat, decisions, responses
 from mlx_vischat.server.chat_schema import ChatBody
 from mlx_vischat.server.decision_schema import DecisionBody
 from mlx_vischat.server.guards import Guard, check_key, check_site
 from mlx_vischat.server.intake import Intake
 from mlx_vischat.server.openapi import describe
 from mlx_vischat.server.page import page_router
+from mlx_vischat.server.request_log import RequestLog
+from mlx_vischat.server.responses_schema import ResponsesBody
 from mlx_vischat.server.service import Service
 from mlx_vischat.server.wire import error_reply
 
@@ -35,6 +37,7 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers=dict.fromkeys((HTTPException, VischatError, Exception), _refuse),
         # A preflight carries no key, and a page must be able to read its 401.
         middleware=[
+            Middleware(RequestLog),
             Middleware(Guard, check_site, settings),
             Middleware(
                 CORSMiddleware,
@@ -48,11 +51,11 @@ def create_app(service: Service) -> FastAPI:
         ],
     )
     app.state.service = service
-    for routes in (chat, decisions, about):
+    for routes in (chat, responses, decisions, about):
         app.include_router(routes.router)
     if settings.ui:
         app.include_router(page_router())
-    describe(app, [ChatBody, DecisionBody], has_key=settings.api_key is not None)
+    describe(app, [ChatBody, ResponsesBody, DecisionBody], has_key=settings.api_key is not None)
     return app
 
 

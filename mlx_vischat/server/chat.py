@@ -2,82 +2,100 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from mlx_vischat.decision.pictures import Resized
-from mlx_vischat.errors import ContextOverflowError
-from mlx_vischat.runtime.completion import start_completion
+from mlx_vischat.engine.events import Completion, Finished, Token
+from mlx_vischat.engine.requests import GenerateRequest
+from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.runtime.openai_format import split_opening
 from mlx_vischat.server.chat_reply import ChatCompletion, ReplyWriter
-from mlx_vischat.server.chat_request import ChatRequest, parse_chat
-from mlx_vischat.server.chat_schema import ChatBody
+from mlx_vischat.server.chat_schema import ChatBody, ObjectFormat, SchemaFormat
+from mlx_vischat.server.limits import check_media
 from mlx_vischat.server.openapi import operation
-from mlx_vischat.server.pictures import ReadAhead
+from mlx_vischat.server.options import one_of, wants_thinking
 from mlx_vischat.server.service import Service, ServiceOfApp
 from mlx_vischat.server.wire import JsonReply, event, event_stream
-from mlx_vischat.server.worker import Job
-from mlx_vischat.text.message import Message
-from mlx_vischat.vision.soft_tokens import SoftTokens
+from mlx_vischat.server.worker import Subscription
+from mlx_vischat.text.stream import Delta
+from mlx_vischat.validation import validated
 
 router = APIRouter(tags=["Chat"])
-_ACCEPTED = object()
 
 
 @router.post("/v1/chat/completions", **operation(ChatBody, ChatCompletion))
 async def complete_chat(request: Request, service: ServiceOfApp) -> Response:
     """Reply to a conversation, as OpenAI's route does. An unsupported option is refused."""
-    asked = await service.parse(request, parse_chat)
-    job = service.start(request, _steps(asked, service))
-    await anext(job)  # Until the prompt is accepted, a refusal can still have its own status.
-    tokenizer = service.pair.model.tokenizer
-    writer = ReplyWriter(service.model_name, tokenizer, asked.top_logprobs is not None)
-    if asked.stream:
-        return event_stream(_chunks(job, writer, asked.include_usage))
-    return JsonReply(writer.whole([step async for step in job]))
+    body, work = await service.parse(request, _parse)
+    subscription = service.start(request, work, body.cache_prompt)
+    await anext(subscription)  # Until the prompt is accepted, a refusal can have its own status.
+    writer = ReplyWriter(service.model_name, service.pair.model.tokenizer, body.logprobs)
+    if body.stream:
+        return event_stream(request, _chunks(subscription, writer, body))
+    finished = {n: e.completion async for n, e in subscription if isinstance(e, Finished)}
+    return JsonReply(writer.whole([finished[number] for number in range(body.n)]))
 
 
-def _steps(asked: ChatRequest, service: Service) -> Iterator[object]:
-    model, ahead = service.pair.model, ReadAhead(asked.pictures, service)
-    encoded: dict[str, SoftTokens] = {}
-    rows, seconds = 0, 0.0
-    for name, _ in asked.pictures:
-        yield from ahead.until_ready()
-        picture, started = ahead.take(), time.perf_counter()
-        rows += len(picture)
-        if rows >= model.context_length:
-            raise ContextOverflowError(
-                f"{name}: the pictures up to this one need {rows:,} tokens, and the context "
-                f"holds {model.context_length:,}. Send fewer, or lower --max-image-tokens."
-            )
-        if isinstance(picture, Resized):
-            picture = service.encoder.encode([picture])[picture.digest]
-        encoded[name] = picture
-        seconds += time.perf_counter() - started
-        yield None
-    messages = [
-        Message(role, [item if isinstance(item, str) else encoded[item.name] for item in content])
-        for role, content in asked.turns
-    ]
-    generation = start_completion(
-        model,
-        messages,
-        asked.params,
-        thinking=asked.thinking,
-        opening=asked.opening,
-        cache=service.conversations if asked.cache_prompt else None,
-        top_logprobs=asked.top_logprobs,
+def _parse(given: object, service: Service) -> tuple[ChatBody, list[GenerateRequest]]:
+    """The body, without its messages, and a request for each choice."""
+    body = validated(ChatBody, given)
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidInputError("top_logprobs needs logprobs. Set logprobs to true.")
+    messages, opening = split_opening(body.history(), f"messages[{len(body.messages) - 1}]")
+    limit = one_of(
+        max_tokens=body.max_tokens,
+        max_completion_tokens=body.max_completion_tokens,
+        n_predict=body.n_predict,
     )
-    generation.timings.encode_seconds = seconds
-    yield _ACCEPTED
-    yield generation
+    params = body.params(service, limit, _json_schema(body))
+    first = GenerateRequest(
+        messages,
+        params,
+        service.pair.embedder,
+        _thinking(body, service),
+        opening,
+        tools=body.tool_use(),
+        top_logprobs=body.top_logprobs if body.logprobs else None,
+    )
+    check_media([first], service)
+    seeds = [None if params.seed is None else params.seed + n for n in range(1, body.n)]
+    others = [replace(first, params=replace(params, seed=seed)) for seed in seeds]
+    return body.model_copy(update={"messages": []}), [first, *others]
 
 
-async def _chunks(job: Job, writer: ReplyWriter, include_usage: bool) -> AsyncIterator[str]:
-    yield event(writer.first_chunk())
-    async for step in job:
-        yield event(writer.chunk(step))
-        if step.finish_reason and include_usage:
-            yield event(writer.usage_chunk(step))
+def _json_schema(body: ChatBody) -> dict[str, Any] | None:
+    wanted = body.response_format
+    if isinstance(wanted, SchemaFormat):
+        return wanted.json_schema.json_schema
+    if isinstance(wanted, ObjectFormat):
+        return wanted.json_schema or {"type": "object"}
+    return None
+
+
+def _thinking(body: ChatBody, service: Service) -> bool:
+    by_effort = body.reasoning_effort and body.reasoning_effort != "none"
+    wanted = one_of(
+        reasoning_effort=by_effort, enable_thinking=body.chat_template_kwargs.enable_thinking
+    )
+    option = "reasoning_effort" if by_effort else "chat_template_kwargs.enable_thinking"
+    return wants_thinking(service, option, wanted)
+
+
+async def _chunks(
+    subscription: Subscription, writer: ReplyWriter, body: ChatBody
+) -> AsyncIterator[str]:
+    for number in range(body.n):
+        yield event(writer.first_chunk(number))
+    finished: list[Completion] = []
+    async for number, update in subscription:
+        if isinstance(update, Token) and (update.delta != Delta() or update.logprob):
+            yield event(writer.chunk(number, update))
+        elif isinstance(update, Finished):
+            finished.append(update.completion)
+            yield event(writer.last_chunk(number, update.completion))
+    if body.stream_options.include_usage:
+        yield event(writer.usage_chunk(finished))
     yield "data: [DONE]\n\n"

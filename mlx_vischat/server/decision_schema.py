@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mlx_vischat.decision.request import DEFAULT_TREE_MAX, MAX_CONTEXTS
 from mlx_vischat.decision.schema import MAX_FIELDS, MAX_VALUES
-from mlx_vischat.server.chat_schema import ContentPart
+from mlx_vischat.runtime.openai_format import ContentPart
 
 Value = bool | int | float | str
 Choices = Annotated[set[str], Field(min_length=1, max_length=MAX_VALUES)]

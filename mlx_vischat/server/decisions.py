@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import AsyncIterator
+from itertools import count
 
 from fastapi import APIRouter, Request, Response
 
-from mlx_vischat.decision.request import Context, DecisionRequest, parse_request
+from mlx_vischat.decision.request import parse_request
+from mlx_vischat.decision.run import DecisionRun, Result
+from mlx_vischat.engine.events import Scored
+from mlx_vischat.engine.ordering import InOrder
+from mlx_vischat.engine.requests import ScoreRequest
 from mlx_vischat.server.decision_schema import DecisionBody, DecisionReply
+from mlx_vischat.server.errors import error_body
+from mlx_vischat.server.limits import check_media
 from mlx_vischat.server.openapi import operation
-from mlx_vischat.server.pictures import ReadAhead, check_pictures
 from mlx_vischat.server.service import Service, ServiceOfApp
 from mlx_vischat.server.wire import JsonReply, event, event_stream
-from mlx_vischat.server.worker import Job
+from mlx_vischat.server.worker import Subscription
 
 router = APIRouter(tags=["Decisions"])
 _OPERATION = operation(DecisionBody, DecisionReply)
@@ -27,41 +31,34 @@ async def decide(request: Request, service: ServiceOfApp) -> Response:
 
     A stream has the events `start`, a `result` with its `index` for each context, and `done`.
     """
-    asked = await service.parse(request, _parse)
-    job = service.start(request, _steps(asked, service))
-    start = await anext(job)
-    if asked.stream:
-        return event_stream(_events(start, job), "error")
-    *results, summary = [data async for _, data in job]
-    for result in results:
-        del result["index"]
-    return JsonReply({"object": "decision", "results": results, **summary})
+    run, work = await service.parse(request, _parse)
+    subscription = service.start(request, work, run.request.cache_prompt)
+    if run.request.stream:
+        return event_stream(
+            request, _events(run, subscription), lambda e: event(error_body(e), "error")
+        )
+    results = [result async for result in _results(run, subscription)]
+    return JsonReply({"object": "decision", "results": results, **run.summary(subscription.ticket)})
 
 
-def _parse(body: object, service: Service) -> DecisionRequest:
-    asked = parse_request(body)
-    check_pictures(asked.pictures, service)
-    return asked
+def _parse(body: object, service: Service) -> tuple[DecisionRun, list[ScoreRequest]]:
+    run = DecisionRun(service.pair.model, service.pair.embedder, parse_request(body))
+    work = [run.score_request(context) for context in run.request.contexts]
+    check_media(work, service)
+    return run, work
 
 
-def _steps(asked: DecisionRequest, service: Service) -> Iterator[tuple[str, Any] | None]:
-    ahead = ReadAhead(asked.pictures, service)
-    contexts = tuple(_read_from(ahead, context) for context in asked.contexts)
-    run = service.decisions.start(replace(asked, contexts=contexts))
-    yield "start", {"count": len(contexts)}
-    for _ in contexts:
-        yield from ahead.until_ready()
-        index, result = next(run)
-        yield "result", {"index": index, **result}
-    yield "done", run.summary()
+async def _results(run: DecisionRun, subscription: Subscription) -> AsyncIterator[Result]:
+    order = InOrder()
+    async for number, update in subscription:
+        for scored in order.add(number, update):
+            assert isinstance(scored, Scored)
+            yield run.result(scored)
 
 
-def _read_from(ahead: ReadAhead, context: Context) -> Context:
-    content = (i if isinstance(i, str) else i._replace(data=ahead.take) for i in context.content)
-    return replace(context, content=tuple(content))
-
-
-async def _events(start: tuple[str, Any], job: Job) -> AsyncIterator[str]:
-    yield event(start[1], start[0])
-    async for name, data in job:
-        yield event(data, name)
+async def _events(run: DecisionRun, subscription: Subscription) -> AsyncIterator[str]:
+    yield event({"count": len(run.request.contexts)}, "start")
+    numbers = count()
+    async for result in _results(run, subscription):
+        yield event({"index": next(numbers), **result}, "result")
+    yield event(run.summary(subscription.ticket), "done")

@@ -1,4 +1,4 @@
-"""The life of a POST: a place in the queue, a bounded body, and an end when its client leaves."""
+"""The life of a POST: a bounded body, a place in the queue, and an end when its client leaves."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from mlx_vischat.server.settings import Settings
 from mlx_vischat.server.wire import error_reply
 
 STALL_SECONDS = 30.0
+# A body that trickles in more slowly than this counts as stalled.
+_SLOWEST_BYTES_A_SECOND = 10_000
 
 
 class Intake:
@@ -22,6 +24,7 @@ class Intake:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
         self._admitted = 0
+        self._arriving_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
@@ -31,8 +34,8 @@ class Intake:
         with ExitStack() as request.state.cleanup:
             try:
                 self._check_size(int(request.headers.get("content-length", 0)))
-                self._admit(request.state.cleanup)
                 request.state.body = await self._read_body(request)
+                self._admit(request.state.cleanup)
             except HTTPException as refusal:
                 await error_reply(refusal)(scope, receive, send)
             except ClientDisconnect:
@@ -42,11 +45,9 @@ class Intake:
 
     def _admit(self, cleanup: ExitStack) -> None:
         if self._admitted >= self._settings.slots + self._settings.queue:
-            raise HTTPException(
-                429,
+            raise _busy(
                 f"The queue of {self._settings.queue} requests is full. Try again shortly, "
-                "or start the server with a larger --max-queue.",
-                {"Retry-After": "1"},
+                "or start the server with a larger --max-queue."
             )
         self._admitted += 1
         cleanup.callback(self._leave)
@@ -63,13 +64,26 @@ class Intake:
             )
 
     async def _read_body(self, request: Request) -> bytes:
-        body, chunks = bytearray(), request.stream()
+        """A body takes no place in the queue until it is whole, so stalled ones keep nobody out."""
+        settings, loop = self._settings, asyncio.get_running_loop()
+        body, started = bytearray(), loop.time()
         try:
-            while chunk := await asyncio.wait_for(anext(chunks), STALL_SECONDS):
-                body += chunk
-                self._check_size(len(body))
+            async with asyncio.timeout(STALL_SECONDS) as limit:
+                async for chunk in request.stream():
+                    body += chunk
+                    self._arriving_bytes += len(chunk)
+                    self._check_size(len(body))
+                    if (
+                        self._arriving_bytes
+                        > (settings.slots + settings.queue) * settings.body_bytes
+                    ):
+                        raise _busy("Too many large uploads are under way. Try again shortly.")
+                    earned = started + len(body) / _SLOWEST_BYTES_A_SECOND
+                    limit.reschedule(min(earned, loop.time()) + STALL_SECONDS)
         except TimeoutError:
             raise HTTPException(408, "The body stopped arriving. Send the request again.") from None
+        finally:
+            self._arriving_bytes -= len(body)
         return bytes(body)
 
     async def _run_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,3 +100,7 @@ class Intake:
         finally:
             ended.cancel()
             route.cancel()
+
+
+def _busy(message: str) -> HTTPException:
+    return HTTPException(429, message, {"Retry-After": "1"})

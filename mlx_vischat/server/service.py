@@ -1,66 +1,62 @@
-"""What the routes share: the pair, its caches, and the threads that work for them."""
+"""What the routes share: the pair, its engine, and the thread that runs it."""
 
 from __future__ import annotations
 
 import asyncio
-import os
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from mlx_vischat.decision.engine import DecisionEngine
+from mlx_vischat.engine.requests import Request as EngineRequest
+from mlx_vischat.hub.fit import memory_budget
 from mlx_vischat.kernels.device import device_name
 from mlx_vischat.pair import Pair
-from mlx_vischat.runtime.caches import PromptCache
 from mlx_vischat.server.settings import Settings
 from mlx_vischat.server.wire import read_json
-from mlx_vischat.server.worker import Job, Worker
+from mlx_vischat.server.worker import Subscription, Worker
 
 Parsed = TypeVar("Parsed")
 
 _SMALLEST_CACHE, _LARGEST_CACHE = 32 << 20, 2 << 30
-# Each holds one picture at full size.
-_DECODING_THREADS = min(4, os.cpu_count() or 1)
 
 
 class Service:
     def __init__(self, pair: Pair, settings: Settings) -> None:
         self.pair, self.settings = pair, settings
-        self.model_name = pair.model.file.path.stem
+        self.model_name = pair.model.name
         self.device, self.started = device_name(), int(time.time())
         budget = _default_budget(pair) if settings.cache_bytes is None else settings.cache_bytes
-        self.conversations = PromptCache(budget * 3 // 4)
-        self.decisions = DecisionEngine(pair.model, pair.embedder, budget // 8)
-        self.encoder = self.decisions.encoder
-        self.decoding = ThreadPoolExecutor(_DECODING_THREADS, "vischat-pictures")
-        self.worker = Worker(settings.slots)
+        self.engine = pair.model.create_engine(settings.slots, cache_bytes=budget)
+        self.worker = Worker(self.engine)
 
     async def parse(self, request: Request, parser: Callable[[Any, Service], Parsed]) -> Parsed:
         """Off the event loop, since a body can hold many megabytes of base64."""
         body, request.state.body = request.state.body, b""
         return await asyncio.to_thread(lambda: parser(read_json(body), self))
 
-    def start(self, request: Request, steps: Iterator[Any]) -> Job:
-        job = Job(steps)
-        request.state.cleanup.callback(job.cancel)
-        self.worker.submit(job)
-        return job
+    def start(
+        self, request: Request, work: Sequence[EngineRequest], cache_prompt: bool
+    ) -> Subscription:
+        """Hand work to the engine. It stops when the HTTP request ends."""
+        subscription = request.state.record.work = Subscription(work, private=not cache_prompt)
+        request.state.cleanup.callback(subscription.cancel)
+        self.worker.submit(subscription)
+        return subscription
 
     def close(self, wait_seconds: float) -> bool:
         """Whether the model thread has ended."""
         self.worker.stop()
-        ended = self.worker.join(wait_seconds)
-        self.decoding.shutdown(wait=False, cancel_futures=True)
-        return ended
+        return self.worker.join(wait_seconds)
 
 
 def _default_budget(pair: Pair) -> int:
+    """Half of the memory that remains is left to the requests that run."""
     files = [pair.model.file, *([pair.embedder.file] if pair.embedder else [])]
     size = sum(file.path.stat().st_size for file in files)
-    return min(max(size, _SMALLEST_CACHE), _LARGEST_CACHE)
+    spare = memory_budget(files, pair.model.kernels).spare
+    return max(min(size, spare // 2, _LARGEST_CACHE), _SMALLEST_CACHE)
 
 
 async def _service(request: Request) -> Service:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.errors import InvalidInputError, require_count
-from mlx_vischat.runtime.batch import DEFAULT_SLOTS
 
 ANY = "*"
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:\d+)?")
@@ -29,7 +29,7 @@ class Settings:
     images: int = 256
     pixels: int = 64_000_000
     cache_bytes: int | None = None
-    """None is the size of the model's files, within 32 MiB and 2 GiB."""
+    """None is the size of the model's files, as far as memory remains, within 32 MiB and 2 GiB."""
     max_tokens: int = 2048
     """This and the next two stand in for what a chat request leaves out."""
     temperature: float = 0.0

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NoReturn
 
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from mlx_vischat.errors import InvalidInputError
@@ -38,15 +40,21 @@ def event(data: object, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {_ascii_json(data)}\n\n"
 
 
-def event_stream(events: AsyncIterator[str], error_name: str | None = None) -> Response:
-    """A failure comes too late for the status line, so it is the last event."""
+def event_stream(
+    request: Request,
+    events: AsyncIterator[str],
+    failed: Callable[[HTTPException], str] = lambda error: event(error_body(error)),
+) -> Response:
+    """A failure comes too late for the status line, so `failed` makes it the last event."""
 
     async def guarded() -> AsyncIterator[str]:
         try:
             async for text in events:
                 yield text
         except Exception as error:
-            yield event(error_body(as_http_error(error)), error_name)
+            refusal = as_http_error(error)
+            request.state.record.cause = refusal.detail
+            yield failed(refusal)
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(guarded(), headers=headers, media_type="text/event-stream")

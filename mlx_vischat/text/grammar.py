@@ -43,22 +43,6 @@ def check_schema(schema: object) -> CheckedSchema:
     return checked
 
 
-schema_grammar = check_schema
-
-
-def JsonConstraint(schema: object, tokenizer: Tokenizer) -> Constraint:
-    rules = Rules("json_schema")
-    return Constraint([rules.grammar(_json_answer(rules, schema))], tokenizer, (), "json_schema")
-
-
-def refuse_schema_with_thinking(schema: object, thinking: bool) -> None:
-    if schema is not None and thinking:
-        raise InvalidInputError(
-            "json_schema holds from the reply's first token, which leaves no room for reasoning. "
-            "Turn thinking off, or give the schema a first field to reason in."
-        )
-
-
 def reply_constraint(
     template: ChatTemplate,
     tokenizer: Tokenizer,

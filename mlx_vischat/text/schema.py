@@ -153,8 +153,9 @@ class CheckedSchema:
             if isinstance(count := node.get(key), int | float):
                 if key.startswith("max") and count >= _UNREACHABLE:
                     del node[key]
-                elif key != "maxLength":
-                    self._limit(count, MAX_COUNT, f"as {key}")
+                else:
+                    # A string's length is counted as it is written, and costs nothing to compile.
+                    self._limit(count, _UNREACHABLE if "Length" in key else MAX_COUNT, f"as {key}")
         for key in ("properties", "required", "prefixItems", *_COMBINES):
             if isinstance(node.get(key), dict | list):
                 self._limit(len(node[key]), MAX_PROPERTIES, f"entries in one {key}")

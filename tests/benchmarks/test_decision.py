@@ -13,9 +13,8 @@ import pytest
 
 import mlx_vischat as vc
 from mlx_vischat.decision import wording
-from mlx_vischat.decision.prompts import Prompts
 from mlx_vischat.decision.schema import parse_schema
-from mlx_vischat.runtime.generation import Generation
+from mlx_vischat.engine.requests import GenerateRequest
 
 pytestmark = pytest.mark.bench
 
@@ -43,14 +42,12 @@ SCHEMA = {
 
 def generator(model, soft):
     fields = parse_schema(SCHEMA)
-    prefix = model.create_session()
-    prefix.eval(Prompts(model, fields, "").prefix)
-    params = vc.SamplingParams(json_schema=SCHEMA)
+    request = GenerateRequest(
+        wording.conversation(fields, "", [soft]), vc.SamplingParams(json_schema=SCHEMA)
+    )
 
     def generate():
-        parts = model.prompter.render(wording.conversation(fields, "", [soft]))
-        _, rest = model.prompter.prompt(parts).split(prefix.length)
-        return vc.Reply(Generation(prefix.fork(), rest, params)).read()
+        return vc.Reply.start(model.create_engine(), request).read()
 
     return generate
 

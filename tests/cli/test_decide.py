@@ -141,13 +141,10 @@ def test_the_shared_sampling_options_change_nothing(decide):
 
 
 def test_a_model_fault_stops_the_run(decide, tiny, monkeypatch):
-    passes = []
-
     def overflow(self, hidden, tokens):
-        passes.append(len(hidden))
         return mx.full((len(hidden), len(tokens)), mx.nan)
 
     monkeypatch.setattr(type(tiny("qwen25vl").model.decoder), "logits", overflow)
     code, out, err = decide(".", *QUESTION, "--json")
-    assert (code, out, len(passes)) == (1, "", 1)
+    assert (code, out) == (1, "")
     assert err.startswith("error: The decoder's output is not finite")

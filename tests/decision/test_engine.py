@@ -8,10 +8,8 @@ import pytest
 from PIL import Image
 
 import mlx_vischat as vc
-from mlx_vischat.decision.engine import DecisionEngine
+from mlx_vischat.decision import wording
 from mlx_vischat.decision.prompts import Prompts
-from mlx_vischat.decision.request import python_request
-from mlx_vischat.decision.run import MAX_GROUP_CONTEXTS
 from mlx_vischat.decision.schema import parse_schema
 from mlx_vischat.decision.trie import forks_under
 from support.engine import picture
@@ -86,7 +84,7 @@ def test_every_kind_of_picture_source_is_encoded_once(pair, tmp_path):
     found = odds(pair.decide_batch(SCHEMA, [""] * len(sources), sources))
     assert found == pytest.approx([found[0]] * len(sources), abs=1e-5)
     pair.decide_batch({"other": {"type": "boolean"}}, [""], [path])
-    assert [len(call.args[0]) for call in pair.embedder.encode_prepared.call_args_list] == [1]
+    assert [len(call.args[0]) for call in pair.embedder.encode_steps.call_args_list] == [1]
 
 
 def test_text_needs_no_embedder(pair):
@@ -96,21 +94,6 @@ def test_text_needs_no_embedder(pair):
     assert odds(text_only.decide_batch(SCHEMA, ["a"])) == pytest.approx(expected)
     with pytest.raises(vc.InvalidInputError, match=r"images\[1\] is a picture.*no mmproj"):
         text_only.decide_batch(SCHEMA, ["a", "b"], [None, picture()])
-
-
-def test_runs_go_a_group_at_a_time_and_interleave(pair):
-    count = MAX_GROUP_CONTEXTS + 2
-    images = [picture(seed=seed) for seed in range(count)]
-    request = python_request(schema=SCHEMA, contexts=[""] * count, images=images)
-    run = pair.decision_engine.start(request)
-    assert not pair.embedder.mock_calls
-    assert next(run)[0] == 0
-    assert 1 < pair.embedder.prepare.call_count <= MAX_GROUP_CONTEXTS
-    assert pair.embedder.encode_prepared.call_count == 1
-    last_alone = odds(pair.decide_batch(SCHEMA, [""], images[-1:]))
-    indices, results = zip(*run, strict=True)
-    assert indices == tuple(range(1, count))
-    assert odds({"results": results[-1:]}) == pytest.approx(last_alone, abs=1e-4)
 
 
 def test_failures_name_the_entry_and_harm_nothing(pair):
@@ -139,7 +122,10 @@ def test_users_text_never_becomes_a_control_token(tiny, name):
     def control_tokens(text):
         schema = {text: {"choices": [f"{text}a", f"{text}b"], "description": text}}
         prompts = Prompts(model, parse_schema(schema), text)
-        tokens = [*prompts.prefix, *prompts.of_context("c", [text])[0].tokens]
+        tokens = [
+            *prompts.prefix,
+            *prompts.render("c", wording.conversation(parse_schema(schema), text, [text]))[0],
+        ]
         for fork in forks_under(prompts.tries.roots[0]):
             tokens += [*fork.path, *fork.tokens]
         return [token for token in tokens if token in control]
@@ -162,14 +148,12 @@ def test_the_debug_trace(pair, monkeypatch, capsys):
 def test_the_largest_schema_is_scored_in_bounded_memory(pair_files):
     model = vc.load_model(pair_files("qwen25vl")[0], kernels="host", context_length=8192)
     spec = {"type": "number", "minimum": 0.001, "maximum": 25.401, "step": 0.1}
-    request = python_request(schema={f"f{i}": spec for i in range(32)}, contexts=["a"], mode="tree")
-    run = DecisionEngine(model).start(request)
     tracemalloc.start()
-    ((_, result),) = run
+    reply = vc.Pair(model).decide_batch({f"f{i}": spec for i in range(32)}, ["a"], mode="tree")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 64 << 20
-    assert run.summary()["timings"]["rounds"] > 1
-    for answer in result["fields"].values():
+    assert reply["timings"]["rounds"] > 1
+    for answer in reply["results"][0]["fields"].values():
         assert len(answer["probabilities"]) == 255
         assert sum(answer["probabilities"].values()) == pytest.approx(1)

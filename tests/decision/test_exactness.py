@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from mlx_vischat.decision import wording
-from mlx_vischat.decision.engine import DecisionEngine
-from mlx_vischat.decision.request import python_request
 from mlx_vischat.decision.schema import parse_schema
 from mlx_vischat.prompt.layout import shared_length
 from support.engine import FAMILIES, picture
@@ -86,8 +84,7 @@ def test_passes_smaller_than_a_picture_or_a_trie_change_nothing(tiny, name, monk
     soft = pair.embedder.encode_image(picture(72, 40))
     expected = [scored_alone(pair, SCHEMA, content) for content in ([soft, "x"], ["Text."])]
     monkeypatch.setattr(pair.model.kernels, "prefill_rows", 16)
-    request = python_request(schema=SCHEMA, contexts=["x", "Text."], images=[soft, None])
-    reply = DecisionEngine(pair.model).decide(request)
+    reply = pair.decide_batch(SCHEMA, ["x", "Text."], [soft, None])
     assert reply["timings"]["rounds"] > 2
     for result, probabilities in zip(reply["results"], expected, strict=True):
         assert_same(result, probabilities)

@@ -9,8 +9,8 @@ from PIL import Image
 
 from mlx_vischat.decision.request import parse_request
 from mlx_vischat.decision.schema import parse_schema
-from mlx_vischat.decision.wire_images import decode_base64_image
 from mlx_vischat.errors import ImageError, InvalidInputError
+from mlx_vischat.runtime.inline_media import decode_inline
 from support.engine import picture
 
 _file = io.BytesIO()
@@ -41,7 +41,7 @@ def number(low, high, **more):
     ids=["plain", "unpadded", "url-safe", "wrapped", "data-url"],
 )
 def test_base64_as_tools_write_it(text):
-    assert decode_base64_image(text, "x") == PNG
+    assert decode_inline(text, "x") == PNG
 
 
 def test_a_path_is_not_read(tmp_path):
@@ -81,7 +81,6 @@ def test_content_parts():
         ({"images": [[B64, "not*base64"]]}, "images[0][1]: not valid base64"),
         ({"images": ["é"]}, "images[0]: not valid base64"),
         ({"images": [""]}, "images[0]: the picture is empty"),
-        ({"images": ["aGVsbG8="]}, "images[0]: not a picture"),
         ({"images": [7]}, "images[0] is 7"),
         ({"image": [B64]}, "'image' is not an option"),
         ({"mode": "fast"}, "mode is 'fast'"),

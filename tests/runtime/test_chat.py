@@ -32,11 +32,16 @@ def from_scratch(chat, question, thinking=False):
     return logits_after(chat.model, chat.model.prompter.render(messages, thinking=thinking))
 
 
+# These templates end a prompt with an empty thought, and drop it once the reply is in the past.
+# Gemma 4 goes back to the thought, and Qwen3.5 to its checkpoint before the reply's header.
+REWRITTEN_HEADERS = {"gemma4moe": 4, "gemma4uv": 4, "qwen35": 7, "qwen35moe": 7}
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_nothing_is_encoded_or_prefilled_twice(tiny, monkeypatch, rows_fed, name):
-    pair, encoded = tiny(name, max_tokens=24), []
-    encode = pair.embedder.encode_image
-    monkeypatch.setattr(pair.embedder, "encode_image", lambda x: encoded.append(x) or encode(x))
+    pair, encoded, fed_again = tiny(name, max_tokens=24), [], 0
+    encode = pair.embedder.encode_steps
+    monkeypatch.setattr(pair.embedder, "encode_steps", lambda x: encoded.extend(x) or encode(x))
     script(monkeypatch, [100])
     chat = pair.create_chat(max_tokens=3)
     for images in ([picture(), picture(60, 90)], [], [picture()]):
@@ -46,9 +51,10 @@ def test_nothing_is_encoded_or_prefilled_twice(tiny, monkeypatch, rows_fed, name
         before, reply = chat.session.length, chat.respond()
         reply.read()
         assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", 3)
-        assert reply.usage.cached_tokens == before
+        fed_again += (again := before - reply.usage.cached_tokens)
+        assert again == (3 + REWRITTEN_HEADERS[name] if before and name in REWRITTEN_HEADERS else 0)
     assert len(encoded) == 2
-    assert sum(rows_fed) == chat.session.length == reply.usage.prompt_tokens + 3
+    assert sum(rows_fed) - fed_again == chat.session.length == reply.usage.prompt_tokens + 3
     assert min(reply.timings.prefill_seconds, reply.timings.decode_seconds) > 0
 
 
@@ -141,7 +147,7 @@ def test_a_reply_goes_on_from_its_opening(tiny, monkeypatch):
     say(monkeypatch, model, " cat")
     assert chat.respond(opening="A").read() == " cat"
     assert chat.messages[-1].content == ["A cat"]
-    assert model.tokenizer.decode(chat.session.recent).endswith("Assistant: A cat")
+    assert model.tokenizer.decode(chat.session._state.end.recent).endswith("Assistant: A cat")
 
 
 def test_typed_control_tokens_stay_text(tiny):

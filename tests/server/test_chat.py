@@ -154,8 +154,6 @@ def test_reasoning_comes_apart_from_the_answer(tiny, monkeypatch):
         whole = call(url, CHAT, chat_body(max_tokens=40, reasoning_effort="low")).json
         switch = {"enable_thinking": True}
         stream = call(url, CHAT, chat_body(max_tokens=40, chat_template_kwargs=switch, stream=True))
-        both = chat_body(reasoning_effort="low", response_format={"type": "json_object"})
-        assert "Turn thinking off" in call(url, CHAT, both).refusal()
     deltas = [chunk["choices"][0]["delta"] for _, chunk in stream.events]
     for key, text in (("reasoning_content", "Hmm"), ("content", "Yes")):
         assert whole["choices"][0]["message"][key] == text

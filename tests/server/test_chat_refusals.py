@@ -21,14 +21,18 @@ def with_part(part):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"n": 2}, "n (2) is not supported"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"n": 99}, "n is 99"),
+        ({"frequency_penalty": 3}, "frequency_penalty is 3"),
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"logit_bias": {"999999": 5}}, "outside the vocabulary"),
+        ({"logit_bias": {"cat": 5}}, "A token id in logit_bias is 'cat'"),
+        ({"functions": [{"name": "f"}]}, "functions is not supported. Send tools instead"),
+        ({"modalities": ["audio"]}, "modalities is not supported. Replies are text"),
+        ({"tool_choice": "required"}, "no tool may be called"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": "hot"}, "temperature is 'hot'"),
         ({"max_tokens": 0}, "max_tokens is 0"),
-        ({"max_completion_tokens": 9}, "differ"),
+        ({"max_completion_tokens": 9}, "disagree"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"stop": ["a", 3]}, "stop[1] is 3"),
         ({"reasoning_effort": "low"}, "does not do"),
@@ -38,17 +42,17 @@ def with_part(part):
         ({"response_format": schema_format({"$ref": "#"})}, "json_schema"),
         ({"messages": None}, "messages is missing"),
         ({"messages": []}, "messages is []"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "no earlier message makes that"),
         ({"messages": [{"role": "user"}]}, "messages[0].content is missing"),
         ({"messages": [{"role": "assistant", "content": "a"}]}, "messages[0] is the last"),
-        ({"messages": [user("a" * 300_000)]}, "300,000 characters"),
+        ({"messages": [user("a" * 300_000)]}, "at least 9,375 tokens"),
         (with_part({"type": "text"}), "messages[1].content[0].text is missing"),
         (with_part({"type": "input_audio"}), "messages[1].content[0]"),
         (with_part(image_part("%%")), "messages[1].content[0].image_url: not valid base64"),
         (with_part(image_part(b"plain text")), "messages[1].content[0].image_url: not a picture"),
         (with_part(image_part(picture(9)[:200])), "messages[1].content[0].image_url: the picture"),
         (
-            with_part({"type": "image_url", "image_url": {"url": "", "detail": "low"}}),
+            with_part({"type": "image_url", "image_url": {"url": "", "detail": "tiny"}}),
             "messages[1].content[0].image_url.detail",
         ),
     ],
@@ -83,6 +87,6 @@ def test_the_context_limits_prompts_and_replies(tiny):
     with live_server(tiny("qwen3vl", context_length=40)) as url:
         assert "context holds 40" in call(url, CHAT, chat_body("z" * 60, stream=True)).refusal()
         crowded = chat_body(*[picture(1, (128, 128))] * 9)
-        assert "content[2].image_url: the pictures up to" in call(url, CHAT, crowded).refusal()
+        assert "content[2].image_url: The prompt needs" in call(url, CHAT, crowded).refusal()
         reply = call(url, CHAT, long_chat(100)).json
     assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", 40)

@@ -33,7 +33,8 @@ def test_it_serves_on_loopback_until_ctrl_c(pair_files):
             wait_until(lambda: call(url, "/props", None, KEY).json["requests"]["running"])
             process.send_signal(signal.SIGINT)
             receive(connection).refusal(503)
-            assert (process.wait(60), process.stderr.read()) == (0, "")
+            assert process.wait(60) == 0
+            assert all(re.search(r" (GET|POST) /\S* \d{3} ", line) for line in process.stderr)
         finally:
             process.kill()
 

@@ -68,18 +68,18 @@ def test_damage_past_a_header_is_a_400_or_the_last_event(url):
 
 def test_pictures_are_resized_on_other_threads_and_encoded_once(url, pair, monkeypatch):
     calls = []
-    for method in ("prepare", "encode_prepared"):
+    for method in ("prepare", "encode_steps"):
 
-        def watched(given, method=method, original=getattr(pair.embedder, method)):  # noqa: B008
+        def watched(*given, method=method, original=getattr(pair.embedder, method)):  # noqa: B008
             calls.append((method, threading.current_thread().name.partition("_")[0]))
-            return original(given)
+            return original(*given)
 
         monkeypatch.setattr(pair.embedder, method, watched)
     for seed in (71, 72, 71):
         assert call(url, "/decision", decision_body(picture(seed))).status == 200
     for seed in (72, 73):
         assert call(url, CHAT, chat_body(picture(seed))).status == 200
-    assert calls == [("prepare", "vischat-pictures"), ("encode_prepared", "vischat-model")] * 3
+    assert calls == [("prepare", "vischat-media"), ("encode_steps", "vischat-model")] * 3
 
 
 def test_a_model_fault_is_a_500(url, pair, monkeypatch):

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.runtime.sampling import Sampler
+from mlx_vischat.engine.sampling import Sampler
 
 FAMILIES = (
     "gemma3",

@@ -48,7 +48,7 @@ SCHEMAS = {
     "500 entries": properties(501),
     "10,000 as minItems": {"type": "array", "minItems": 10**9},
     "10,000 as maxItems": {"type": "array", "maxItems": 10**5},
-    "10,000 as minLength": {"type": "string", "minLength": 10**9},
+    "1,000,000 as minLength": {"type": "string", "minLength": 10**9},
     "characters in a pattern": {"pattern": "a?" * 1_000},
     "100 patterns": properties(101, lambda number: {"pattern": f"a{number}"}),
     "8 entries": {"patternProperties": {f"^a{i}x": STRING for i in range(500)}},

@@ -9,8 +9,8 @@ import numpy as np
 
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.media import VisionVideo
-from mlx_vischat.runtime.loading import load_vision_embedder
-from mlx_vischat.runtime.model import Model, load_model
+from mlx_vischat.runtime.loading import load_model, load_vision_embedder
+from mlx_vischat.runtime.model import Model
 from mlx_vischat.runtime.session import Session
 from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens

@@ -12,7 +12,7 @@ from support.patching import (
     setting,
 )
 
-STATE = "runtime.sequence.SequenceState"
+STATE = "engine.sequence.SequenceState"
 
 
 def _advance_by_rows(runs):
@@ -31,7 +31,7 @@ def _one_session_for_all(original, model, **options):
 
 def _position_is_cache_length(original, state, chunk, wants_output, *, rows):
     if len(chunk) in rows:
-        state.position = state.length
+        state._ends = {state.length: replace(state.end, position=state.length)}
     return original(state, chunk, wants_output)
 
 
@@ -64,8 +64,8 @@ FAULTS = {
     "steps": [
         Fault("M-RoPE offset lost when decoding", "qwen3vl/wide", forgetting_the_offset([1])),
         Fault("tokens decoded at one position", "smolvlm/wide",
-              around(f"{STATE}.commit_chunk", lambda f, state, chunk, logits: f(
-                  state, replace(chunk, advance=chunk.advance * (len(chunk) > 1)), logits))),
+              around(f"{STATE}.commit_chunk", lambda f, state, chunk, *rest: f(
+                  state, replace(chunk, advance=chunk.advance * (len(chunk) > 1)), *rest))),
     ],
     "second-turn": [
         Fault("M-RoPE offset lost in a later turn", "qwen3vl/second-turn",

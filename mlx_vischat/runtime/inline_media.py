@@ -1,17 +1,12 @@
-"""Pictures as requests carry them: base64 or a data URL, never a path or another URL."""
+"""Media as requests carry them: base64 or a data URL, never a path or another URL."""
 
 from __future__ import annotations
 
 import base64
-import io
 import re
+import reprlib
 
-from PIL import Image
-
-from mlx_vischat.decision.checks import refusal
-from mlx_vischat.errors import ImageError
-from mlx_vischat.media.decode import MAX_PIXELS, VisionImage, load_image_rgb
-from mlx_vischat.media.formats import pillow_allowing, readable_formats
+from mlx_vischat.errors import ImageError, InvalidInputError
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,30}:", re.IGNORECASE)
@@ -19,10 +14,10 @@ _STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n")
 _WAY_OUT = "Send the file's bytes as base64, or as a data:image/...;base64, URL"
 
 
-def decode_base64_image(text: object, name: str) -> bytes:
+def decode_inline(text: object, name: str) -> bytes:
     """The bytes of base64 that may be wrapped in lines, URL-safe, unpadded or in a data URL."""
     if not isinstance(text, str):
-        raise refusal(name, text, _WAY_OUT)
+        raise InvalidInputError(f"{name} is {reprlib.repr(text)}. {_WAY_OUT}.")
     if prefix := _DATA_URL.match(text):
         text = text[prefix.end() :]
     elif _OTHER_URL.match(text):
@@ -35,19 +30,3 @@ def decode_base64_image(text: object, name: str) -> bytes:
     if not data:
         raise ImageError(f"{name}: the picture is empty. {_WAY_OUT}.")
     return data
-
-
-def decode_picture(data: bytes, name: str) -> VisionImage:
-    """As `load_image_rgb`, with `name` in its errors."""
-    file = io.BytesIO(data)
-    file.name = name
-    return load_image_rgb(file)
-
-
-def check_header(data: bytes, name: str) -> None:
-    """Refuse what is no picture, without decoding the pixels of one that is."""
-    try:
-        with pillow_allowing(MAX_PIXELS):
-            Image.open(io.BytesIO(data), formats=readable_formats())
-    except Exception:  # Decoding fails at the same spot, and words the cause.
-        decode_picture(data, name)

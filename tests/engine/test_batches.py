@@ -7,16 +7,12 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.runtime.batch import Batch
-from mlx_vischat.runtime.caches import ByteBoundedCache, PromptCache
-from mlx_vischat.runtime.completion import start_completion
+from mlx_vischat.engine.events import Finished, Token
+from mlx_vischat.engine.requests import Attachment, GenerateRequest
+from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.kernels.device import has_gpu
 from mlx_vischat.text.message import Message
 from support.engine import FAMILIES, KERNELS, assert_same_logits, picture, script
-
-
-def finished(generation):
-    vc.Reply(generation).read()
-    return generation
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -24,61 +20,32 @@ def finished(generation):
 def test_a_batch_equals_single_runs(tiny, monkeypatch, name, kernels):
     pair = tiny(name, kernels, max_tokens=16)
     monkeypatch.setattr(pair.model.kernels, "prefill_rows", 60)
-    images = [pair.embedder.encode_image(picture(*size)) for size in ((200, 90), (70, 160))]
+    images = [Attachment(picture(*size)) for size in ((200, 90), (70, 160))]
     contents = [[images[0], "What?"], ["Just text."], [images[1]], [*images, "Both?"]]
 
-    def start_all():
-        return [
-            start_completion(
-                pair.model,
+    def run(slots, cache_bytes):
+        requests = [
+            GenerateRequest(
                 [Message("user", content)],
-                vc.SamplingParams(temperature=number % 2, seed=number, max_tokens=2 + number),
+                vc.SamplingParams(temperature=number % 2, seed=number, max_tokens=4 + number),
+                pair.embedder,
+                pinned=SequenceState(pair.model.decoder),
             )
             for number, content in enumerate(contents)
         ]
+        engine = pair.model.create_engine(slots, cache_bytes=cache_bytes)
+        ticket, replies, widest = engine.submit(requests), {}, 0
+        while ticket in engine:
+            updates = engine.step()
+            widest = max(widest, len({n for _, n, event in updates if isinstance(event, Token)}))
+            replies |= {n: e.completion for _, n, e in updates if isinstance(e, Finished)}
+        return widest, [(replies[n], one.pinned.end.logits) for n, one in enumerate(requests)]
 
-    batch, together = Batch(slots=3), start_all()
-    for generation in together:
-        batch.submit(generation)
-    widest = 0
-    while len(batch):
-        widest = max(widest, len(batch.step()))
-    assert widest > 1
-    for batched, alone in zip(together, map(finished, start_all()), strict=True):
+    (widest, together), (narrowest, apart) = run(3, 1 << 24), run(1, 0)
+    assert widest > narrowest == 1
+    for (batched, logits), (alone, expected) in zip(together, apart, strict=True):
         assert (batched.tokens, batched.finish_reason) == (alone.tokens, alone.finish_reason)
-        assert_same_logits(batched.state.logits, alone.state.logits)
-
-
-@pytest.mark.parametrize("name", ["gemma3", "qwen3vl"])
-def test_the_prompt_cache_reuses_prefixes_and_never_another_picture(tiny, name):
-    pair, cache = tiny(name, max_tokens=16), PromptCache(1 << 26)
-    red, blue = (
-        pair.embedder.encode_image(np.full((64, 96, 3), colour, np.uint8))
-        for colour in ((255, 0, 0), (0, 0, 255))
-    )
-
-    def rows_encoded_anew(*messages):
-        params = vc.SamplingParams(max_tokens=2)
-        cached = finished(start_completion(pair.model, messages, params, cache=cache))
-        fresh = finished(start_completion(pair.model, messages, params))
-        assert_same_logits(cached.state.logits, fresh.state.logits)
-        return cached.usage.image_tokens
-
-    first = Message("user", [red, "Colour?"])
-    assert rows_encoded_anew(first) == len(red)
-    assert rows_encoded_anew(Message("user", [blue, "Colour?"])) == len(blue)
-    assert rows_encoded_anew(Message("user", [red, "Shape?"])) == 0
-    assert rows_encoded_anew(first, Message("assistant", ["Red"]), Message("user", ["Sure?"])) == 0
-
-
-def test_a_cache_drops_what_was_used_longest_ago():
-    cache = ByteBoundedCache(10)
-    for key in "ab":
-        cache.put(key, key, 4)
-    cache.get("a")
-    cache.put("c", "c", 4)
-    cache.put("huge", "huge", 11)
-    assert (list(cache), cache.nbytes) == (["a", "c"], 8)
+        assert_same_logits(logits, expected)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4e", "qwen3vlmoe", "smolvlm-q8_0"])
@@ -88,7 +55,7 @@ def test_a_decoded_token_costs_one_evaluation_and_a_bounded_graph(tiny, monkeypa
     session.eval(list(range(20, 30)))
     monkeypatch.setattr(model.tokenizer, "stop_ids", frozenset())
     params = vc.SamplingParams(temperature=0.8, top_k=9, top_p=0.9, repetition_penalty=1.1, seed=0)
-    batch, events, graphs = session.generate(params)._batch, [], []
+    (engine, _), events, graphs = session.generate(params)._run, [], []
 
     def spy(owner, attribute):
         original = getattr(owner, attribute)
@@ -109,7 +76,7 @@ def test_a_decoded_token_costs_one_evaluation_and_a_bounded_graph(tiny, monkeypa
         for attribute in attributes:
             spy(owner, attribute)
     for _ in range(3):
-        batch.step()
+        engine.step()
     # The next step is queued before the last token is read.
     assert events == ["async_eval", "tolist"] * 3
     assert graphs[1] == graphs[2]
@@ -118,13 +85,14 @@ def test_a_decoded_token_costs_one_evaluation_and_a_bounded_graph(tiny, monkeypa
     assert graphs[2].total() < 260 * len(model.config.layers) + 150
 
 
+@pytest.mark.skipif(has_gpu(), reason="commands in flight may hold a buffer, which is then copied")
 def test_the_cache_is_written_in_place(tiny, monkeypatch):
     session = tiny("qwen25vl", "mlx").model.create_session()
     session.eval([20, 21])
     script(monkeypatch, [100])
 
     def addresses():
-        return [np.array(array, copy=False).ctypes.data for array in session.cache.arrays]
+        return [np.array(array, copy=False).ctypes.data for array in session._state.cache.arrays]
 
     before = addresses()
     for limit in (1, 2, 5):

@@ -3,16 +3,25 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.runtime.sampling import Sampler
+from mlx_vischat.engine.sampling import Sampler
 
 CHANCES = np.array([0.15, 0.4, 0.05, 0.3, 0.1])
 DRAWS = 1500
 
 
+class Vocabulary:
+    def __init__(self, size, suppressed=()):
+        self.size, self.suppressed_ids = size, suppressed
+
+    def __len__(self):
+        return self.size
+
+
 def frequencies(suppressed=(), **options):
-    sampler = Sampler(vc.SamplingParams(**{"temperature": 1, "seed": 1} | options), suppressed)
+    vocabulary = Vocabulary(len(CHANCES), suppressed)
+    sampler = Sampler(vc.SamplingParams(**{"temperature": 1, "seed": 1} | options), vocabulary)
     logits = mx.array(np.log(CHANCES), mx.float32)
-    draws = mx.concatenate([sampler(logits, row, None) for row in range(DRAWS)])
+    draws = mx.concatenate([sampler(logits, row) for row in range(DRAWS)])
     return np.bincount(np.array(draws), minlength=len(CHANCES)) / DRAWS
 
 
@@ -38,8 +47,8 @@ def test_draws_follow_the_filtered_distribution(options, weights):
 
 @pytest.mark.parametrize("logits", [[2.0, 1.5], [-1.0, -1.2]])
 def test_the_penalty_weakens_recent_tokens_of_either_sign(logits):
-    sampler = Sampler(vc.SamplingParams(repetition_penalty=1.5), ())
-    assert sampler(mx.array(logits), 0, mx.array([0, 0], mx.uint32)).item() == 1
+    sampler = Sampler(vc.SamplingParams(repetition_penalty=1.5), Vocabulary(2))
+    assert sampler(mx.array(logits), 0, [0, 0]).item() == 1
 
 
 def test_a_seed_repeats_a_reply_by_any_route(tiny):
@@ -66,9 +75,10 @@ def test_a_seed_repeats_a_reply_by_any_route(tiny):
 
 
 def test_suppressed_tokens_stay_in_the_raw_logits(tiny):
-    session = tiny("gemma4uv").model.create_session()
+    model = tiny("gemma4uv").model
+    session = model.create_session()
     session.eval([20])
-    suppressed = session.prompter.tokenizer.suppressed_ids
+    suppressed = model.tokenizer.suppressed_ids
     assert suppressed and np.isfinite(session.logits).all()
     session.logits[suppressed[0]] = 1000
     assert session.sample() not in suppressed

@@ -1,0 +1,135 @@
+"""The steps that turn a job's attachments into soft tokens."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from mlx_vischat.engine.job import Job, Resources, Steps
+from mlx_vischat.engine.media_encoder import Encode, Resized, named
+from mlx_vischat.engine.requests import Attachment
+from mlx_vischat.engine.stages import Wait
+from mlx_vischat.errors import ContextOverflowError, InvalidInputError, VischatError
+from mlx_vischat.media import Pages, load_pages, media_kind
+from mlx_vischat.media.files import MediaFile, is_file_source
+from mlx_vischat.text.message import Message, ToolResult
+from mlx_vischat.vision.embedder import VisionEmbedder
+from mlx_vischat.vision.soft_tokens import SoftTokens
+
+_Reading = Future[Resized | SoftTokens]
+
+
+def encode_messages(
+    job: Job, messages: Sequence[Message], embedder: VisionEmbedder | None
+) -> Steps[list[Message]]:
+    """The messages, with soft tokens in place of their attachments."""
+    media = [part for message in messages for part in message.media]
+    attachments = [part for part in media if isinstance(part, Attachment)]
+    rows = sum(len(part) for part in media if isinstance(part, SoftTokens))
+    if not attachments:
+        return list(messages)
+    opening = job.resources.media.threads.submit(
+        lambda: [_opened(a, embedder) for a in attachments]
+    )
+    yield Wait.for_future(opening)
+    groups = opening.result()
+    encoded = iter((yield from encode_attachments(job, list(chain(*groups)), embedder, rows)))
+    counts = map(len, groups)
+
+    def swapped(parts: Sequence[Any]) -> Iterator[Any]:
+        for part in parts:
+            if isinstance(part, Attachment):
+                yield from islice(encoded, next(counts))
+            elif isinstance(part, ToolResult):
+                yield replace(part, content=list(swapped(part.content)))
+            else:
+                yield part
+
+    return [replace(message, content=list(swapped(message.content))) for message in messages]
+
+
+def _opened(attachment: Attachment, embedder: VisionEmbedder | None) -> list[Attachment]:
+    """An attachment for each page of a document. Anything else stands for itself."""
+    source = attachment.source
+    try:
+        if embedder is not None and not isinstance(source, SoftTokens) and is_file_source(source):
+            source = MediaFile.of(source)
+            if attachment.name and isinstance(attachment.source, bytes):
+                source = replace(source, name=attachment.name)
+            if not attachment.is_clip and media_kind(source) == "document":
+                source = load_pages(source, long_side=embedder.page_side)
+    except VischatError as error:
+        raise named(error, attachment.name) from None
+    if not isinstance(source, Pages):
+        return [replace(attachment, source=source)]
+    return [replace(attachment, source=source[page : page + 1]) for page in range(len(source))]
+
+
+def encode_attachments(
+    job: Job, attachments: Sequence[Attachment], embedder: VisionEmbedder | None, rows: int
+) -> Steps[list[SoftTokens]]:
+    """Workers read a few ahead, and those that are ready share the tower. `rows` are taken."""
+    resources, unread = job.resources, iter(attachments)
+    # Each clip gets an equal part of what is left of the context.
+    room = (resources.context_length - rows) // max(1, len(attachments))
+    reading: deque[tuple[Attachment, _Reading]] = deque()
+    results: list[SoftTokens] = []
+
+    def read_ahead() -> None:
+        for one in islice(unread, resources.media.workers - len(reading)):
+            reading.append((one, _read(job, one, embedder, room)))
+
+    try:
+        read_ahead()
+        while reading:
+            yield Wait.for_future(reading[0][1])
+            ready: list[Resized | SoftTokens] = []
+            while reading and reading[0][1].done():
+                attachment, future = reading.popleft()
+                ready.append(item := future.result())
+                rows += item.prepared.rows if isinstance(item, Resized) else len(item)
+                if rows > resources.context_length:
+                    raise named(_too_many(rows, len(attachments), resources), attachment.name)
+            read_ahead()
+            yield (stage := Encode([item for item in ready if isinstance(item, Resized)]))
+            if stage.error is not None:
+                raise stage.error
+            results += [stage.results[i.key] if isinstance(i, Resized) else i for i in ready]
+    finally:
+        for _, future in reading:
+            future.cancel()
+    return results
+
+
+def _read(job: Job, attachment: Attachment, embedder: VisionEmbedder | None, room: int) -> _Reading:
+    if isinstance(attachment.source, SoftTokens):
+        try:
+            job.resources.prompter.check_whole_picture(attachment.source)
+        except VischatError as error:
+            raise named(error, attachment.name) from None
+        given: _Reading = Future()
+        given.set_result(attachment.source)
+        return given
+    if embedder is None:
+        raise no_mmproj(attachment.name)
+    return job.resources.media.read(attachment, embedder, room)
+
+
+def _too_many(rows: int, pictures: int, resources: Resources) -> ContextOverflowError:
+    fewer = "Give fewer pictures or pages, start" if pictures > 1 else "Start"
+    return ContextOverflowError(
+        f"The prompt needs at least {rows:,} tokens, and the context holds "
+        f"{resources.context_length:,}. {fewer} a new chat, or lower --max-image-tokens "
+        "(max_image_tokens= in Python)."
+    )
+
+
+def no_mmproj(name: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{name or 'The attachment'} is a picture or a clip, and the model has no mmproj. Leave "
+        "it out, or load the model with --mmproj (mmproj= in Python)."
+    )

@@ -1,0 +1,145 @@
+"""Generating a reply, a token at each step.
+
+A token is fed to the decoder, and the next one is drawn, before the token itself is read back.
+So the device is never idle, and the host waits for it once a token.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_vischat.decoder.segment import Segment
+from mlx_vischat.engine.events import Completion, Event, FinishReason, Token, TokenLogprob
+from mlx_vischat.engine.sampling import Sampler, all_finite, require_finite
+from mlx_vischat.engine.scheduler import Demand, Work
+from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.engine.stages import DecoderStage
+from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.text.grammar import Constraint
+from mlx_vischat.text.stream import Delta, ReplyStream
+
+_ONE_TOKEN = Demand(Work.DECODE, 1)
+
+
+class ReplyReader(NamedTuple):
+    """What turns logits into one reply's tokens, and those into its text."""
+
+    sampler: Sampler
+    constraint: Constraint | None
+    stream: ReplyStream
+    stop_ids: frozenset[int]
+    top_logprobs: int | None
+
+
+class Decode(DecoderStage):
+    """Fills in `completion`, with up to `room` tokens. The sequence holds every one of them."""
+
+    def __init__(
+        self, state: SequenceState, completion: Completion, reader: ReplyReader, room: int
+    ) -> None:
+        self.state, self._completion, self._end, self._room = state, completion, state.end, room
+        self._sampler, self._constraint, self._stream, self._stop_ids, self._top_logprobs = reader
+        self._logits = self._next_logits = state.require_logits()
+        require_finite(bool(all_finite(self._logits)))
+        self._token = self._next_token = self._draw(self._logits)
+        mx.eval(self._token)
+
+    @property
+    def is_done(self) -> bool:
+        return self._completion.finish_reason is not None
+
+    def demand(self) -> Demand:
+        return _ONE_TOKEN
+
+    def segment(self, rows: int) -> Segment:
+        if self.state.end is not self._end:
+            raise InvalidInputError(
+                "The session was used while this reply was open, so the reply can't go on. "
+                "Read or close a reply first, or generate on a fork of the session."
+            )
+        return self.state.token_segment(self._token[:1])
+
+    def queue(self, output: mx.array | None) -> list[mx.array]:
+        assert output is not None
+        self._next_logits = output
+        if self._constraint is not None:
+            return [output]  # What is allowed next depends on the token that is not yet read.
+        self._next_token = self._draw(output, unread=self._token[:1])
+        return [self._next_token, output]
+
+    def settle(self) -> Sequence[Event]:
+        token, *needs_whole_sort, was_finite = cast("list[int]", self._token.tolist())
+        require_finite(bool(was_finite))
+        if any(needs_whole_sort):
+            # The row that was just staged is for the wrong token, and is never committed.
+            self._token = self._draw(self._logits, whole_sort=True)
+            mx.eval(self._token)
+            return ()
+        if token in self._stop_ids:
+            return [self._finish("stop")]
+        completion, logprob = self._completion, None
+        if self._top_logprobs is not None:
+            completion.logprobs.append(logprob := _logprob(self._logits, token, self._top_logprobs))
+        self.state.commit_token(token, self._next_logits)
+        self._end, self._logits = self.state.end, self._next_logits
+        completion.tokens.append(token)
+        completion.usage.completion_tokens += 1
+        event = Token(self._record(self._stream.push(token)), logprob)
+        if reason := self._reason_to_end():
+            return [event, self._finish(reason)]
+        if self._constraint is None:
+            self._token = self._next_token
+        else:
+            self._constraint.accept(token)
+            self._token = self._draw(self._logits)
+            mx.async_eval(self._token)
+        return [event]
+
+    def _draw(
+        self, logits: mx.array, unread: mx.array | None = None, whole_sort: bool = False
+    ) -> mx.array:
+        """What the sampler gives, then whether the logits were finite, so that one read has all."""
+        drawn = self._sampler(
+            logits,
+            self.state.length + (unread is not None),
+            self._end.recent,
+            self._completion.tokens,
+            unread,
+            None if self._constraint is None else self._constraint.allowed(),
+            whole_sort,
+        )
+        return mx.concatenate([drawn, all_finite(logits).astype(drawn.dtype)])
+
+    def _reason_to_end(self) -> FinishReason | None:
+        if self._stream.stopped:
+            return "stop"
+        if len(self._completion.tokens) == self._sampler.params.max_tokens:
+            return "length"
+        return "context" if len(self._completion.tokens) >= self._room else None
+
+    def _finish(self, reason: FinishReason) -> Token:
+        held_back = self._record(self._stream.finish())
+        self._completion.finish_reason = reason
+        return Token(held_back)
+
+    def _record(self, delta: Delta) -> Delta:
+        completion = self._completion
+        completion.text += delta.text
+        completion.reasoning += delta.reasoning
+        completion.tool_calls += delta.tool_calls
+        if delta.reasoning:
+            completion.reasoning_tokens = len(completion.tokens)
+        return delta
+
+
+def _logprob(logits: mx.array, token: int, top: int) -> TokenLogprob:
+    values = np.array(logits, np.float64)
+    values -= values.max()
+    values -= np.log(np.exp(values).sum())
+    best = np.argpartition(-values, min(top, len(values) - 1))[:top].tolist()
+    ranked = sorted(((i, float(values[i])) for i in best), key=lambda entry: -entry[1])
+    return TokenLogprob(token, float(values[token]), ranked)

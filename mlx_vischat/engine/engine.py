@@ -1,0 +1,210 @@
+"""The engine's loop: admit jobs, plan a step, run it, and report what happened."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_vischat.decoder.segment import Segment
+from mlx_vischat.engine.events import Event, Failed
+from mlx_vischat.engine.handlers import handle
+from mlx_vischat.engine.job import Job, Resources
+from mlx_vischat.engine.media_encoder import Encode
+from mlx_vischat.engine.requests import Request
+from mlx_vischat.engine.scheduler import Demand, Scheduler, Work
+from mlx_vischat.engine.stages import DecoderStage, Wait
+from mlx_vischat.errors import require_count
+from mlx_vischat.kernels.device import reporting_exhaustion
+from mlx_vischat.kernels.process import require_own_process
+
+DEFAULT_SLOTS = 8
+# With nothing to compute, a step waits this long for a worker thread.
+_IDLE_SECONDS = 0.005
+
+
+@dataclass(eq=False)
+class Ticket:
+    """Stands for the requests of one `submit`, and counts the steps that they took part in."""
+
+    passes: Counter[Work] = field(default_factory=Counter)
+    seconds: defaultdict[Work, float] = field(default_factory=lambda: defaultdict(float))
+
+
+class Update(NamedTuple):
+    ticket: Ticket
+    number: int
+    """Which of the ticket's requests it is about, from 0."""
+    event: Event
+
+
+class Engine:
+    """Runs requests on one model, up to `slots` of them at once. Use it from one thread at a time.
+
+    Engines that are given the same `resources` share their caches.
+    """
+
+    def __init__(self, resources: Resources, slots: int = DEFAULT_SLOTS) -> None:
+        self.resources = resources
+        self._scheduler: Scheduler[Ticket, Job] = Scheduler(require_count("slots", slots))
+        self._updates: list[Update] = []
+
+    def __contains__(self, ticket: Ticket) -> bool:
+        """Whether one of its requests has not ended."""
+        return ticket in self._scheduler
+
+    @property
+    def running(self) -> set[Ticket]:
+        """The tickets that have a running request. Any thread may ask."""
+        return set(self._scheduler.running.copy().values())
+
+    def submit(self, requests: Iterable[Request], *, private: bool = False) -> Ticket:
+        """Queue requests, which are read as places come free. Nothing runs until `step`.
+
+        Private requests share rows with each other only, and leave none in the cache.
+        """
+        ticket, running = Ticket(), self._scheduler.running
+        scope = ticket if private else None
+        jobs = (
+            Job(partial(handle, request), number, self.resources, scope, running)
+            for number, request in enumerate(requests)
+        )
+        self._scheduler.add(ticket, jobs)
+        return ticket
+
+    def cancel(self, ticket: Ticket, number: int | None = None) -> None:
+        """End one running request of the ticket, or all of them. They give no more events."""
+        if number is None:
+            self._scheduler.drop_waiting(ticket)
+        for job, owner in list(self._scheduler.running.items()):
+            if owner is ticket and number in (None, job.number):
+                self._end(job)
+
+    def run(self, requests: Iterable[Request], *, private: bool = False) -> Iterator[Update]:
+        """Submit requests, and give their updates."""
+        yield from self.drain(self.submit(requests, private=private))
+
+    def drain(self, ticket: Ticket) -> Iterator[Update]:
+        """Step until the ticket's requests have ended. Leaving the loop cancels them."""
+        try:
+            while ticket in self:
+                yield from self.step()
+        finally:
+            self.cancel(ticket)
+
+    def step(self) -> list[Update]:
+        """Do a bounded piece of work: a token for each reply, and a budget of other rows.
+
+        A request that fails ends with a `Failed` event, and the others go on.
+        """
+        require_own_process()
+        self._scheduler.admit()
+        self._advance()
+        if not self._updates:  # A caller that reads a reply token by token sets the pace.
+            self._work()
+            self._advance()
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _advance(self) -> None:
+        for job, ticket in list(self._scheduler.running.items()):
+            if job.stage is None or job.stage.is_done:
+                with self._failing([job]):
+                    self._updates += (Update(ticket, job.number, e) for e in job.advance())
+                    if job.stage is None:
+                        self._end(job)
+
+    def _work(self) -> None:
+        stages = {job: job.stage for job in self._scheduler.running if job.stage is not None}
+        demands = {job: stage.demand() for job, stage in stages.items()}
+        plan = self._scheduler.plan(demands, self.resources.decoder.kernels.prefill_rows)
+        if not plan:
+            futures = [s.future for s in stages.values() if isinstance(s, Wait) and s.future]
+            wait(futures, _IDLE_SECONDS, FIRST_COMPLETED)
+        decoding = {job: s for job in plan if isinstance(s := stages[job], DecoderStage)}
+        if decoding:
+            with self._timed({job: demands[job] for job in decoding}), self._failing(decoding):
+                self._decoder_pass(decoding, plan)
+        if chosen := {job: s for job in plan if isinstance(s := stages[job], Encode)}:
+            everyone = [stage for stage in stages.values() if isinstance(stage, Encode)]
+            with self._timed({job: demands[job] for job in chosen}):
+                self.resources.media.step(list(chosen.values()), everyone)
+
+    def _decoder_pass(self, stages: dict[Job, DecoderStage], plan: dict[Job, int]) -> None:
+        segments: dict[Job, Segment] = {}
+        for job, stage in stages.items():
+            with self._failing([job]):
+                segments[job] = stage.segment(plan[job])
+        if not segments:
+            return
+        outputs = self._outputs(segments, stages[next(iter(segments))])
+        mx.async_eval([stages[job].queue(outputs.get(job)) for job in segments])
+        for job in segments:
+            ticket = self._scheduler.running[job]
+            with self._failing([job]):
+                self._updates += (Update(ticket, job.number, e) for e in stages[job].settle())
+
+    def _outputs(self, segments: dict[Job, Segment], first: DecoderStage) -> dict[Job, mx.array]:
+        """Run the pass. Every sequence that wants its last row's logits shares one product."""
+        decoder = self.resources.decoder
+        trees = [job for job, segment in segments.items() if segment.branches is not None]
+        chains = [job for job in segments if job not in trees]
+        hidden = decoder([segments[job] for job in chains + trees], first.state.trace)
+        if hidden is None:
+            return {}
+        wanted = [job for job in chains if segments[job].wants_output]
+        outputs, start = {}, len(wanted)
+        if wanted:
+            outputs = dict(
+                zip(wanted, decoder.logits(hidden[:start] if trees else hidden), strict=True)
+            )
+        for job in trees:
+            outputs[job] = hidden[start : (start := start + len(segments[job].output_rows))]
+        return outputs
+
+    @contextmanager
+    def _failing(self, jobs: Iterable[Job]) -> Iterator[None]:
+        """An error in the block ends these jobs."""
+        try:
+            with reporting_exhaustion():
+                yield
+        except Exception as error:
+            for job in jobs:
+                if (ticket := self._scheduler.running.get(job)) is not None:
+                    self._updates.append(Update(ticket, job.number, Failed(error)))
+                    self._end(job, failed=True)
+
+    @contextmanager
+    def _timed(self, demands: dict[Job, Demand]) -> Iterator[None]:
+        shares = {(self._scheduler.running[job], d.work) for job, d in demands.items()}
+        kinds = Counter(ticket for ticket, _ in shares)
+        started = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - started
+        for ticket, work in shares:
+            ticket.passes[work] += 1
+            ticket.seconds[work] += seconds / kinds[ticket]
+        for job, demand in demands.items():
+            timings = job.completion.timings
+            if demand.work is Work.DECODE:
+                timings.decode_seconds += seconds
+            elif demand.work is Work.ENCODE:
+                timings.encode_seconds += seconds
+            else:
+                timings.prefill_seconds += seconds
+
+    def _end(self, job: Job, failed: bool = False) -> None:
+        ticket = self._scheduler.running[job]
+        try:
+            job.close(failed)
+        finally:
+            self._scheduler.remove(job)
+        if job.scope is not None and ticket not in self:
+            self.resources.prefixes.drop_scope(job.scope)

@@ -1,0 +1,179 @@
+"""The life of each kind of request, top to bottom, as the stages and events that it yields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mlx_vischat.engine import reuse
+from mlx_vischat.engine.attachments import encode_attachments, encode_messages
+from mlx_vischat.engine.decode import Decode, ReplyReader
+from mlx_vischat.engine.events import Encoded, Finished, Prefilled, Scored, Started
+from mlx_vischat.engine.job import Job, Result, Steps
+from mlx_vischat.engine.prefill import Prefill
+from mlx_vischat.engine.prefix_cache import row_keys
+from mlx_vischat.engine.query_tree import Query, QueryTree
+from mlx_vischat.engine.requests import (
+    EncodeRequest,
+    FeedRequest,
+    GenerateRequest,
+    Request,
+    ScoreRequest,
+)
+from mlx_vischat.engine.sampling import Sampler
+from mlx_vischat.engine.score import score_tree
+from mlx_vischat.engine.sequence import End, SequenceState
+from mlx_vischat.engine.stages import Wait
+from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.text.grammar import reply_constraint
+from mlx_vischat.text.message import Message
+from mlx_vischat.text.stream import ReplyStream
+from mlx_vischat.vision.soft_tokens import Part
+
+# Text longer than this for each token of the context is refused without being tokenised.
+MOST_CHARACTERS_PER_TOKEN = 32
+_LONG_TEXT, _MANY_PARTS = 20_000, 200
+
+
+def handle(request: Request, job: Job) -> Steps[None]:
+    match request:
+        case GenerateRequest():
+            return _generate(job, request)
+        case ScoreRequest():
+            return _score(job, request)
+        case FeedRequest():
+            return _feed(job, request)
+        case EncodeRequest():
+            return _encode(job, request)
+
+
+def _generate(job: Job, request: GenerateRequest) -> Steps[None]:
+    prompter, completion = job.resources.prompter, job.completion
+    tools = request.tools
+    options: dict[str, Any] = {"thinking": request.thinking, "tools": tools}
+    if request.opening and (request.params.json_schema is not None or (tools and tools.required)):
+        raise InvalidInputError(
+            "A schema or a required tool call shapes the whole reply, so the reply can't have a "
+            "given opening. Leave out one of the two."
+        )
+    _refuse_endless_text(job, request.messages, request.opening)
+    messages = yield from encode_messages(job, request.messages, request.embedder)
+
+    def render() -> tuple[list[Part], list[int]]:
+        parts = prompter.render(messages, opening=request.opening, **options)
+        if request.one_off or not SequenceState(job.resources.decoder).needs_checkpoints:
+            return parts, reuse.media_bounds(parts)[:1]
+        return parts, reuse.branch_points(prompter, messages, parts, **options)
+
+    parts, checkpoints = yield from _off_thread(job, render, bool(tools) or _is_long(messages))
+    prompt = prompter.prompt(parts)
+    job.resources.require_room(len(prompt) + 1)
+    reader = yield from _reply_reader(job, request, End().after(prompt))
+    kept = prompt.split(checkpoints[0])[0] if request.one_off and checkpoints else None
+    prefill = yield from reuse.resume(job, prompt, row_keys(parts), checkpoints, request.pinned)
+    job.leave_rows = partial(reuse.keep, job, prefill.state, kept)
+    yield Started(completion)
+    yield prefill
+    yield from _decode(job, prefill.state, reader)
+    yield Finished(completion)
+
+
+def _score(job: Job, request: ScoreRequest) -> Steps[None]:
+    _refuse_endless_text(job, request.messages, name=request.name)
+    messages = yield from encode_messages(job, request.messages, request.embedder)
+    parts = yield from _off_thread(job, lambda: request.render(messages), _is_long(messages))
+    prompt, tree = job.resources.prompter.prompt(parts), request.queries
+    job.resources.require_room(len(prompt) + tree.depth, request.name)
+    checkpoints = [request.shared_rows, *reuse.media_bounds(parts)[1:]]
+    prefill = yield from reuse.resume(job, prompt, row_keys(parts), checkpoints, wants_logits=False)
+    job.leave_rows = partial(reuse.keep, job, prefill.state)
+    yield prefill
+    scores: dict[Query, np.ndarray] = {}
+    rows = 0
+    while len(tree):
+        scores |= yield from score_tree(prefill.state, tree, request.over_vocabulary)
+        rows += len(tree)
+        tree = QueryTree(request.follow_up(scores) if request.follow_up else ())
+    yield Scored(scores, job.completion.usage, rows)
+
+
+def _feed(job: Job, request: FeedRequest) -> Steps[None]:
+    state, rows, completion = request.state, request.rows, job.completion
+    job.resources.require_room(state.length + len(rows) + (request.params is not None))
+    reader = None
+    if request.params is not None:
+        end = state.end.after(rows) if len(rows) else state.end
+        reader = yield from _reply_reader(job, GenerateRequest((), request.params), end)
+    completion.usage = reuse.usage(state.length, rows)
+    yield Started(completion)
+    yield Prefill(state, rows)
+    if reader is not None:
+        yield from _decode(job, state, reader)
+    yield Finished(completion)
+
+
+def _encode(job: Job, request: EncodeRequest) -> Steps[None]:
+    attachments = [request.attachment]
+    (soft,) = yield from encode_attachments(job, attachments, request.embedder, request.rows_before)
+    yield Encoded(soft)
+
+
+def _reply_reader(job: Job, request: GenerateRequest, end: End) -> Steps[ReplyReader]:
+    """Made before the prefill, so that options that can't be met are refused before any work."""
+    template, tokenizer = job.resources.prompter.template, job.resources.prompter.tokenizer
+    params, tools = request.params, request.tools
+    constrain = partial(
+        reply_constraint,
+        template,
+        tokenizer,
+        json_schema=params.json_schema,
+        tools=tools,
+        prompt_tail=end.recent,
+        thinking=request.thinking,
+        after_result=any(message.role == "tool" for message in request.messages[-1:]),
+    )
+    constraint = yield from _off_thread(job, constrain, bool(tools or params.json_schema))
+    stream = ReplyStream(
+        tokenizer,
+        stop=params.stop,
+        reasoning=template.reasoning,
+        prompt_tail=end.recent,
+        keep_leading_space=bool(request.opening),
+        tools=tools,
+        **({"tool_format": template.tool_format} if tools else {}),
+    )
+    sampler = Sampler(params, tokenizer)
+    return ReplyReader(sampler, constraint, stream, tokenizer.stop_ids, request.top_logprobs)
+
+
+def _decode(job: Job, state: SequenceState, reader: ReplyReader) -> Steps[None]:
+    decode = Decode(state, job.completion, reader, job.resources.context_length - state.length)
+    yield Prefilled()
+    yield decode
+
+
+def _characters(messages: Sequence[Message]) -> int:
+    return sum(len(part) for m in messages for part in m.parts() if isinstance(part, str))
+
+
+def _refuse_endless_text(
+    job: Job, messages: Sequence[Message], opening: str = "", name: str = ""
+) -> None:
+    rows = (_characters(messages) + len(opening)) // MOST_CHARACTERS_PER_TOKEN
+    job.resources.require_room(rows, name, at_least=True)
+
+
+def _is_long(messages: Sequence[Message]) -> bool:
+    return _characters(messages) > _LONG_TEXT or sum(len(m.content) for m in messages) > _MANY_PARTS
+
+
+def _off_thread(job: Job, compute: Callable[[], Result], is_slow: bool) -> Steps[Result]:
+    """Slow work on text goes to a worker thread, as it would hold up other jobs."""
+    if not is_slow:
+        return compute()
+    future = job.resources.media.threads.submit(compute)
+    yield Wait.for_future(future)
+    return future.result()

@@ -1,0 +1,187 @@
+"""From attachments to soft tokens: decoded on worker threads, encoded in bounded pieces."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import OrderedDict
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Lock
+from typing import NamedTuple
+
+from mlx_vischat.engine.requests import Attachment
+from mlx_vischat.engine.scheduler import Demand, Work
+from mlx_vischat.engine.stages import Stage
+from mlx_vischat.errors import VischatError
+from mlx_vischat.kernels.device import reporting_exhaustion
+from mlx_vischat.media import Pages, VisionVideo, load_video, media_kind
+from mlx_vischat.media.files import MediaFile
+from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
+from mlx_vischat.vision.soft_tokens import SoftTokens
+
+# Each holds one picture at full size.
+DEFAULT_WORKERS = min(4, os.cpu_count() or 1)
+_REMEMBERED_FILES = 4096
+
+
+class _Key(NamedTuple):
+    embedder: VisionEmbedder
+    digest: bytes
+
+
+class Resized(NamedTuple):
+    """A picture or a clip that waits for the tower. Its full-size pixels are already dropped."""
+
+    key: _Key
+    prepared: Prepared
+
+
+class Encode(Stage):
+    """Takes some of a job's media through the tower."""
+
+    def __init__(self, media: Sequence[Resized]) -> None:
+        self.media = media
+        self.batch: _Batch | None = None
+        self.results: dict[_Key, SoftTokens] = {}
+        self.error: Exception | None = None
+        self.alone = False
+
+    @property
+    def missing(self) -> list[Resized]:
+        return [one for one in self.media if one.key not in self.results]
+
+    @property
+    def is_done(self) -> bool:
+        return self.error is not None or not self.missing
+
+    def demand(self) -> Demand:
+        rows = sum(one.prepared.rows for one in self.missing)
+        return Demand(Work.ENCODE, rows, least=rows)
+
+
+class _Batch(NamedTuple):
+    """Media that go through one tower together. It ends early if every job leaves it."""
+
+    keys: list[_Key]
+    steps: Generator[None, None, list[SoftTokens]]
+
+
+class MediaEncoder:
+    """Keeps up to `max_bytes` of soft tokens by content, so that nothing is encoded twice."""
+
+    def __init__(self, max_bytes: int, workers: int = DEFAULT_WORKERS) -> None:
+        self.max_bytes, self.workers = max_bytes, workers
+        self._encoded: OrderedDict[_Key, SoftTokens] = OrderedDict()
+        self._keys_of_bytes: OrderedDict[object, _Key] = OrderedDict()
+        self._lock = Lock()
+        self.threads = ThreadPoolExecutor(workers, "vischat-media")
+
+    def read(
+        self, attachment: Attachment, embedder: VisionEmbedder, room: int
+    ) -> Future[Resized | SoftTokens]:
+        """Decode and resize on a worker thread, unless the result is known."""
+        return self.threads.submit(self._read, attachment, embedder, room)
+
+    def step(self, chosen: Sequence[Encode], everyone: Sequence[Encode]) -> None:
+        """One piece of tower work for the first chosen stage, which the others may share."""
+        for stage in everyone:
+            if stage.batch is None:
+                self._join(stage, everyone)
+        if chosen[0].is_done:
+            return
+        batch = chosen[0].batch or self._start(chosen)
+        members = [stage for stage in everyone if stage.batch is batch]
+        try:
+            if (encoded := _advance(batch.steps)) is None:
+                return
+            results = dict(zip(batch.keys, encoded, strict=True))
+            self._remember(results)
+            for stage in everyone:
+                stage.results |= {m.key: results[m.key] for m in stage.media if m.key in results}
+        except Exception as error:
+            for stage in members:
+                # One job's bad picture must not fail the jobs that shared its batch.
+                stage.error, stage.alone = error if len(members) == 1 else None, True
+        for stage in members:
+            stage.batch = None
+
+    def _join(self, stage: Encode, everyone: Sequence[Encode]) -> None:
+        """Take what was encoded while the stage waited, and join a batch that has more of it."""
+        for one in stage.missing:
+            if (known := self._known(one.key)) is not None:
+                stage.results[one.key] = known
+        wanted = {one.key for one in stage.missing}
+        batches = (other.batch for other in everyone if other.batch and not stage.alone)
+        stage.batch = next((batch for batch in batches if wanted.intersection(batch.keys)), None)
+
+    def _start(self, chosen: Sequence[Encode]) -> _Batch:
+        first, embedder = chosen[0], chosen[0].media[0].key.embedder
+        members = [
+            stage
+            for stage in ([first] if first.alone else chosen)
+            if stage.batch is None and stage.media[0].key.embedder is embedder
+        ]
+        media = {one.key: one.prepared for stage in members for one in stage.missing}
+        batch = _Batch(list(media), embedder.encode_steps(list(media.values())))
+        for stage in members:
+            stage.batch = batch
+        return batch
+
+    def _read(
+        self, attachment: Attachment, embedder: VisionEmbedder, room: int
+    ) -> Resized | SoftTokens:
+        source, max_rows, sent = attachment.source, attachment.max_rows, None
+        try:
+            if isinstance(source, MediaFile) and isinstance(source.content, bytes):
+                # A client sends its media again with every turn. Known bytes are not even decoded.
+                is_clip = attachment.is_clip or media_kind(source) == "video"
+                sent = embedder, hashlib.sha256(source.content).digest(), max_rows, is_clip and room
+                if (known := self._known(self._keys_of_bytes.get(sent))) is not None:
+                    return known
+            if attachment.is_clip and not isinstance(source, VisionVideo):
+                source = load_video(source)
+            prepared = embedder.prepare(
+                source[0] if isinstance(source, Pages) else source, max_rows, room
+            )
+        except VischatError as error:
+            raise named(error, attachment.name) from None
+        key = _Key(embedder, prepared.digest)
+        if sent is not None:
+            with self._lock:
+                self._keys_of_bytes[sent] = key
+                if len(self._keys_of_bytes) > _REMEMBERED_FILES:
+                    self._keys_of_bytes.popitem(last=False)
+        return self._known(key) or Resized(key, prepared)
+
+    def _known(self, key: _Key | None) -> SoftTokens | None:
+        with self._lock:
+            if key is None or key not in self._encoded:
+                return None
+            self._encoded.move_to_end(key)
+            return self._encoded[key]
+
+    def _remember(self, results: dict[_Key, SoftTokens]) -> None:
+        with self._lock:
+            self._encoded.update(
+                {k: v for k, v in results.items() if v.rows.nbytes <= self.max_bytes}
+            )
+            excess = sum(soft.rows.nbytes for soft in self._encoded.values()) - self.max_bytes
+            while excess > 0:
+                excess -= self._encoded.popitem(last=False)[1].rows.nbytes
+
+
+@reporting_exhaustion()
+def _advance(steps: Generator[None, None, list[SoftTokens]]) -> list[SoftTokens] | None:
+    try:
+        next(steps)
+    except StopIteration as end:
+        return end.value
+    return None
+
+
+def named(error: VischatError, name: str) -> VischatError:
+    """The error, starting with the name of the request's entry."""
+    if str(error).startswith(name):
+        return error
+    return type(error)(f"{name}: {error}")

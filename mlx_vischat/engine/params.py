@@ -1,0 +1,117 @@
+"""How a reply is sampled, and where it ends."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from mlx_vischat.errors import InvalidInputError, require_count, require_type
+from mlx_vischat.text.grammar import check_schema
+from mlx_vischat.text.stops import checked_stops
+
+MAX_BIAS = 100
+_SUGGESTED = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How tokens are chosen, and where a reply ends. The defaults are greedy, with no filter.
+
+    Biases and penalties apply first, then `top_k`, `top_p` and `min_p`, and the temperature last.
+    Raises InvalidInputError for a value out of range, or a schema that can't be enforced.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    """Weakens the last 64 text tokens, of the prompt and of the reply."""
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    max_tokens: int | None = None
+    """None leaves the limit to the chat, or to the context."""
+    json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    """The reply is JSON that fits this schema, unless a limit or a stop string cuts it off."""
+    presence_penalty: float = 0.0
+    """Taken from the logit of each token that the reply already has."""
+    frequency_penalty: float = 0.0
+    """Taken from a token's logit once for each time that the reply has it."""
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    """Added to these tokens' logits. -100 bans a token."""
+
+    def __post_init__(self) -> None:
+        for name, lowest, highest in (
+            ("temperature", 0, 1e6),
+            ("top_p", 0, 1),
+            ("min_p", 0, 1),
+            ("repetition_penalty", 1e-6, 1e6),
+            ("presence_penalty", -MAX_BIAS, MAX_BIAS),
+            ("frequency_penalty", -MAX_BIAS, MAX_BIAS),
+        ):
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not lowest <= float(value) <= highest:
+                raise InvalidInputError(
+                    f"{name} is {value!r}. Give a number from {lowest:g} to {highest:g}."
+                )
+        require_count("top_k", self.top_k, minimum=0)
+        if self.max_tokens is not None:
+            require_count("max_tokens", self.max_tokens)
+        if self.seed is not None and not isinstance(self.seed, Integral):
+            raise InvalidInputError(f"seed is {self.seed!r}. Give a whole number, or None.")
+        stop = () if self.stop is None else self.stop
+        stop = (stop,) if isinstance(stop, str) else stop
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) for text in stop):
+            raise InvalidInputError(f"stop is {self.stop!r}. Give a string or a list of strings.")
+        object.__setattr__(self, "stop", tuple(stop))
+        checked_stops(stop)
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+        if self.json_schema is not None:
+            check_schema(self.json_schema)
+            object.__setattr__(self, "json_schema", copy.deepcopy(dict(self.json_schema)))
+
+
+def _checked_bias(given: object) -> dict[int, float]:
+    if not isinstance(given, Mapping):
+        raise InvalidInputError(f"logit_bias is {given!r:.60}. Give a dict from token id to bias.")
+    checked = {}
+    for key, bias in given.items():
+        # JSON's keys are strings.
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key
+        if not isinstance(bias, Real) or not abs(float(bias)) <= MAX_BIAS:
+            raise InvalidInputError(
+                f"logit_bias[{key!r:.20}] is {bias!r:.20}. "
+                f"Give a number from -{MAX_BIAS} to {MAX_BIAS}."
+            )
+        checked[require_count("A token id in logit_bias", token, minimum=0)] = float(bias)
+    return checked
+
+
+def suggested_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that a file's `general.sampling.*` keys set. One out of range is left out."""
+    fields = {}
+    for key, name in _SUGGESTED.items():
+        value = metadata.get(f"general.sampling.{key}")
+        if isinstance(value, float):
+            value = float(f"{value:.6g}")  # The file holds float32.
+        with suppress(InvalidInputError):
+            fields[name] = getattr(SamplingParams(**{name: value}), name)  # type: ignore[arg-type]
+    return fields
+
+
+def given_or_default(params: SamplingParams | None) -> SamplingParams:
+    if params is None:
+        return SamplingParams()
+    require_type("params", params, SamplingParams)
+    return params

@@ -1,0 +1,119 @@
+"""Finished sequences, kept so that a later prompt can start from the rows that it shares."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlx_vischat.engine.sequence import UNKNOWN_ROW, SequenceState
+from mlx_vischat.prompt.layout import Prompt
+from mlx_vischat.vision.soft_tokens import Part, SoftTokens
+
+# Every lookup compares the prompt with each entry.
+MAX_ENTRIES = 128
+
+
+def row_keys(parts: Sequence[Part]) -> np.ndarray:
+    """A number for each row's content: its token, or a negative hash of its picture."""
+    keys = [
+        np.full(len(part), UNKNOWN_ROW - 1 - (int.from_bytes(part.digest[:8]) >> 2))
+        if isinstance(part, SoftTokens)
+        else np.array(part, np.int64)
+        for part in parts
+    ]
+    return np.concatenate([np.zeros(0, np.int64), *keys])
+
+
+def shared_rows(first: np.ndarray, second: np.ndarray) -> int:
+    """How many keys the two start with alike."""
+    rows = min(len(first), len(second))
+    differs = first[:rows] != second[:rows]
+    return int(differs.argmax()) if differs.any() else rows
+
+
+def last_cut(prompt: Prompt, rows: int) -> int:
+    """The last place up to `rows` that is not inside a picture whose rows see each other."""
+    return size if (size := prompt.chunk_size(rows)) <= rows else 0
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    state: SequenceState
+    keys: np.ndarray
+    nbytes: int
+    scope: Hashable
+
+
+@dataclass(frozen=True)
+class Match:
+    state: SequenceState | None = None
+    reusable: int = 0
+    """How many of the prompt's rows `state` can give."""
+    shared: int = 0
+    """The most rows that any sequence shares. Above `reusable`, it lacked a checkpoint there."""
+
+
+class PrefixCache:
+    """Holds up to `max_bytes`, and drops what was used longest ago.
+
+    Entries are seen only within their scope. None is the scope that all requests share.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self._entries: list[_Entry] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self._entries)
+
+    def match(
+        self, prompt: Prompt, keys: np.ndarray, scope: Hashable, live: Iterable[SequenceState] = ()
+    ) -> Match:
+        """The sequence that gives most of the prompt, among the entries and the `live` ones.
+
+        The last row is always left to do, since its logits are wanted.
+        """
+        entries = [entry for entry in reversed(self._entries) if entry.scope == scope]
+        candidates = [(state, state.keys) for state in live] + [(e.state, e.keys) for e in entries]
+        best, reusable, most_shared = None, 0, 0
+        for state, held in candidates:
+            shared = shared_rows(held, keys[:-1])
+            if shared > reusable:
+                shared = last_cut(prompt, shared)
+                most_shared = max(most_shared, shared)
+                if (rows := state.cache.reusable_rows(shared)) > reusable:
+                    best, reusable = state, rows
+        self._entries = sorted(self._entries, key=lambda entry: entry.state is best)
+        return Match(best, reusable, most_shared)
+
+    def save(self, state: SequenceState, scope: Hashable) -> None:
+        """Keep a fork, unless it is too large, or an entry already gives all of it."""
+        keys, nbytes = state.keys, state.nbytes
+        if not state.length or nbytes > self.max_bytes:
+            return
+        if any(e.scope == scope and _covers(e.state, e.keys, keys) for e in self._entries):
+            return
+        self.drop_starts_of(state, scope)
+        fork = state.fork()
+        entries = [*self._entries, _Entry(fork, keys, fork.nbytes, scope)][-MAX_ENTRIES:]
+        while sum(kept.nbytes for kept in entries) > self.max_bytes:
+            entries.pop(0)
+        self._entries = entries
+
+    def drop_starts_of(self, state: SequenceState, scope: Hashable) -> None:
+        """Drop the entries that `state` makes redundant, so that it can write without copying."""
+        keys = state.keys
+        self._entries = [
+            e for e in self._entries if not (e.scope == scope and _covers(state, keys, e.keys))
+        ]
+
+    def drop_scope(self, scope: Hashable) -> None:
+        self._entries = [entry for entry in self._entries if entry.scope != scope]
+
+
+def _covers(state: SequenceState, keys: np.ndarray, start: np.ndarray) -> bool:
+    rows = len(start)
+    return np.array_equal(keys[:rows], start) and state.cache.reusable_rows(rows) == rows

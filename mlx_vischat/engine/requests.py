@@ -1,0 +1,94 @@
+"""What the engine can be asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mlx_vischat.engine.params import SamplingParams
+from mlx_vischat.engine.query_tree import Query, QueryTree
+from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.prompt.layout import Prompt
+from mlx_vischat.text.message import Message
+from mlx_vischat.text.tools import ToolUse
+from mlx_vischat.vision.embedder import VisionEmbedder
+from mlx_vischat.vision.soft_tokens import Part
+
+Scores = Mapping[Query, np.ndarray]
+"""For each query, the log-probability of each of its candidates."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    """A picture, a clip or a document that is not encoded yet, as a part of a message."""
+
+    source: Any
+    """Whatever `VisionEmbedder.prepare` takes, Pages, or SoftTokens."""
+    name: str = ""
+    """Where it stands in the request, for errors: `images[2][0]`."""
+    max_rows: int | None = None
+    is_clip: bool = False
+    """Whether to take it as a clip even if it is an animated picture."""
+
+
+@dataclass(frozen=True, eq=False)
+class EncodeRequest:
+    """Turn an attachment into soft tokens. Ends with `Encoded`."""
+
+    attachment: Attachment
+    embedder: VisionEmbedder | None
+    rows_before: int = 0
+    """How much of the context is already taken."""
+
+
+@dataclass(frozen=True, eq=False)
+class GenerateRequest:
+    """Reply to a conversation. Gives `Started`, a `Token` for each token, and `Finished`."""
+
+    messages: Sequence[Message]
+    params: SamplingParams = field(default_factory=SamplingParams)
+    embedder: VisionEmbedder | None = None
+    thinking: bool = False
+    opening: str = ""
+    """The start of the reply, for the model to go on from."""
+    tools: ToolUse | None = None
+    top_logprobs: int | None = None
+    """Give each token's log-probability, with those of this many likeliest tokens."""
+    pinned: SequenceState | None = None
+    """A sequence that the caller keeps whatever the cache drops. It ends up holding the reply."""
+    one_off: bool = False
+    """Nothing will be asked again about these media, so keep only what comes before them."""
+
+
+@dataclass(frozen=True, eq=False)
+class FeedRequest:
+    """Add rows to a sequence by hand and, given `params`, generate from there."""
+
+    state: SequenceState
+    rows: Prompt
+    params: SamplingParams | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreRequest:
+    """Score tokens after a prompt, without generating. Ends with `Scored`."""
+
+    messages: Sequence[Message]
+    render: Callable[[Sequence[Message]], list[Part]]
+    """Gives the prompt that the queries follow, from the messages with their media encoded."""
+    queries: QueryTree
+    embedder: VisionEmbedder | None = None
+    follow_up: Callable[[Scores], Sequence[Query]] | None = None
+    """Given the scores so far, the queries of the next round; none ends the request."""
+    over_vocabulary: bool = False
+    """Whether probabilities are shares of the whole vocabulary, or of a query's candidates."""
+    shared_rows: int = 0
+    """How many of the prompt's first rows other requests are known to have too."""
+    name: str = ""
+    """What errors call the prompt."""
+
+
+Request = EncodeRequest | GenerateRequest | FeedRequest | ScoreRequest

@@ -1,0 +1,123 @@
+"""Which jobs run, and how many rows each gets in a step. It knows nothing of tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+Job = TypeVar("Job", bound=Hashable)
+Client = TypeVar("Client", bound=Hashable)
+
+# A step of prefill takes as long as many tokens. Without these, replies would crawl beside it.
+DECODE_STEPS_BETWEEN_TURNS = 8
+
+
+class Work(Enum):
+    WAIT = auto()
+    ENCODE = auto()
+    PREFILL = auto()
+    DECODE = auto()
+    SCORE = auto()
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a job could do now: up to `rows` rows, and no fewer than `least`."""
+
+    work: Work
+    rows: int = 0
+    least: int = 1
+    held: int = 0
+    """The rows that it keeps in memory while it waits to be scored."""
+
+
+class Scheduler(Generic[Client, Job]):
+    """Shares `slots` places and each step's rows between clients, each with a stream of jobs.
+
+    Clients take turns, and one client's jobs go in order. A client with many jobs fills the free
+    places but never keeps another out: `slots` clients can always run one job each.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.running: dict[Job, Client] = {}
+        # In the order of their turns, each client's next job and the ones after it.
+        self._queues: dict[Client, tuple[Job | None, Iterator[Job]]] = {}
+        self._decode_steps_owed = 0
+
+    def __contains__(self, client: Client) -> bool:
+        """Whether the client has a job that runs or waits."""
+        return client in self._queues
+
+    def add(self, client: Client, jobs: Iterable[Job]) -> None:
+        """`jobs` is read one ahead of those that are admitted."""
+        rest = iter(jobs)
+        if (first := next(rest, None)) is not None:
+            self._queues[client] = first, rest
+
+    def admit(self) -> None:
+        """Give each free place to the waiting client that runs the fewest jobs."""
+        while waiting := [client for client, queue in self._queues.items() if queue[0] is not None]:
+            counts = Counter(self.running.values())
+            client = min(waiting, key=counts.__getitem__)
+            if len(self.running if counts[client] else counts) >= self.slots:
+                return
+            job, rest = self._queues[client]
+            assert job is not None
+            self._queues[client] = next(rest, None), rest
+            self.running[job] = client
+
+    def remove(self, job: Job) -> None:
+        client = self.running.pop(job)
+        if self._queues[client][0] is None and client not in self.running.values():
+            del self._queues[client]
+
+    def drop_waiting(self, client: Client) -> None:
+        """Forget the client's jobs that have not been admitted."""
+        if client in self.running.values():
+            self._queues[client] = None, iter(())
+        else:
+            self._queues.pop(client, None)
+
+    def plan(self, demands: Mapping[Job, Demand], budget: int) -> dict[Job, int]:
+        """The rows of each job in the next step: one for every reply, and `budget` for the rest.
+
+        Only a first job whose rows can't be divided goes over the budget.
+        """
+        plan = {job: 1 for job, demand in demands.items() if demand.work is Work.DECODE}
+        if plan and self._decode_steps_owed:
+            self._decode_steps_owed -= 1
+            return plan
+        turn = self._next_turn(demands, budget)
+        served = {self.running[job] for job in turn}
+        kept_waiting = served and any(self.running[job] not in served for job in plan)
+        self._decode_steps_owed = DECODE_STEPS_BETWEEN_TURNS if kept_waiting else 0
+        if turn:
+            first = self.running[next(iter(turn))]
+            self._queues[first] = self._queues.pop(first)
+        return plan | turn
+
+    def _next_turn(self, demands: Mapping[Job, Demand], budget: int) -> dict[Job, int]:
+        """Work for the tower or for the decoder, whichever the first job in line wants."""
+        ready = [job for client in self._queues for job in self._ready(client, demands, budget)]
+        turn: dict[Job, int] = {}
+        for job in ready:
+            demand = demands[job]
+            same_network = (demand.work is Work.ENCODE) == (demands[ready[0]].work is Work.ENCODE)
+            if same_network and (not turn or demand.least <= budget):
+                turn[job] = max(demand.least, min(demand.rows, budget))
+                budget -= turn[job]
+        return turn
+
+    def _ready(self, client: Client, demands: Mapping[Job, Demand], budget: int) -> list[Job]:
+        own = {job: d for job, d in demands.items() if self.running[job] == client}
+        kinds = {Work.ENCODE, Work.PREFILL, Work.SCORE}
+        # One pass scores many contexts, so those that are ready wait until they have its size.
+        scoring = sum(d.rows + d.held for d in own.values() if d.work is Work.SCORE)
+        others_follow = any(d.work not in (Work.SCORE, Work.DECODE) for d in own.values())
+        if others_follow and scoring < budget:
+            kinds.remove(Work.SCORE)
+        return [job for job, demand in own.items() if demand.work in kinds]

@@ -1,0 +1,120 @@
+"""One sequence of rows: its cache, what each row holds, its position and its latest logits."""
+
+from __future__ import annotations
+
+import copy
+from array import array
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_vischat.decoder.cache import Cache
+from mlx_vischat.decoder.config import POSITION_AXES
+from mlx_vischat.decoder.model import Decoder, Trace
+from mlx_vischat.decoder.segment import Segment
+from mlx_vischat.engine.sampling import PENALTY_WINDOW
+from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.prompt.layout import Prompt
+from mlx_vischat.prompt.rows import NOT_TEXT
+
+UNKNOWN_ROW = -1
+"""The key of a row that was fed by hand. No prompt's row has it."""
+
+
+@dataclass(frozen=True, eq=False)
+class End:
+    """What the next row needs to know of the rows before it, besides their cache."""
+
+    position: int = 0
+    recent: tuple[int, ...] = ()
+    """The last text tokens."""
+    logits: mx.array | None = None
+
+    def after(self, rows: Prompt, logits: mx.array | None = None) -> End:
+        tokens = rows.tokens
+        text = tokens[tokens != NOT_TEXT][-PENALTY_WINDOW:].tolist()
+        return End(self.position + rows.advance, (*self.recent, *text)[-PENALTY_WINDOW:], logits)
+
+
+class SequenceState:
+    """Rows are staged by a decoder pass, and count once they are committed.
+
+    A commit takes effect with its last assignment, the cache's length, and everything else is
+    looked up by that length. So Ctrl-C at any point leaves a whole sequence.
+    """
+
+    def __init__(self, decoder: Decoder, trace: Trace | None = None) -> None:
+        self.decoder, self.trace = decoder, trace
+        self.cache = Cache(decoder)
+        self._keys = array("q")
+        self._ends = {0: End()}
+
+    @property
+    def length(self) -> int:
+        return self.cache.length
+
+    @property
+    def end(self) -> End:
+        return self._ends[self.cache.length]
+
+    @property
+    def keys(self) -> np.ndarray:
+        """For each row, the number that identifies its content; see `row_keys`."""
+        return np.frombuffer(self._keys[: self.length], np.int64)
+
+    @property
+    def nbytes(self) -> int:
+        logits = self.end.logits
+        return self.cache.nbytes + 8 * self.length + (0 if logits is None else logits.nbytes)
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether a layer is sliding or recurrent, and so can't be cut back to every length."""
+        return any(layer.forgets for layer in self.cache.layers)
+
+    def require_logits(self) -> mx.array:
+        if (logits := self.end.logits) is None:
+            raise InvalidInputError("The session has no logits yet. Evaluate some rows first.")
+        return logits
+
+    def fork(self) -> SequenceState:
+        """An independent copy. Memory is shared until one of the two writes."""
+        return self._copy(self.cache.fork(), self.end)
+
+    def fork_at(self, start: Prompt) -> SequenceState:
+        """A copy cut back to `start`, which are its first rows, and of a reusable length."""
+        return self._copy(self.cache.fork(len(start)), End().after(start))
+
+    def replace_with(self, saved: SequenceState) -> None:
+        """Become `saved`, which must not be used again. It is one step, for Ctrl-C's sake."""
+        vars(self).update(vars(saved))
+
+    def chunk_segment(self, chunk: Prompt, wants_output: bool) -> Segment:
+        return chunk.segment(self.decoder, self.cache, self.end.position, wants_output)
+
+    def token_segment(self, token: mx.array) -> Segment:
+        return Segment(self.cache, token, np.full((POSITION_AXES, 1), self.end.position))
+
+    def commit_chunk(self, chunk: Prompt, keys: np.ndarray, logits: mx.array | None) -> None:
+        self._commit(keys.tolist(), self.end.after(chunk, logits))
+
+    def commit_token(self, token: int, logits: mx.array) -> None:
+        end = self.end
+        self._commit([token], End(end.position + 1, (*end.recent, token)[-PENALTY_WINDOW:], logits))
+
+    def _commit(self, keys: list[int], end: End) -> None:
+        length = self.length
+        self._keys[length:] = array("q", keys)
+        self._ends = {length: self.end, length + len(keys): end}
+        self.cache.commit(len(keys))
+        del self._ends[length]
+
+    def _copy(self, cache: Cache, end: End) -> SequenceState:
+        other = copy.copy(self)
+        other.cache, other._keys, other._ends = (
+            cache,
+            self._keys[: cache.length],
+            {cache.length: end},
+        )
+        return other

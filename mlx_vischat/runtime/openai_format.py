@@ -1,0 +1,240 @@
+"""Messages and tools as OpenAI's chat API writes them, for the server and for `Pair.complete`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from mlx_vischat.engine.requests import Attachment
+from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.runtime.inline_media import decode_inline
+from mlx_vischat.text.message import Message, ToolCall, ToolResult
+from mlx_vischat.text.tools import MAX_TOOLS, Tool, ToolUse
+from mlx_vischat.validation import Strict
+
+MAX_MESSAGES, MAX_PARTS = 4096, 4096
+# What OpenAI counts for a picture in low detail.
+LOW_DETAIL_ROWS = 85
+
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class Part(Strict):
+    hints = frozenset({"cache_control", "prompt_cache_breakpoint"})
+
+    def content(self, name: str) -> object:
+        """The text or the attachment that it stands for. `name` is its place in the request."""
+        raise NotImplementedError
+
+
+class TextPart(Part):
+    hints = Part.hints | {"annotations", "id", "index"}
+
+    type: Literal["text"]
+    text: str
+
+    def content(self, name: str) -> str:
+        return self.text
+
+
+class MediaUrl(Strict):
+    hints = frozenset({"format"})
+
+    url: str = Field(description="A data URL, or bare base64. Nothing is fetched.")
+    detail: Detail = "auto"
+
+
+class ImageUrlPart(Part):
+    type: Literal["image_url"]
+    image_url: MediaUrl | str
+
+    def content(self, name: str) -> Attachment:
+        return inline_attachment(self.image_url, f"{name}.image_url")
+
+
+class VideoUrlPart(Part):
+    type: Literal["video_url"]
+    video_url: MediaUrl | str
+
+    def content(self, name: str) -> Attachment:
+        return inline_attachment(self.video_url, f"{name}.video_url", is_clip=True)
+
+
+ContentPart = Annotated[TextPart | ImageUrlPart | VideoUrlPart, Field(discriminator="type")]
+
+
+class FunctionCall(Strict):
+    hints = frozenset({"parsed_arguments"})
+
+    name: str
+    arguments: dict[str, Any] | str = ""
+
+
+class GivenCall(Strict):
+    hints = frozenset({"index", "cache_control", "extra_content"})
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(Strict):
+    # Earlier reasoning is never shown to a model again, and `parsed` is a client's copy of content.
+    hints = frozenset(
+        {"name", "cache_control", "id", "annotations", "provider_specific_fields"}
+        | {"reasoning_content", "reasoning", "reasoning_details", "parsed", "refusal"}
+    )
+    unsupported: ClassVar = {
+        "function_call": ([], "Send tool_calls instead"),
+        "audio": ([], "Send its transcript as text"),
+    }
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[ContentPart], Field(max_length=MAX_PARTS)] | str | None = None
+    tool_calls: list[GivenCall] = Field([], max_length=MAX_PARTS)
+    tool_call_id: str | None = None
+
+    def message(self, name: str) -> Message:
+        if self.content is None and self.role != "assistant":
+            raise InvalidInputError(f"{name}.content is missing. Give text, or a list of parts.")
+        if self.tool_calls and self.role != "assistant":
+            raise InvalidInputError(f"{name} has tool_calls, so its role must be assistant.")
+        if self.tool_call_id is not None and self.role != "tool":
+            raise InvalidInputError(f"{name} has a tool_call_id, so its role must be tool.")
+        parts = content_parts(self.content or "", f"{name}.content")
+        if self.role == "tool":
+            return Message("tool", [ToolResult(self.tool_call_id or "", parts)])
+        calls = [
+            tool_call(call.function, call.id, f"{name}.tool_calls[{index}].function")
+            for index, call in enumerate(self.tool_calls)
+        ]
+        return Message(self.role, [*filter(None, parts), *calls] if calls else parts)
+
+
+class Function(Strict):
+    hints = frozenset({"strict", "cache_control"})  # A schema is always enforced.
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+class ToolEntry(Strict):
+    hints = frozenset({"cache_control"})
+
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Strict):
+    name: str
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class ToolSubset(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class Conversation(Strict):
+    """The part of a chat request that says what to answer."""
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[ToolEntry] = Field([], max_length=MAX_TOOLS)
+    tool_choice: (
+        Annotated[NamedTool | AllowedTools, Field(discriminator="type")]
+        | Literal["auto", "none", "required", "any"]
+    ) = "auto"
+    parallel_tool_calls: bool = True
+
+    def history(self) -> list[Message]:
+        return [given.message(f"messages[{index}]") for index, given in enumerate(self.messages)]
+
+    def tool_use(self) -> ToolUse | None:
+        functions, choice = [entry.function for entry in self.tools], self.tool_choice
+        if isinstance(choice, NamedTool):
+            return tool_use(functions, "required", self.parallel_tool_calls, choice.function.name)
+        if isinstance(choice, AllowedTools):
+            subset = choice.allowed_tools
+            functions = only(functions, (tool.function.name for tool in subset.tools))
+            return tool_use(functions, subset.mode, self.parallel_tool_calls)
+        return tool_use(functions, choice.replace("any", "required"), self.parallel_tool_calls)
+
+
+def inline_attachment(given: MediaUrl | str, name: str, is_clip: bool = False) -> Attachment:
+    url, detail = (given, "auto") if isinstance(given, str) else (given.url, given.detail)
+    max_rows = LOW_DETAIL_ROWS if detail == "low" and not is_clip else None
+    return Attachment(decode_inline(url, name), name, max_rows, is_clip)
+
+
+def content_parts(content: Sequence[Part] | str, name: str) -> list[Any]:
+    """Neighbouring texts are joined by a newline."""
+    if isinstance(content, str):
+        return [content]
+    parts: list[Any] = []
+    for index, given in enumerate(content):
+        part = given.content(f"{name}[{index}]")
+        follows_text = isinstance(part, str) and parts and isinstance(parts[-1], str)
+        parts.append(f"\n{part}" if follows_text else part)
+    return parts
+
+
+def tool_call(function: FunctionCall, call_id: str, name: str) -> ToolCall:
+    arguments = function.arguments
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            arguments = ""
+    if not isinstance(arguments, dict):
+        raise InvalidInputError(f"{name}.arguments is not a JSON object. Send the call as it came.")
+    return ToolCall(function.name, arguments, call_id)
+
+
+def written_call(call: ToolCall) -> dict[str, Any]:
+    """A call as a reply gives it, and as a history takes it back."""
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def only(functions: Sequence[Function], names: Iterable[str]) -> list[Function]:
+    allowed = set(names)
+    if unknown := allowed - {function.name for function in functions}:
+        raise InvalidInputError(
+            f"tool_choice allows {min(unknown)!r:.140}, which is not among the tools. Add it there."
+        )
+    return [function for function in functions if function.name in allowed]
+
+
+def tool_use(
+    functions: Sequence[Function], choice: str, parallel: bool, name: str | None = None
+) -> ToolUse | None:
+    if not functions and choice != "required":
+        return None
+    tools = [Tool(one.name, one.description, one.parameters) for one in functions]
+    return ToolUse(tools, choice, name, parallel)
+
+
+def split_opening(messages: list[Message], name: str) -> tuple[list[Message], str]:
+    """The text of a last message from the assistant is the start of the reply."""
+    if not messages or messages[-1].role != "assistant":
+        return messages, ""
+    *earlier, last = messages
+    if not earlier or not all(isinstance(part, str) for part in last.content):
+        raise InvalidInputError(
+            f"{name} is the last message and the assistant's, so the reply goes on from it. "
+            "Give it text only, after a message from the user, or follow its calls with results."
+        )
+    return earlier, "".join(last.content)
