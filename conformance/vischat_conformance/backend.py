@@ -16,6 +16,9 @@ DEFAULT_BACKEND = "vischat_conformance.adapters.mlx_vischat:MlxVischat"
 SHORT_NAMES = {
     "mlx-vischat": DEFAULT_BACKEND,
     "llama.cpp": "vischat_conformance.adapters.llama_cpp:with_defaults",
+    "transformers": "vischat_conformance.adapters.transformers:Transformers",
+    "mlx-vlm": "vischat_conformance.adapters.mlx_vlm:MlxVlm",
+    "openai": "vischat_conformance.adapters.openai:OpenAiServer",
 }
 MEDIA_MARKER = "<__media__>"
 VIEW_TOKEN = -1
@@ -106,7 +109,7 @@ def parse_backend_name(name: str) -> tuple[str, str]:
     module_name, _, attribute = SHORT_NAMES.get(name, name).partition(":")
     if not module_name or not attribute:
         raise ConformanceError(
-            f"--backend {name}: write it as module:object, or use {' or '.join(SHORT_NAMES)}."
+            f"--backend {name}: write it as module:object, or use one of {', '.join(SHORT_NAMES)}."
         )
     return module_name, attribute
 

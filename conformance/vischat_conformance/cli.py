@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich import box
@@ -15,7 +15,7 @@ from rich.text import Text
 
 from vischat_conformance import dump as dumping
 from vischat_conformance import exchange
-from vischat_conformance.backend import load_backend, parse_backend_name, parse_options
+from vischat_conformance.backend import SHORT_NAMES, load_backend, parse_backend_name, parse_options
 from vischat_conformance.cases import Case
 from vischat_conformance.deviations import ALL_DEVIATIONS, known_deviations
 from vischat_conformance.errors import ConformanceError
@@ -131,7 +131,7 @@ def run(
     backend: Annotated[
         str,
         typer.Option(
-            help="An adapter as module:object, or mlx-vischat or llama.cpp.",
+            help=f"An adapter as module:object, or one of {', '.join(SHORT_NAMES)}.",
             callback=_checked_by(parse_backend_name),
         ),
     ] = "mlx-vischat",
@@ -179,6 +179,10 @@ def export(
     quick: Quick = False,
     video: Annotated[bool, typer.Option("--video", help="Include the cases with clips.")] = False,
     deviation: Deviations = None,
+    model_format: Annotated[
+        Literal["gguf", "hf"],
+        typer.Option("--format", help="hf also writes each pair as a Hugging Face checkpoint."),
+    ] = "gguf",
     debug: Debug = False,
 ) -> None:
     """Write the GGUF pairs, pictures and cases.json, for a backend in any language."""
@@ -187,7 +191,8 @@ def export(
         cases = [c for c in suite.select(patterns or (), quick=quick) if video or not c.has_video]
         if not cases:
             raise ConformanceError("These cases all have clips; add --video.")
-        exchange.export(suite, cases, known_deviations(deviation or ()), folder)
+        declared = known_deviations(deviation or ())
+        exchange.export(suite, cases, declared, folder, checkpoints=model_format == "hf")
     print(f"{folder / exchange.CASE_LIST} lists {len(cases)} of the {len(suite.cases)} cases.")
     if (folder / exchange.EARLIER_RESULTS).is_dir():
         print(f"Results from before this export are in {folder / exchange.EARLIER_RESULTS}.")

@@ -15,6 +15,7 @@ from vischat_conformance.cases import Case
 from vischat_conformance.deviations import known_deviations
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.golden import Golden
+from vischat_conformance.hf import write_checkpoint
 from vischat_conformance.judge import judge
 from vischat_conformance.outcome import Check, Stage
 from vischat_conformance.results import read_results
@@ -33,8 +34,17 @@ FORMAT_VERSION = 1
 EARLIER_RESULTS = "earlier-results"
 
 
-def export(suite: Suite, cases: Sequence[Case], deviations: frozenset[str], folder: Path) -> None:
-    """Write the cases into `folder`, and set aside any results of an earlier export."""
+def export(
+    suite: Suite,
+    cases: Sequence[Case],
+    deviations: frozenset[str],
+    folder: Path,
+    checkpoints: bool = False,
+) -> None:
+    """Write the cases into `folder`, and set aside any results of an earlier export.
+
+    With `checkpoints`, each pair is also written in Hugging Face's layout.
+    """
     listing: dict[str, Any] = {
         "format": FORMAT_VERSION,
         "manifest_sha256": sha256(suite.folder / MANIFEST),
@@ -51,6 +61,9 @@ def export(suite: Suite, cases: Sequence[Case], deviations: frozenset[str], fold
         models = suite.pair_files(name, folder / "pairs")
         decoder, mmproj = (_path_from(folder, path) for path in models)
         pairs[name] = {"decoder": decoder, "mmproj": mmproj}
+        if checkpoints:
+            pairs[name]["checkpoint"] = f"checkpoints/{name}"
+            write_checkpoint(*models, folder / pairs[name]["checkpoint"])
     entries = []
     for case in cases:
         golden = suite.golden(case, deviations)

@@ -129,6 +129,7 @@ def gemma3(text: GgufFile, vision: GgufFile) -> Checkpoint:
             "mm_tokens_per_image": rows,  # where mlx-vlm looks for it
             "query_pre_attn_scalar": query_scale,
             "sliding_window": text["attention.sliding_window"],
+            "sliding_window_pattern": text.get("attention.sliding_window_pattern", 6),
             "rope_theta": text["rope.freq_base"],
             "rope_local_base_freq": text.get("rope.freq_base_swa", 1e4),
             "rope_scaling": {"rope_type": "linear", "factor": text.get("rope.scaling.factor", 1.0)},
