@@ -9,6 +9,7 @@ from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.kernels.device import has_gpu
 from mlx_vischat.kernels.host import HostKernels, host_kernels
 from mlx_vischat.kernels.mlx_kernels import Kernels
+from mlx_vischat.kernels.process import require_own_process
 
 __all__ = ["HostKernels", "Kernels", "select_kernels"]
 
@@ -17,6 +18,7 @@ _KERNEL_SETS: dict[str, Callable[[object], Kernels]] = {"mlx": Kernels, "host": 
 
 def select_kernels(name: str | None = None, dtype: object = None) -> Kernels:
     """The kernel set called `name`, else the one in VISCHAT_KERNELS, else the device's best."""
+    require_own_process()
     chosen = name or os.environ.get("VISCHAT_KERNELS") or ("mlx" if has_gpu() else "host")
     if chosen not in _KERNEL_SETS:
         source = "kernels" if name else "VISCHAT_KERNELS"

@@ -14,6 +14,7 @@ import numpy as np
 from mlx_vischat.errors import MemoryLimitError, require_count
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import reporting_exhaustion, set_memory_limits
+from mlx_vischat.kernels.process import require_own_process
 from mlx_vischat.media import ImageSource, VisionVideo, load_image_rgb, load_video, media_kind
 from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
 from mlx_vischat.media.geometry import NO_TILES, Grid
@@ -149,6 +150,7 @@ class VisionEmbedder:
         Views of one size share passes, within the tower's memory budget. Equal views, such as
         blank tiles or the frames of a still scene, are encoded once.
         """
+        require_own_process()
         views = {
             digest: view
             for one in media
