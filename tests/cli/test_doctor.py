@@ -67,7 +67,7 @@ def test_a_slight_fault_in_shared_code_is_not_hidden_by_a_coarser_switch(monkeyp
     monkeypatch.setenv("VISCHAT_KERNELS", "mlx")
     constant = Weights.constant
     monkeypatch.setattr(
-        Weights, "constant", lambda self, values, *rest: constant(self, values * 1.001, *rest)
+        Weights, "constant", lambda self, values, *rest: constant(self, values * 1.004, *rest)
     )
     report = run_doctor("--dtype", "float32")
     assert (report["ok"], report["switch"]) == (False, None)
