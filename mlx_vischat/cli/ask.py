@@ -1,27 +1,33 @@
-"""`vischat ask`: one question about some pictures."""
+"""`vischat ask`: one question about some pictures, clips or documents."""
 
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import PurePath
 from typing import Annotated
 
 import typer
 
 from mlx_vischat.cli import options
+from mlx_vischat.cli.attachments import Media, MediaChoice, add_to_turn, pages_advice
+from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption
 from mlx_vischat.cli.output import print_reply
-from mlx_vischat.media.decode import IMAGE_EXTENSIONS, load_image_rgb
+from mlx_vischat.errors import ContextOverflowError
+from mlx_vischat.media import Pages, VisionVideo
+from mlx_vischat.media.formats import IMAGE_EXTENSIONS
+from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.pair import DEFAULT_QUESTION
 from mlx_vischat.runtime.chat import DEFAULT_MAX_TOKENS
+
+_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | PDF_EXTENSIONS
 
 
 def ask(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="[DECODER.gguf MMPROJ.gguf] IMAGE... [QUESTION]",
-            help="An IMAGE of - is read from standard input.",
+            metavar="[DECODER.gguf MMPROJ.gguf] FILE... [QUESTION]",
+            help="A FILE is a picture, a clip, a PDF or a TIFF; - is standard input.",
             show_default=False,
         ),
     ],
@@ -41,25 +47,40 @@ def ask(
     stop: options.StopOption = None,
     system: options.SystemOption = "",
     thinking: options.ThinkingOption = False,
+    fps: FpsOption = None,
+    max_frames: MaxFramesOption = None,
+    pages: PagesOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Answer one question about some pictures, or describe them."""
+    """Answer one question about some pictures, clips or documents, or describe them."""
     words = list(inputs)
     model = _take_model_file(words, model, "--model")
     mmproj = _take_model_file(words, mmproj, "--mmproj")
     if not words:
-        raise typer.BadParameter("Give at least one picture or a question.")
-    question = DEFAULT_QUESTION if _names_picture(words[-1], len(words) == 1) else words.pop()
+        raise typer.BadParameter("Give at least one file or a question.")
+    question = None if _names_file(words[-1], len(words) == 1) else words.pop()
     sampling = options.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
-    # Pictures first: a mistyped name should not wait for a download.
-    pictures = [load_image_rgb(sys.stdin.buffer.read() if w == "-" else w) for w in words]
+    # Files first: a mistyped name should not wait for a download.
+    media = list(map(MediaChoice(fps, max_frames, pages).open, words))
     pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
     conversation = pair.create_chat(system, max_tokens, thinking=thinking)
-    for picture in pictures:
-        pair.require_embedder()
-        conversation.add_user_image(picture)
-    conversation.add_user(question)
-    print_reply(conversation.respond(sampling.for_model(pair.model)), as_json)
+    for one in media:
+        add_to_turn(pair, conversation, one)
+    conversation.add_user(_default_question(media) if question is None else question)
+    try:
+        reply = conversation.respond(sampling.for_model(pair.model))
+    except ContextOverflowError as error:
+        if any(isinstance(one, Pages) for one in media):
+            raise ContextOverflowError(f"{error} {pages_advice()}") from None
+        raise
+    print_reply(reply, as_json)
+
+
+def _default_question(media: list[Media]) -> str:
+    for kind, noun in ((VisionVideo, "video"), (Pages, "document")):
+        if all(isinstance(one, kind) for one in media):
+            return f"Describe this {noun}."
+    return DEFAULT_QUESTION
 
 
 def _take_model_file(words: list[str], given: str | None, option: str) -> str | None:
@@ -70,11 +91,11 @@ def _take_model_file(words: list[str], given: str | None, option: str) -> str | 
     return words.pop(0)
 
 
-def _names_picture(word: str, is_alone: bool) -> bool:
+def _names_file(word: str, is_alone: bool) -> bool:
     """A mistyped file name must be reported as missing, not answered as a question."""
     if word == "-" or os.path.isfile(word):  # noqa: PTH113 - Path's raises on a long question.
         return True
     is_one_word = len(word.split()) == 1
-    if PurePath(word).suffix.lower() in IMAGE_EXTENSIONS:
+    if PurePath(word).suffix.lower() in _EXTENSIONS:
         return is_one_word or is_alone or word.startswith(("/", "./", "../", "~/"))
     return is_alone and is_one_word and ("/" in word or bool(PurePath(word).suffix[1:]))

@@ -8,19 +8,29 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import typer
 
 from mlx_vischat.cli import options
+from mlx_vischat.cli.attachments import MediaChoice, add_to_turn
+from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption
 from mlx_vischat.cli.output import note, print_reply
-from mlx_vischat.errors import InvalidInputError, VischatError
+from mlx_vischat.errors import InvalidInputError, PairMismatchError, VischatError
+from mlx_vischat.media import Pages
+from mlx_vischat.media.pages import page_ranges
 from mlx_vischat.pair import Pair
 from mlx_vischat.runtime.chat import DEFAULT_MAX_TOKENS, Chat
 
-_HELP = """/image PATH  add a picture to your next message
-/reset       start again
-/quit        leave (or Ctrl-D)
+_HELP = """/image PATH     add a picture to your next message
+/video PATH     add a clip or an animation
+/document PATH  add the pages of a PDF or a TIFF
+/pages 1-3      choose the pages of later documents; /pages alone takes all
+/save PATH      write the chat to a file
+/load PATH      go on with a saved chat
+/reset          start again
+/quit           leave (or Ctrl-D)
 Ctrl-C stops a reply. Start a message with // to send a leading slash."""
 
 
@@ -41,26 +51,80 @@ def chat(
     stop: options.StopOption = None,
     system: options.SystemOption = "",
     thinking: options.ThinkingOption = False,
+    fps: FpsOption = None,
+    max_frames: MaxFramesOption = None,
+    pages: PagesOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Talk with the model. Add pictures with /image PATH."""
+    """Talk with the model. Add files with /image, /video and /document."""
     sampling = options.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
     pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
     conversation = pair.create_chat(system, max_tokens, thinking=thinking)
+    state = _State(pair, conversation, MediaChoice(fps, max_frames, pages))
     note(f"{pair.model.file.path.stem} on {pair.model.kernels.describe()}\n{_HELP}")
     for line in _lines():
+        is_command = line.startswith("/") and not line.startswith("//")
         try:
-            if line.startswith("/") and not line.startswith("//"):
-                _run_command(line, pair, conversation)
+            if is_command:
+                state.run(line)
             else:
-                conversation.add_user(line.removeprefix("/"))
-                print_reply(conversation.respond(sampling.for_model(pair.model)), as_json)
+                state.chat.add_user(line.removeprefix("/"))
+                print_reply(state.chat.respond(sampling.for_model(pair.model)), as_json)
         except VischatError as error:
             note(f"error: {error}")
         except KeyboardInterrupt:
-            if not line.startswith("/image"):
-                conversation.discard_turn()
+            if not is_command:
+                state.chat.discard_turn()
             note("\n[stopped]")
+
+
+@dataclass
+class _State:
+    """What the slash commands act on."""
+
+    pair: Pair
+    chat: Chat
+    choice: MediaChoice
+
+    def run(self, line: str) -> None:
+        command, _, argument = (part.strip() for part in line.partition(" "))
+        if command in ("/quit", "/exit"):
+            raise typer.Exit
+        if command in ("/reset", "/clear"):
+            self.chat.reset()
+            note("[new chat]")
+        elif command in ("/image", "/video", "/document"):
+            self.pair.require_embedder()
+            for path in _paths(command, argument):
+                media = self.choice.open(path, as_clip=command == "/video")
+                add_to_turn(self.pair, self.chat, media)
+                pages = f", {len(media)} of {media.total} pages" if isinstance(media, Pages) else ""
+                note(f"[added {path}{pages}]")
+        elif command == "/pages":
+            page_ranges(argument or None)
+            self.choice = replace(self.choice, pages=argument or None)
+            note(f"[pages: {argument or 'all'}]")
+        elif command == "/save":
+            self._save(_one_path(command, argument))
+        elif command == "/load":
+            self.chat = self.pair.load_chat(path := _one_path(command, argument))
+            note(f"[loaded {path}: {len(self.chat.messages)} messages]")
+        elif command == "/help":
+            note(_HELP)
+        else:
+            raise InvalidInputError(f"{command} is not a command. These are:\n{_HELP}")
+
+    def _save(self, path: Path) -> None:
+        try:
+            with suppress(PairMismatchError):  # Another model's chat is still a chat.
+                if _exists(str(path)):
+                    self.pair.load_chat(path)
+        except InvalidInputError:
+            raise InvalidInputError(
+                f"{path} exists and is not a saved chat. Choose another name."
+            ) from None
+        self.chat.save(path)
+        note(f"[saved {path}]")
 
 
 def _lines() -> Iterator[str]:
@@ -77,33 +141,20 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _run_command(line: str, pair: Pair, conversation: Chat) -> None:
-    command, _, argument = line.partition(" ")
-    if command in ("/quit", "/exit"):
-        raise typer.Exit
-    if command in ("/reset", "/clear"):
-        conversation.reset()
-        note("[new chat]")
-    elif command == "/image":
-        pair.require_embedder()
-        for path in _paths(argument.strip()):
-            conversation.add_user_image(path)
-            note(f"[added {path}]")
-    elif command == "/help":
-        note(_HELP)
-    else:
-        raise InvalidInputError(f"{command} is not a command. These are:\n{_HELP}")
-
-
-def _paths(argument: str) -> list[Path]:
+def _paths(command: str, argument: str) -> list[Path]:
     """A path as typed, or quoted and escaped as a terminal pastes dropped files."""
     if not argument:
-        raise InvalidInputError("/image needs a file: /image PATH")
+        raise InvalidInputError(f"{command} needs a file: {command} PATH")
     with suppress(ValueError):
         words = shlex.split(argument)
         if len(words) == 1 or all(map(_exists, words)):
             return [Path(word) for word in ([argument] if _exists(argument) else words)]
     return [Path(argument)]
+
+
+def _one_path(command: str, argument: str) -> Path:
+    first, *others = _paths(command, argument)
+    return Path(os.path.expanduser(argument if others else first))  # noqa: PTH111 - as below
 
 
 def _exists(name: str) -> bool:

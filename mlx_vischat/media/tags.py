@@ -82,7 +82,9 @@ def colour_space(image: Image.Image) -> ColourSpace | None:
                 SRGB if "srgb" in info else _png_space(info.get("gamma"), info.get("chromaticity"))
             )
         # Cameras set to Adobe RGB embed no profile, and say so in this way.
-        if image.getexif().get_ifd(ExifTags.IFD.Interop).get(1) == "R03":
+        exif = image.getexif()
+        is_srgb = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.ColorSpace) == 1
+        if not is_srgb and exif.get_ifd(ExifTags.IFD.Interop).get(1) == "R03":
             return ADOBE_RGB
     return SRGB
 

@@ -1,4 +1,3 @@
-import io
 import json
 import shutil
 
@@ -8,17 +7,6 @@ from PIL import Image
 import mlx_vischat as vc
 from mlx_vischat.cli.app import main
 from support.engine import picture
-
-
-@pytest.fixture
-def vischat(capsys, monkeypatch):
-    def run(*arguments, typed=""):
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
-        with pytest.raises(SystemExit) as exit_info:
-            main([str(argument) for argument in arguments])
-        return exit_info.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
