@@ -192,29 +192,60 @@ class Pair:
         reply.read()
         return reply
 
+    def decide(
+        self,
+        schema: structured.Schema,
+        context: str | Sequence[Mapping[str, Any]] = "",
+        images: _Media = None,
+        instructions: str = "",
+        *,
+        mode: str = "auto",
+        wording: str = "question",
+    ) -> dict[str, Any]:
+        """Answer a finite schema about one text, picture, clip or document, or a list of media.
+
+        Returns one entry of `decide_batch`'s results: `decision` holds each field's value, and
+        `fields` its probabilities. The other arguments and the errors are as there.
+        """
+        reply = self.decide_batch(
+            schema, [context], [images], instructions, mode=mode, wording=wording
+        )
+        result: dict[str, Any] = reply["results"][0]
+        return result
+
     def decide_batch(
         self,
-        schema: Mapping[str, Any],
+        schema: structured.Schema,
         contexts: Sequence[str | Sequence[Mapping[str, Any]]],
-        images: Sequence[_Picture | Sequence[_Picture] | None] | None = None,
+        images: Sequence[_Media] | None = None,
         instructions: str = "",
         *,
         mode: str = "auto",
         tree_max: int = DEFAULT_TREE_MAX,
         cache_prompt: bool = True,
+        wording: str = "question",
     ) -> dict[str, Any]:
-        """Answer the schema about each context, as `POST /decision` does.
+        """Answer a finite schema about each context, with probabilities and without generating.
 
-        `images` has an entry for each context: a picture or its SoftTokens, a list, or None.
+        `schema` is a Pydantic class, a JSON Schema or `{name: spec}`. `images` has an entry for
+        each context: a picture, a clip, a document or SoftTokens, a list of them, or None.
+        `instructions` come before each context. `mode` "tree" scores every value, "greedy" follows
+        the likeliest tokens, and "auto" is greedy above `tree_max` values. `wording` "question"
+        asks each field on its own, and "json" asks for one JSON object. `cache_prompt` reuses
+        rows from earlier calls.
+
+        Returns the reply of `POST /decision`: `results` in order, `usage` and `timings`. Raises
+        InvalidInputError, ImageError or ContextOverflowError, which name the entry at fault.
         """
         request = python_request(
-            schema=schema,
+            schema=structured.json_schema_of(schema),
             contexts=contexts,
             images=images,
             instructions=instructions,
             mode=mode,
             tree_max=tree_max,
             cache_prompt=cache_prompt,
+            wording=wording,
         )
         return decide(self.model, self.embedder, request)
 

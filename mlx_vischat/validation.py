@@ -53,8 +53,18 @@ def validated(model: type[Checked], given: object, strict: bool = True) -> Check
         raise InvalidInputError(f"{entry} is missing. Add it.")
     if kind == "extra_forbidden":
         raise InvalidInputError(f"{entry} is not supported. Leave it out.")
+    if kind in ("too_short", "too_long"):
+        bound, word = ("min_length", "least") if kind == "too_short" else ("max_length", "most")
+        size, limit = len(error["input"]), error["ctx"][bound]
+        raise InvalidInputError(f"{entry} has {size:,} entries. Give at {word} {limit:,}.")
     wanted = "Input should be a JSON object" if kind == "model_type" else error["msg"]
-    raise InvalidInputError(f"{entry} is {reprlib.repr(error['input'])}. {wanted[:300]}.")
+    raise InvalidInputError(f"{entry} is {_shown(error['input'])}. {wanted[:300]}.")
+
+
+def _shown(value: object) -> str:
+    # Python refuses to write out an integer of thousands of digits.
+    is_huge = isinstance(value, int) and value.bit_length() > 256
+    return "a very large number" if is_huge else reprlib.repr(value)
 
 
 def _entry(location: tuple[int | str, ...], value: Any, is_missing: bool) -> str:

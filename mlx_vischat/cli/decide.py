@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,21 +12,32 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mlx_vischat.caption.walk import find_files
-from mlx_vischat.cli import options
+from mlx_vischat.cli import media_options, options
+from mlx_vischat.cli.attachments import MediaChoice
 from mlx_vischat.cli.decide_report import REPORTS
 from mlx_vischat.cli.output import note
-from mlx_vischat.decision.request import Context, DecisionRequest, Picture
+from mlx_vischat.decision.fields import Field
+from mlx_vischat.decision.request import (
+    Context,
+    DecisionRequest,
+    Mode,
+    WordingName,
+    parse_schema,
+    refuse_repeats,
+)
 from mlx_vischat.decision.run import CONTEXTS_AT_ONCE, DecisionRun, Result
-from mlx_vischat.decision.schema import Field, parse_schema
 from mlx_vischat.engine.events import Failed, Scored
 from mlx_vischat.engine.ordering import InOrder
-from mlx_vischat.engine.requests import ScoreRequest
+from mlx_vischat.engine.requests import Attachment, ScoreRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, InvalidInputError
+from mlx_vischat.media import media_count, media_kind
 from mlx_vischat.media.decode import IMAGE_EXTENSIONS
+from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.pair import Pair
 from mlx_vischat.text.files import read_text_file
 
 TEXT_EXTENSIONS = frozenset({".txt", ".md"})
+_ON_REQUEST = VIDEO_EXTENSIONS | PDF_EXTENSIONS
 _FILE_ERRORS = (ImageError, ContextOverflowError, InvalidInputError)
 
 
@@ -35,7 +46,8 @@ def decide(
         list[Path],
         typer.Argument(
             metavar="PATH...",
-            help="Pictures, text files, and folders to search for pictures, .txt and .md files.",
+            help="Pictures, clips, documents, text files, or folders to search for pictures, "
+            ".txt and .md files.",
             readable=False,
             show_default=False,
         ),
@@ -51,20 +63,28 @@ def decide(
         typer.Option(help="The question's answers, as A,B,C.", show_default="true or false"),
     ] = None,
     instructions: Annotated[
-        str, typer.Option(help="Said to the model before the fields.", show_default=False)
+        str, typer.Option(help="Said to the model before each file.", show_default=False)
     ] = "",
     only: Annotated[
         Literal["pictures", "text"] | None, typer.Option(help="Take one kind of file from folders.")
     ] = None,
     mode: Annotated[
-        Literal["auto", "tree", "greedy"],
+        Mode,
         typer.Option(help="tree scores every value; greedy follows the likeliest tokens."),
     ] = "auto",
+    wording: Annotated[
+        WordingName,
+        typer.Option(help="Ask each field as a question, or all as one JSON object."),
+    ] = "question",
     output_format: Annotated[
         Literal["table", "jsonl", "csv"] | None,
         typer.Option("--format", help="What to print.", show_default="table"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
+    include: media_options.IncludeOption = None,
+    fps: media_options.FpsOption = None,
+    max_frames: media_options.MaxFramesOption = None,
+    pages: media_options.PagesOption = None,
     model: options.ModelOption = None,
     mmproj: options.MmprojOption = None,
     max_image_tokens: options.MaxImageTokensOption = None,
@@ -75,15 +95,15 @@ def decide(
     temperature: options.UnusedNumber = None,
     seed: options.UnusedCount = None,
 ) -> None:
-    """Answer fixed questions about pictures and text files, with probabilities."""
+    """Answer fixed questions about pictures, clips, documents and text, with probabilities."""
     if as_json and output_format not in (None, "jsonl"):
         raise typer.BadParameter(f"--json and --format {output_format} differ. Give only one.")
-    request = DecisionRequest(_fields(schema, question, choices), (), instructions, mode)
-    files, failures = _find(paths, only, schema)
+    request = DecisionRequest(_fields(schema, question, choices), (), instructions, mode, wording)
+    files, failures = _find(paths, only, media_options.included_extensions(include), schema)
     pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
     run = DecisionRun(pair.model, pair.embedder, request)
     report = REPORTS["jsonl" if as_json else output_format or "table"](request.fields, files)
-    for path, outcome in _outcomes(pair, run, files):
+    for path, outcome in _outcomes(pair, run, files, MediaChoice(fps, max_frames, pages)):
         if isinstance(outcome, str):
             note(f"failed: {outcome}")
             failures += 1
@@ -115,40 +135,45 @@ def _fields(schema: Path | None, question: str | None, choices: str | None) -> t
 def _read_schema(path: Path) -> tuple[Field, ...]:
     text = read_text_file(path)
     try:
-        return parse_schema(json.loads(text, object_pairs_hook=_without_repeats))
+        return parse_schema(json.loads(text, object_pairs_hook=refuse_repeats))
     except InvalidInputError as error:
         raise InvalidInputError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{path}: not JSON ({error}). Repair it.") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for name, count in Counter(name for name, _ in pairs).items():
-        if count > 1:
-            raise InvalidInputError(f"{name!r} is given {count} times. Keep one, or rename them.")
-    return dict(pairs)
-
-
-def _find(paths: Sequence[Path], only: str | None, schema: Path | None) -> tuple[list[Path], int]:
+def _find(
+    paths: Sequence[Path], only: str | None, included: frozenset[str], schema: Path | None
+) -> tuple[list[Path], int]:
     """The files, and how many paths led nowhere."""
     kinds = {"pictures": {*IMAGE_EXTENSIONS}, "text": {*TEXT_EXTENSIONS}}
-    extensions = kinds[only] if only else kinds["pictures"] | kinds["text"]
-    found = find_files(paths, extensions, take_hidden=True)
+    wanted = included | (kinds[only] if only else kinds["pictures"] | kinds["text"])
+    found = find_files(paths, wanted | _ON_REQUEST, take_hidden=True)
+    named = set(paths)
+
+    def is_wanted(path: Path) -> bool:
+        return path in named or path.suffix.lower() not in _ON_REQUEST - included
+
     for path, reason in found.left_out.items():
         note(f"left out: {path}: {reason}.")
-    for problem in found.problems.values():
+    passed_over = [file.path.suffix.lower() for file in found.files if not is_wanted(file.path)]
+    for kind, noun in (("video", "clip"), ("pdf", "PDF")):
+        if count := sum(map(passed_over.count, media_options.included_extensions(kind))):
+            note(f"left out: {count:,} {noun}{'s' * (count > 1)}. Add --include {kind}.")
+    problems = [problem for path, problem in found.problems.items() if is_wanted(path)]
+    for problem in problems:
         note(f"failed: {problem}")
-    files = [file.path for file in found.files if not (schema and file.path == schema)]
+    files = [file.path for file in found.files if is_wanted(file.path) and file.path != schema]
     if not files:
         raise InvalidInputError(
             f"No {only or 'pictures or text'} found in {paths[0]}"
             f"{' and the other paths' if paths[1:] else ''}. Check the path."
         )
-    return files, len(found.problems)
+    return files, len(problems)
 
 
 def _outcomes(
-    pair: Pair, run: DecisionRun, files: Sequence[Path]
+    pair: Pair, run: DecisionRun, files: Sequence[Path], choice: MediaChoice
 ) -> Iterator[tuple[Path, Result | str]]:
     """Each file's result or error."""
     unread: deque[tuple[Path, str]] = deque()
@@ -157,7 +182,7 @@ def _outcomes(
     def requests() -> Iterator[ScoreRequest]:
         for path in files:
             try:
-                context = _context(path)
+                context = Context(str(path), (_content(path, choice),))
             except _FILE_ERRORS as error:
                 unread.append((path, str(error)))
             else:
@@ -174,15 +199,20 @@ def _outcomes(
     yield from unread
 
 
-def _context(path: Path) -> Context:
+def _content(path: Path, choice: MediaChoice) -> str | Attachment:
     """A file that is named outright may have any extension, so its content has the last word."""
-    suffix, content = path.suffix.lower(), None
-    if suffix not in IMAGE_EXTENSIONS:
+    suffix = path.suffix.lower()
+    if suffix not in TEXT_EXTENSIONS and media_kind(path) != "picture":
+        return Attachment(choice.open(path), str(path))
+    if suffix not in IMAGE_EXTENSIONS | _ON_REQUEST:
         try:
-            content = read_text_file(path).strip()
+            text = read_text_file(path).strip()
         except InvalidInputError:
             if suffix in TEXT_EXTENSIONS:
                 raise
-    if content == "":
-        raise InvalidInputError(f"{path}: the file is empty. Leave it out.")
-    return Context(str(path), (content or Picture(str(path), path),))
+        else:
+            if not text:
+                raise InvalidInputError(f"{path}: the file is empty. Leave it out.")
+            return text
+    # An animation may be wanted as a clip. A still picture is left to the engine's threads.
+    return Attachment(choice.open(path) if media_count(path) > 1 else path, str(path))

@@ -9,9 +9,19 @@ import typer
 
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.media.pages import page_ranges
+from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
 
 _PANEL = "Clips and documents"
 _AS_TRAINED = "as the model was trained"
+_INCLUDABLE = {"video": VIDEO_EXTENSIONS, "pdf": PDF_EXTENSIONS}
+
+
+def included_extensions(include: str | None) -> frozenset[str]:
+    """The extensions that `--include` adds to a folder run."""
+    kinds = (include or "").lower().replace(",", " ").split()
+    if not set(kinds) <= _INCLUDABLE.keys():
+        raise typer.BadParameter("Give video, pdf or video,pdf.", param_hint="--include")
+    return frozenset(extension for kind in kinds for extension in _INCLUDABLE[kind])
 
 
 def _checked_fps(fps: float | None) -> float | None:
@@ -28,6 +38,14 @@ def _checked_pages(pages: str | None) -> str | None:
     return pages
 
 
+IncludeOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KINDS",
+        help="Also take these from folders: video, pdf or video,pdf.",
+        rich_help_panel=_PANEL,
+    ),
+]
 FpsOption = Annotated[
     float | None,
     typer.Option(

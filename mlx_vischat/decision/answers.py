@@ -1,49 +1,46 @@
-"""From the probabilities at a trie's forks to a field's answer."""
+"""From the scores at the forks of a field's tries to its answer."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mlx_vischat.decision.schema import Field
+from mlx_vischat.decision.fields import Field
 from mlx_vischat.decision.trie import Fork, Node
-
-Probabilities = dict[Fork, np.ndarray]
-"""For each scored fork, the probability of each of its tokens."""
+from mlx_vischat.engine.requests import Scores
 
 
-def follow_best(root: Node, at_forks: Probabilities) -> tuple[Node, list[float]]:
-    """The leaf or unscored fork that the likeliest tokens lead to, and each step's probability."""
+def follow_best(root: Node, scores: Scores) -> tuple[Node, list[float]]:
+    """The leaf or unscored fork that the likeliest branches lead to, and each one's probability."""
     node, steps = root, []
-    while isinstance(node, Fork) and node in at_forks:
-        steps.append(float(at_forks[node].max()))
-        node = node.children[int(at_forks[node].argmax())]
+    while isinstance(node, Fork) and node.query in scores:
+        shares: dict[Node, float] = defaultdict(float)  # Several tokens may lead to one leaf.
+        for child, share in zip(node.children, np.exp(scores[node.query]), strict=True):
+            shares[child] += float(share)
+        node = max(shares, key=shares.__getitem__)
+        steps.append(shares[node])
     return node, steps
 
 
-def greedy_answer(field: Field, root: Node, at_forks: Probabilities) -> dict[str, Any]:
-    leaf, steps = follow_best(root, at_forks)
-    assert isinstance(leaf, int)
-    return {
-        "value": field.value(leaf),
-        "probability": float(np.prod(steps)),
-        "scored_nodes": len(steps),
-        "tree": False,
-    }
+def greedy_answer(field: Field, roots: Sequence[Node], scores: Scores) -> dict[str, Any]:
+    """A field with several forms has no one best branch, so its tries are scored whole."""
+    if len(roots) == 1:
+        chosen, steps = follow_best(roots[0], scores)
+        assert isinstance(chosen, int)
+        probability, forks = float(np.prod(steps)), len(steps)
+    else:
+        probabilities, forks = _combined(field, roots, scores)
+        chosen, probability = int(probabilities.argmax()), float(probabilities.max())
+    value = field.value(chosen)
+    return {"value": value, "probability": probability, "scored_nodes": forks, "tree": False}
 
 
-def tree_answer(field: Field, root: Node, at_forks: Probabilities) -> dict[str, Any]:
-    probabilities, forks = np.zeros(len(field.labels)), 0
-    waiting: list[tuple[Node, float]] = [(root, 1.0)]
-    while waiting:
-        node, reached = waiting.pop()
-        if isinstance(node, Fork):
-            forks += 1
-            waiting += zip(node.children, reached * at_forks[node], strict=True)
-        else:
-            probabilities[node] = reached
-    chosen = _aggregate(probabilities, field.aggregate)
+def tree_answer(field: Field, roots: Sequence[Node], scores: Scores) -> dict[str, Any]:
+    probabilities, forks = _combined(field, roots, scores)
+    chosen = _aggregate(field, probabilities)
     answer: dict[str, Any] = {
         "value": field.value(chosen),
         "probability": float(probabilities[chosen]),
@@ -56,10 +53,32 @@ def tree_answer(field: Field, root: Node, at_forks: Probabilities) -> dict[str, 
     return answer
 
 
-def _aggregate(probabilities: np.ndarray, aggregate: str) -> int:
-    if aggregate == "mean":  # The values are evenly spaced, so their indices stand in for them.
-        return round(float(probabilities @ np.arange(len(probabilities))))
-    return _quantile(probabilities, 0.5) if aggregate == "median" else int(probabilities.argmax())
+def _combined(field: Field, roots: Sequence[Node], scores: Scores) -> tuple[np.ndarray, int]:
+    """The geometric mean of the forms' probabilities, scaled to add up to 1, and the forks used.
+
+    A form that the model can't follow spreads its probability evenly, and so changes little.
+    """
+    logs, forks = np.full((len(roots), len(field.labels)), -np.inf), 0
+    waiting = [(form, root, 0.0) for form, root in enumerate(roots)]
+    while waiting:
+        form, node, reached = waiting.pop()
+        if isinstance(node, Fork):
+            forks += 1
+            branches = zip(node.children, scores[node.query], strict=True)
+            waiting += [(form, child, reached + score) for child, score in branches]
+        else:
+            logs[form, node] = np.logaddexp(logs[form, node], reached)
+    mean = logs.mean(axis=0)
+    return np.exp(mean - np.logaddexp.reduce(mean)), forks
+
+
+def _aggregate(field: Field, probabilities: np.ndarray) -> int:
+    if field.aggregate == "mean":
+        values = np.array(field.labels, np.float64)
+        return int(np.abs(values - probabilities @ values).argmin())
+    if field.aggregate == "median":
+        return _quantile(probabilities, 0.5)
+    return int(probabilities.argmax())
 
 
 def _quantile(probabilities: np.ndarray, share: float) -> int:

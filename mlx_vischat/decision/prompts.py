@@ -1,59 +1,122 @@
-"""A request's prompts: the prefix that all contexts share, and what follows it for each."""
+"""A request's wording as tokens: a prompt for each context, and the tries that follow any of them.
+
+A context's prompt ends where a question would start. Each path of a trie holds the question, the
+end of the user's turn and the start of a reply.
+"""
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
-from mlx_vischat.decision import wording
 from mlx_vischat.decision.debug import is_tracing, trace
-from mlx_vischat.decision.schema import Field
-from mlx_vischat.decision.trie import build_tries
+from mlx_vischat.decision.fields import Field
+from mlx_vischat.decision.request import DecisionRequest
+from mlx_vischat.decision.trie import Node, Tokens, build_trie, forks_under
+from mlx_vischat.decision.wording import WORDINGS, Form
 from mlx_vischat.engine.handlers import MOST_CHARACTERS_PER_TOKEN
-from mlx_vischat.errors import ContextOverflowError
+from mlx_vischat.errors import ContextOverflowError, InvalidInputError
 from mlx_vischat.prompt.layout import shared_length
 from mlx_vischat.runtime.model import Model
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
 _SHARED = "The schema with the instructions"
+# Two prompts that differ in a stand-in alone show where a context or a question starts.
+_STAND_IN, _OTHER_STAND_IN = "A", "?"
+_ANY_TURN = [Message("user", [_STAND_IN])]
 
 
 class Prompts:
-    def __init__(self, model: Model, fields: Sequence[Field], instructions: str) -> None:
-        self.model, self._fields, self._instructions = model, fields, instructions
-        self.prefix: tuple[int, ...] = ()
-        self._depth = 0
-        (first,), (second,) = (self._render(_SHARED, [probe]) for probe in "a?")
-        assert isinstance(first, list) and isinstance(second, list)
-        self.require_room(_SHARED, len(first))
-        self.tries = build_tries(model.prompter, fields)
-        self._depth = self.tries.depth
+    """`tries` has a root for each form of each field. Every context starts with `prefix`."""
+
+    def __init__(self, model: Model, request: DecisionRequest) -> None:
+        self._model = model
+        self._wording = WORDINGS[request.wording](request.fields, request.instructions)
+        self._header = self._tokens(_ANY_TURN)
+        asked = self._asked(_STAND_IN)
         # The last shared token is left to the contexts, whose text may merge with it.
-        self.prefix = tuple(first[: max(0, shared_length(first, second) - 1)])
+        shared = shared_length(asked, self._asked(_STAND_IN, context=_OTHER_STAND_IN))
+        self.prefix = asked[: max(0, shared - 1)]
+        tokenised = [
+            [self._stem_and_replies(field, form) for form in self._wording.forms(field)]
+            for field in request.fields
+        ]
+        stems = [self._asked("B"), *(stem for forms in tokenised for stem, _ in forms)]
+        start = min(shared_length(asked, stem) for stem in stems)
+        self._stand_in_rows = len(asked) - start
+        self.tries: list[list[Node]] = [
+            [build_trie(stem[start:], replies) for stem, replies in forms] for forms in tokenised
+        ]
+        forks = (fork for roots in self.tries for root in roots for fork in forks_under(root))
+        self._require_room(start + max((len(fork.query.path) for fork in forks), default=0))
+
+    def messages(self, content: Sequence[Any]) -> list[Message]:
+        """A context's conversation, with a stand-in for the question that `render` cuts off."""
+        return self._wording.conversation(content, _STAND_IN)
 
     def render(self, name: str, messages: Sequence[Message]) -> list[Part]:
         """A context's prompt, up to where the paths of the tries take over."""
-        *parts, last = self.model.prompter.render(messages, opening=wording.OPENING)
+        *parts, last = self._model.prompter.render(messages)
         assert isinstance(last, list)
-        parts.append(last[: len(last) - self.tries.overlap])
+        if len(last) > self._stand_in_rows:
+            parts.append(last[: len(last) - self._stand_in_rows])
         if is_tracing():
-            whole = self.model.prompter.prompt(parts)
+            whole = self._model.prompter.prompt(parts)
             sizes = [repr(p) if isinstance(p, SoftTokens) else f"{len(p)} tokens" for p in parts]
-            trace(
-                f"{name}: parts [{', '.join(sizes)}], {len(whole)} rows, position {whole.advance}"
-            )
+            listed = ", ".join(sizes)
+            trace(f"{name}: parts [{listed}], {len(whole)} rows, position {whole.advance}")
         return parts
 
-    def require_room(self, name: str, rows: int) -> None:
-        needed = len(self.prefix) + rows + self._depth
-        if needed > self.model.context_length:
+    def _stem_and_replies(self, field: Field, form: Form) -> tuple[Tokens, dict[Tokens, int]]:
+        """The tokens up to the reply, and each reply's tokens with the index of its value."""
+        asked, texts = self._asked(form.question), _reply_texts(form)
+        # Replies are tokenised in their place in a chat, as the model would write them.
+        whole = {text: self._tokens(_ANY_TURN, opening=text) for text in texts}
+        start = min(shared_length(self._header, tokens) for tokens in whole.values())
+        replies: dict[Tokens, int] = {}
+        for text, index in texts.items():
+            for stop in sorted(self._model.tokenizer.stop_ids):
+                other = replies.setdefault((*whole[text][start:], stop), index)
+                if other != index and text == form.spellings[0][index]:
+                    first, second = (reprlib.repr(field.labels[i]) for i in (other, index))
+                    raise InvalidInputError(
+                        f"schema.{field.name}: this model's vocabulary can't tell {first} from "
+                        f"{second}. Spell one of them differently."
+                    )
+        return asked[: len(asked) - len(self._header) + start], replies
+
+    def _asked(self, question: str, context: str = _STAND_IN) -> Tokens:
+        messages = self._wording.conversation([context], question)
+        characters = sum(len(text) for message in messages for text in message.content)
+        self._require_room(characters // MOST_CHARACTERS_PER_TOKEN)
+        tokens = self._tokens(messages)
+        self._require_room(len(tokens))
+        return tokens
+
+    def _tokens(self, messages: Sequence[Message], opening: str = "") -> Tokens:
+        (tokens,) = self._model.prompter.render(messages, opening=opening)
+        assert isinstance(tokens, list)
+        return tuple(tokens)
+
+    def _require_room(self, rows: int) -> None:
+        if rows > self._model.context_length:
             raise ContextOverflowError(
-                f"{name} needs a prompt of at least {needed:,} tokens, and the model's context "
-                f"holds {self.model.context_length:,}. Shorten it, or lower the image tokens."
+                f"{_SHARED} needs a prompt of at least {rows:,} tokens, and the model's context "
+                f"holds {self._model.context_length:,}. Shorten it."
             )
 
-    def _render(self, name: str, content: Sequence[str | SoftTokens]) -> list[Part]:
-        messages = wording.conversation(self._fields, self._instructions, content)
-        texts = (item for message in messages for item in message.content if isinstance(item, str))
-        self.require_room(name, sum(map(len, texts)) // MOST_CHARACTERS_PER_TOKEN)
-        return self.model.prompter.render(messages, opening=wording.OPENING)
+
+def _reply_texts(form: Form) -> dict[str, int]:
+    """Each reply with the index of its value."""
+    texts: dict[str, int] = {}
+    for spelling in form.spellings:
+        for index, text in enumerate(spelling):
+            texts.setdefault(text, index)
+    # Where one reply starts another, as 1 starts 10, a full stop tells them apart too.
+    for text, following in pairwise(sorted(texts)):
+        if following.startswith(text):
+            texts.setdefault(f"{text}.", texts[text])
+    return texts

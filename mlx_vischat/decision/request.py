@@ -1,44 +1,48 @@
-"""A decision request, checked whole before any model is involved."""
+"""A decision request, checked whole before any model is involved.
+
+The Pydantic models that check it also describe the route in the OpenAPI spec.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import reprlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from numbers import Integral, Real
+from typing import Annotated, Any, Literal
 
-from mlx_vischat.decision.checks import checked_choice, checked_flag, checked_text, refusal, shown
-from mlx_vischat.decision.schema import Field, parse_schema
-from mlx_vischat.errors import InvalidInputError, require_count
+import pydantic
+
+from mlx_vischat.decision.fields import Field
+from mlx_vischat.decision.schema import Schema, fields_of
+from mlx_vischat.engine.requests import Attachment
+from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
-from mlx_vischat.runtime.inline_media import decode_inline
+from mlx_vischat.runtime.openai_format import MAX_PARTS, ContentPart, inline_attachment
+from mlx_vischat.validation import Strict, validated
 
 MAX_CONTEXTS = 256
 DEFAULT_TREE_MAX = 128
-MODES = ("auto", "tree", "greedy")
-_KEYS = (
-    *("schema", "contexts", "images", "instructions", "mode", "tree_max", "cache_prompt"),
-    *("stream", "model", "seed"),
-)
 
-
-class Picture(NamedTuple):
-    name: str
-    """The request's entry, such as `images[2][0]`."""
-    data: Any
-    """From the wire, the file's bytes. From Python, an ImageSource or SoftTokens.
-
-    A server puts a function here, which gives what `PictureEncoder.read` did on another thread.
-    """
+Mode = Literal["auto", "tree", "greedy"]
+WordingName = Literal["question", "json"]
+_Context = str | Annotated[list[ContentPart], pydantic.Field(max_length=MAX_PARTS)]
+_EXAMPLE: Any = {
+    "schema": {
+        "topic": {"type": "enum", "choices": ["billing", "delivery", "other"]},
+        "urgent": {"type": "boolean", "description": "Does it need an answer today?"},
+    },
+    "contexts": ["I was charged twice this morning."],
+}
 
 
 @dataclass(frozen=True)
 class Context:
-    name: str
-    content: tuple[str | Picture, ...]
+    """What one decision is about. `name` is what errors call it."""
 
-    @property
-    def pictures(self) -> list[Picture]:
-        return [item for item in self.content if isinstance(item, Picture)]
+    name: str
+    content: tuple[str | Attachment, ...]
 
 
 @dataclass(frozen=True)
@@ -46,95 +50,125 @@ class DecisionRequest:
     fields: tuple[Field, ...]
     contexts: tuple[Context, ...]
     instructions: str = ""
-    mode: str = "auto"
+    mode: Mode = "auto"
+    wording: WordingName = "question"
     tree_max: int = DEFAULT_TREE_MAX
     cache_prompt: bool = True
     stream: bool = False
-
-    @property
-    def pictures(self) -> list[Picture]:
-        return [picture for context in self.contexts for picture in context.pictures]
 
     def uses_tree(self, field: Field) -> bool:
         return self.mode == "tree" or (self.mode == "auto" and len(field.labels) <= self.tree_max)
 
 
-def parse_request(body: object) -> DecisionRequest:
-    """A request from the wire. Its pictures' headers are read, but not their pixels."""
-    if not isinstance(body, Mapping):
-        raise refusal("The request", body, "Send a JSON object with a schema and contexts")
-    for key in body:
-        if key not in _KEYS:
-            raise InvalidInputError(f"{shown(key)} is not an option. Use: {', '.join(_KEYS)}.")
-    return _request(body, _wire_picture, MAX_CONTEXTS)
+class _WithSchema(Strict):
+    specs: Schema = pydantic.Field(alias="schema", description="Fields by name, or a JSON Schema.")
 
 
-def python_request(**arguments: object) -> DecisionRequest:
-    """As `parse_request`, but `images` holds image sources, and any number of contexts is taken."""
-    return _request(arguments, Picture, None)
+class _Arguments(_WithSchema):
+    """A request from Python: any number of contexts, with pictures from any source."""
 
-
-_ReadPicture = Callable[[str, Any], Picture]
-
-
-def _request(body: Mapping[str, Any], read: _ReadPicture, most: int | None) -> DecisionRequest:
-    tree_max = body.get("tree_max")
-    return DecisionRequest(
-        fields=parse_schema(body.get("schema")),
-        instructions=checked_text("instructions", body.get("instructions")),
-        mode=checked_choice("mode", body.get("mode"), MODES, default="auto"),
-        tree_max=DEFAULT_TREE_MAX if tree_max is None else require_count("tree_max", tree_max, 0),
-        cache_prompt=checked_flag("cache_prompt", body.get("cache_prompt"), True),
-        stream=checked_flag("stream", body.get("stream"), False),
-        contexts=_contexts(body.get("contexts"), body.get("images"), read, most),
+    contexts: list[_Context] = pydantic.Field(min_length=1)
+    images: list[Any] | None = None
+    instructions: str = pydantic.Field("", description="Said before each context.")
+    mode: Mode = "auto"
+    wording: WordingName = pydantic.Field(
+        "question", description="Ask each field as its own question, or all as one JSON object."
     )
+    tree_max: int = pydantic.Field(
+        DEFAULT_TREE_MAX, ge=0, description="In auto mode, a field with more values is greedy."
+    )
+    cache_prompt: bool = pydantic.Field(True, description="Reuse rows across requests.")
+    stream: bool = False
 
+    def attachment(self, source: Any, name: str) -> Attachment:
+        return Attachment(source, name)
 
-def _wire_picture(name: str, text: object) -> Picture:
-    return Picture(name, decode_inline(text, name))
-
-
-def _contexts(
-    contexts: object, images: object, read: _ReadPicture, most: int | None
-) -> tuple[Context, ...]:
-    if not isinstance(contexts, list | tuple) or not contexts:
-        raise refusal("contexts", contexts, "Give a list with a string for each decision")
-    if most is not None and len(contexts) > most:
-        raise InvalidInputError(f"contexts has {len(contexts):,} entries. Send at most {most}.")
-    if images is None:
-        images = [None] * len(contexts)
-    if not isinstance(images, list | tuple):
-        raise refusal("images", images, "Give a list with an entry for each context")
-    if len(images) != len(contexts):
-        raise InvalidInputError(
-            f"images has {len(images)} entries for {len(contexts)} contexts. "
-            "Give one for each context: a picture, a list of them, or null."
+    def request(self) -> DecisionRequest:
+        fields = fields_of(self.specs)
+        images = [None] * len(self.contexts) if self.images is None else self.images
+        if len(images) != len(self.contexts):
+            raise InvalidInputError(
+                f"images has {len(images)} entries for {len(self.contexts)} contexts. "
+                "Give one for each context: a picture, a list of them, or null."
+            )
+        contexts = tuple(
+            _context(index, context, self._attachments(f"images[{index}]", entry))
+            for index, (context, entry) in enumerate(zip(self.contexts, images, strict=True))
         )
-    return tuple(
-        _context(index, context, _pictures(f"images[{index}]", entry, read))
-        for index, (context, entry) in enumerate(zip(contexts, images, strict=True))
+        options = ("instructions", "mode", "wording", "tree_max", "cache_prompt", "stream")
+        return DecisionRequest(fields, contexts, **{key: getattr(self, key) for key in options})
+
+    def _attachments(self, name: str, entry: Any) -> list[Attachment]:
+        if isinstance(entry, list | tuple):
+            return [self.attachment(item, f"{name}[{index}]") for index, item in enumerate(entry)]
+        return [] if entry is None else [self.attachment(entry, name)]
+
+
+class DecisionBody(_Arguments):
+    """A finite schema, and the contexts to answer it about."""
+
+    model_config = pydantic.ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+    hints = frozenset({"model", "seed"})
+
+    contexts: list[_Context] = pydantic.Field(min_length=1, max_length=MAX_CONTEXTS)
+    images: list[str | list[str] | None] | None = pydantic.Field(
+        None, description="For each context: base64 or a data URL, a list of them, or null."
     )
 
-
-def _pictures(name: str, entry: object, read: _ReadPicture) -> list[Picture]:
-    if isinstance(entry, list | tuple):
-        return [read(f"{name}[{index}]", item) for index, item in enumerate(entry)]
-    return [] if entry is None else [read(name, entry)]
+    def attachment(self, source: str, name: str) -> Attachment:
+        return inline_attachment(source, name)
 
 
-def _context(index: int, context: object, pictures: list[Picture]) -> Context:
+def parse_request(body: object) -> DecisionRequest:
+    """A request from the wire. Raises InvalidInputError or ImageError, naming the entry."""
+    return validated(DecisionBody, body).request()
+
+
+def python_request(images: object = None, **arguments: object) -> DecisionRequest:
+    """As `parse_request`, but `images` holds image sources, and any number of contexts is taken."""
+    sources = list(images) if isinstance(images, tuple) else images
+    return validated(_Arguments, {**_as_json(arguments), "images": sources}).request()
+
+
+def parse_schema(schema: object) -> tuple[Field, ...]:
+    """`{name: spec}`, or a JSON Schema object with `properties`."""
+    return fields_of(validated(_WithSchema, {"schema": _as_json(schema)}).specs)
+
+
+def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` for `json.loads`, which would keep the last of two equal names."""
+    if len(members := dict(pairs)) < len(pairs):
+        ((name, count),) = Counter(name for name, _ in pairs).most_common(1)
+        raise InvalidInputError(
+            f"{reprlib.repr(name)} is given {count} times in one object. Keep one, or rename."
+        )
+    return members
+
+
+def _as_json(value: Any, depth: int = 8) -> Any:
+    """With dicts, lists and plain numbers for other mappings, tuples and NumPy's numbers."""
+    if isinstance(value, Mapping) and depth:
+        return {key: _as_json(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth:
+        return [_as_json(item, depth - 1) for item in value]
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return value
+
+
+def _context(index: int, given: str | Sequence[ContentPart], images: list[Attachment]) -> Context:
     name = f"contexts[{index}]"
-    items = _items(name, context)
+    items = [given] if isinstance(given, str) else _items(name, given)
     markers = sum(item.count(MEDIA_MARKER) for item in items if isinstance(item, str))
-    if markers and markers != len(pictures):
+    if markers and markers != len(images):
         raise InvalidInputError(
             f"{name} has {markers} {MEDIA_MARKER} markers, and images[{index}] has "
-            f"{len(pictures)} pictures. Give one marker for each picture, or none at all."
+            f"{len(images)} pictures. Give one marker for each picture, or none at all."
         )
-    content: list[str | Picture] = [] if markers else [*pictures]
-    waiting = iter(pictures)
+    content: list[str | Attachment] = [] if markers else [*images]
+    waiting = iter(images)
     for item in items:
-        if isinstance(item, Picture):
+        if isinstance(item, Attachment):
             content.append(item)
             continue
         first, *rest = item.split(MEDIA_MARKER)
@@ -146,26 +180,10 @@ def _context(index: int, context: object, pictures: list[Picture]) -> Context:
     return Context(name, tuple(filter(None, content)))
 
 
-def _items(name: str, context: object) -> list[str | Picture]:
-    if isinstance(context, str):
-        return [context]
-    if not isinstance(context, list | tuple):
-        raise refusal(name, context, "Give a string, or a list of content parts")
-    items: list[str | Picture] = []
-    for index, part in enumerate(context):
-        item = _content_part(f"{name}[{index}]", part)
+def _items(name: str, parts: Sequence[ContentPart]) -> list[str | Attachment]:
+    items: list[str | Attachment] = []
+    for index, part in enumerate(parts):
+        item = part.content(f"{name}[{index}]")
         follows_text = isinstance(item, str) and items and isinstance(items[-1], str)
         items.append(f"\n{item}" if follows_text else item)
     return items
-
-
-def _content_part(name: str, part: object) -> str | Picture:
-    if not isinstance(part, Mapping):
-        raise refusal(name, part, 'Give a content part such as {"type": "text", "text": "..."}')
-    if checked_choice(f"{name}.type", part.get("type"), ("text", "image_url")) == "image_url":
-        image = part.get("image_url")
-        url = image.get("url") if isinstance(image, Mapping) else image
-        return _wire_picture(f"{name}.image_url", url)
-    if not isinstance(text := part.get("text"), str):
-        raise refusal(f"{name}.text", text, "Give a string")
-    return text

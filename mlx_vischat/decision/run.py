@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
-import numpy as np
-
-from mlx_vischat.decision import wording
-from mlx_vischat.decision.answers import Probabilities, follow_best, greedy_answer, tree_answer
+from mlx_vischat.decision.answers import follow_best, greedy_answer, tree_answer
 from mlx_vischat.decision.debug import trace
 from mlx_vischat.decision.prompts import Prompts
 from mlx_vischat.decision.request import Context, DecisionRequest
-from mlx_vischat.decision.trie import Fork, Node, forks_under
+from mlx_vischat.decision.trie import Fork, forks_under
 from mlx_vischat.engine.engine import Ticket
 from mlx_vischat.engine.events import Failed, Scored
 from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.query_tree import Query, QueryTree
-from mlx_vischat.engine.requests import Attachment, ScoreRequest, Scores
+from mlx_vischat.engine.requests import ScoreRequest, Scores
 from mlx_vischat.engine.scheduler import Work
 from mlx_vischat.runtime.model import Model
 from mlx_vischat.vision.embedder import VisionEmbedder
@@ -40,23 +38,18 @@ class DecisionRun:
     ) -> None:
         started = time.perf_counter()
         self.request, self._embedder = request, embedder
-        self._prompts = Prompts(model, request.fields, request.instructions)
-        self._fields = list(zip(request.fields, self._prompts.tries.roots, strict=True))
-        self._queries = {
-            fork: Query(fork.path, fork.tokens)
-            for _, root in self._fields
-            for fork in forks_under(root)
-        }
+        self._prompts = Prompts(model, request)
+        self._fields = list(zip(request.fields, self._prompts.tries, strict=True))
         self._greedy_roots = [
             root
-            for field, root in self._fields
+            for field, (root, *other_forms) in self._fields
             if isinstance(root, Fork)
-            and not request.uses_tree(field)
-            and len(root.path) <= _LONG_QUESTION
+            and not (request.uses_tree(field) or other_forms)
+            and len(root.query.path) <= _LONG_QUESTION
         ]
         self._first_round = QueryTree(
-            self._queries[fork]
-            for _, root in self._fields
+            fork.query
+            for root in chain(*self._prompts.tries)
             for fork in forks_under(root)
             if fork is root or root not in self._greedy_roots
         )
@@ -65,9 +58,8 @@ class DecisionRun:
         self._setup_seconds = time.perf_counter() - started
 
     def score_request(self, context: Context) -> ScoreRequest:
-        content = [i if isinstance(i, str) else Attachment(i.data, i.name) for i in context.content]
         return ScoreRequest(
-            wording.conversation(self.request.fields, self.request.instructions, content),
+            self._prompts.messages(context.content),
             partial(self._prompts.render, context.name),
             self._first_round,
             self._embedder,
@@ -78,10 +70,10 @@ class DecisionRun:
 
     def result(self, scored: Scored) -> Result:
         """One context's entry of the reply. It is counted in the summary."""
-        probabilities, answers = self._probabilities(scored.scores), {}
-        for field, root in self._fields:
+        answers = {}
+        for field, roots in self._fields:
             answer = tree_answer if self.request.uses_tree(field) else greedy_answer
-            answers[field.name] = answer(field, root, probabilities)
+            answers[field.name] = answer(field, roots, scored.scores)
         prefix = len(self._prompts.prefix)
         usage = {
             "context_tokens": scored.usage.prompt_tokens - prefix,
@@ -120,14 +112,10 @@ class DecisionRun:
             },
         }
 
-    def _probabilities(self, scores: Scores) -> Probabilities:
-        return {f: np.exp(scores[query]) for f, query in self._queries.items() if query in scores}
-
     def _next_round(self, scores: Scores) -> Sequence[Query]:
         """The fork that each greedy field has reached."""
-        probabilities = self._probabilities(scores) if self._greedy_roots else {}
-        reached: Iterator[Node] = (follow_best(r, probabilities)[0] for r in self._greedy_roots)
-        return [self._queries[node] for node in reached if isinstance(node, Fork)]
+        reached = (follow_best(root, scores)[0] for root in self._greedy_roots)
+        return [node.query for node in reached if isinstance(node, Fork)]
 
 
 def decide(model: Model, embedder: VisionEmbedder | None, request: DecisionRequest) -> Result:

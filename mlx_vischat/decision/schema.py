@@ -1,169 +1,261 @@
-"""Read a schema into fields, each with its finite list of values."""
+"""A decision's schema as Pydantic models, and the fields that it stands for.
+
+Every key either has an effect, only describes, or is refused.
+"""
 
 from __future__ import annotations
 
-import json
+import reprlib
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
 from decimal import Decimal
+from difflib import get_close_matches
 from fractions import Fraction
-from numbers import Real
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from mlx_vischat.decision.checks import checked_choice, checked_text, refusal, shown
+import pydantic
+from pydantic import Discriminator, Tag, model_validator
+from pydantic_core import PydanticCustomError
+
+from mlx_vischat.decision.fields import Aggregate, Field, Kind
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.validation import Strict
 
-MAX_FIELDS, MAX_VALUES = 32, 255
-MAX_LABEL_LENGTH = 1000
+MAX_FIELDS, MAX_VALUES, MAX_LABEL_LENGTH = 32, 255, 1000
 # Within these, a JSON reader's doubles keep every value apart.
 MAX_DIGITS, MAX_DECIMALS = 15, 9
-AGGREGATES = ("mode", "median", "mean")
 
-Value = str | bool | int | float
+_DESCRIBING_KEYS = frozenset(
+    {"title", "default", "example", "examples", "format", "deprecated", "readOnly", "writeOnly"}
+    | {"$comment", "$id", "$schema"}
+)
+_RANGE_KEYS = ("minimum", "maximum", "step", "multipleOf")
 
-
-@dataclass(frozen=True)
-class Field:
-    name: str
-    kind: str
-    """enum, boolean, integer or number."""
-    labels: tuple[str, ...]
-    """Each value as text. Numbers are in rising order."""
-    description: str = ""
-    aggregate: str = "mode"
-
-    @property
-    def is_numeric(self) -> bool:
-        return self.kind in ("integer", "number")
-
-    def value(self, index: int) -> Value:
-        label = self.labels[index]
-        return label if self.kind == "enum" else json.loads(label)
-
-    def label_of(self, value: Value) -> str:
-        return next(label for i, label in enumerate(self.labels) if self.value(i) == value)
+Number = Annotated[float, pydantic.Field(gt=-(10**MAX_DIGITS), lt=10**MAX_DIGITS)]
+Step = Annotated[float, pydantic.Field(gt=0, lt=10**MAX_DIGITS)]
+Choice = Annotated[str, pydantic.Field(max_length=MAX_LABEL_LENGTH)] | bool | Number
+Choices = Annotated[list[Choice], pydantic.Field(min_length=1, max_length=MAX_VALUES)]
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+class FieldSpec(Strict):
+    """A field's values are listed by `choices`, `enum` or `const`, or follow from its `type`."""
+
+    hints = _DESCRIBING_KEYS
+
+    type: Literal["enum", "string", "boolean", "integer", "number"] | None = None
+    description: str = pydantic.Field("", description="The question to ask.")
+    choices: Choices | None = None
+    enum: Choices | None = None
+    const: Choice | None = None
+    minimum: Number | None = None
+    maximum: Number | None = None
+    step: Step | None = pydantic.Field(None, description="1 for an integer; a number needs one.")
+    multipleOf: Step | None = None
+    aggregate: Aggregate | None = None
+    x_aggregate: Aggregate | None = pydantic.Field(None, alias="x-aggregate")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        for key, value in given.items():
+            if key in keys or key in cls.hints or value is None:
+                continue
+            # In older JSON Schema these are flags, and false asks for nothing.
+            if key in ("exclusiveMinimum", "exclusiveMaximum") and value is False:
+                continue
+            close = get_close_matches(str(key)[:50].lower(), keys, 1, 0.7)
+            advice = f"Write {close[0]}" if close else f"A field takes: {', '.join(keys)}"
+            advice = "Refer to an entry of the schema's $defs" if key == "$ref" else advice
+            raise PydanticCustomError("unsupported", "{advice}", {"key": key, "advice": advice})
+        return {key: given[key] for key in keys if key in given}
+
+    def field(self, name: str) -> Field:
+        entry = f"schema.{name}"
+        for first, second in (
+            ("choices", "enum"),
+            ("step", "multipleOf"),
+            ("aggregate", "x_aggregate"),
+        ):
+            if len({repr(getattr(self, key)) for key in (first, second)} - {"None"}) > 1:
+                raise InvalidInputError(
+                    f"{entry} has both {first} and {second.replace('_', '-')}. Keep one."
+                )
+        is_range = False
+        if self.choices or self.enum or self.const is not None:
+            kind, labels = self._listed(entry)
+        elif self.type == "boolean":
+            kind, labels = "boolean", ("true", "false")
+        elif self.type == "integer" or self.type == "number":
+            kind, labels, is_range = self.type, self._range(entry), True
+        elif self.type == "enum":
+            raise InvalidInputError(f"{entry}.choices is missing. List the allowed values.")
+        else:
+            raise InvalidInputError(
+                f"{entry}.type is {self.type or 'missing'}. Use boolean, integer or number, "
+                "or list the allowed values as choices."
+            )
+        aggregate = self.aggregate or self.x_aggregate or "mode"
+        field = Field(name, kind, labels, self.description.strip(), aggregate, is_range)
+        for_numbers = [key for key in _RANGE_KEYS if getattr(self, key) is not None]
+        for_numbers += [] if aggregate == "mode" else ["aggregate"]
+        if for_numbers and not field.is_numeric:
+            raise InvalidInputError(f"{entry}.{for_numbers[0]} is only for numbers. Leave it out.")
+        return field
+
+    def _listed(self, entry: str) -> tuple[Kind, tuple[str, ...]]:
+        key = "enum" if self.enum else "choices" if self.choices else "const"
+        values: list[Any] = self.enum or self.choices or [self.const]
+        if self.const is not None:
+            if repr(self.const) not in map(repr, values):  # 1 == True
+                raise InvalidInputError(f"{entry}.const is not one of its {key}. Remove one key.")
+            values = [self.const]
+        for index, value in enumerate(values):
+            if type(value) is not type(values[0]):
+                raise InvalidInputError(
+                    f"{entry}.{key}[{index}] is {_shown(value)}. Give values of one type: "
+                    "strings, numbers or booleans."
+                )
+        kind: Kind
+        if isinstance(values[0], str):
+            # In the protocol, an `enum` of strings wins over any type.
+            kind, labels, types = "enum", values, ["string", self.type if self.enum else None]
+        elif isinstance(values[0], bool):
+            kind, labels, types = "boolean", [str(value).lower() for value in values], ["boolean"]
+        else:
+            numbers = sorted(self._listed_number(f"{entry}.{key}", value) for value in values)
+            kind = "number" if any(map(_decimals, numbers)) else "integer"
+            labels, types = [f"{number:f}" for number in numbers], [kind, "number"]
+        if self.type not in (None, "enum", *types):
+            raise InvalidInputError(
+                f"{entry}.{key} holds values that are not of type {self.type}. Change one of them."
+            )
+        ((commonest, count),) = Counter(labels).most_common(1)
+        if count > 1:
+            raise InvalidInputError(
+                f"{entry}.{key} holds {_shown(commonest)} {count} times. List it once."
+            )
+        return kind, tuple(labels)
+
+    def _listed_number(self, entry: str, value: float) -> Decimal:
+        low = value if self.minimum is None else self.minimum
+        high = value if self.maximum is None else self.maximum
+        number, step = _exact(entry, value), self.multipleOf or self.step
+        origin = 0 if self.multipleOf or self.minimum is None else _exact(entry, low)
+        if not low <= value <= high or (step and (number - origin) % _exact(entry, step)):
+            raise InvalidInputError(
+                f"{entry} holds {number:f}, which the field's range or step rules out. Remove it."
+            )
+        return number
+
+    def _range(self, entry: str) -> tuple[str, ...]:
+        is_whole, step_key = self.type == "integer", "multipleOf" if self.multipleOf else "step"
+        given = {"minimum": self.minimum, "maximum": self.maximum}
+        given[step_key] = self.multipleOf or self.step or (1 if is_whole else None)
+        low, high, step = (_exact(f"{entry}.{key}", given[key], is_whole) for key in given)
+        if low > high:
+            raise InvalidInputError(
+                f"{entry}.minimum ({low:f}) is above its maximum ({high:f}). Lower it."
+            )
+        steps = Fraction(high - low) / Fraction(step)
+        if steps.denominator != 1 or (self.multipleOf and low % step):
+            raise InvalidInputError(
+                f"{entry}: {low:f} and {high:f} are not both on a grid of {step:f}. "
+                f"Change an end, or the {step_key}."
+            )
+        if steps >= MAX_VALUES:
+            raise InvalidInputError(
+                f"{entry} has {int(steps) + 1:,} values, and the limit is {MAX_VALUES}. "
+                "Narrow the range, or use a larger step."
+            )
+        decimals = max(_decimals(low), _decimals(step))
+        if max(abs(low), abs(high)).scaleb(decimals) >= 10**MAX_DIGITS:
+            raise InvalidInputError(f"{entry} has values of over {MAX_DIGITS} digits. Use fewer.")
+        return tuple(f"{low + step * index:.{decimals}f}" for index in range(int(steps) + 1))
 
 
-def parse_schema(schema: object) -> tuple[Field, ...]:
-    """`{name: spec}`, or a JSON Schema object with `properties`."""
-    specs = schema["properties"] if _is_json_schema(schema) else schema  # type: ignore[index]
-    if not isinstance(schema, Mapping) or not isinstance(specs, Mapping):
-        raise refusal("schema", specs, 'Give an object such as {"spam": {"type": "boolean"}}')
-    if not 1 <= len(specs) <= MAX_FIELDS:
-        raise InvalidInputError(f"schema has {len(specs)} fields. Give 1 to {MAX_FIELDS}.")
-    for name in specs:
-        if not _checked_label("A field name in schema", name):
-            raise InvalidInputError("schema has a field with an empty name. Name it.")
-    return tuple(_field(name, _resolved(name, spec, schema)) for name, spec in specs.items())
+FieldSpecs = Annotated[dict[str, FieldSpec], pydantic.Field(min_length=1, max_length=MAX_FIELDS)]
 
 
-def _is_json_schema(schema: object) -> bool:
+class ObjectSchema(Strict):
+    """A JSON Schema object. Every property is answered, and there is never another."""
+
+    hints = _DESCRIBING_KEYS | {"description", "additionalProperties", "unevaluatedProperties"}
+
+    type: Literal["object"] = "object"
+    properties: FieldSpecs
+    required: list[str] = pydantic.Field([])
+    defs: dict[str, Any] = pydantic.Field({}, alias="$defs")
+    definitions: dict[str, Any] = pydantic.Field({})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_references(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Pydantic writes an Enum as a `$ref`."""
+        targets = {
+            f"#/{section}/{key}": target
+            for section in ("$defs", "definitions")
+            if isinstance(given.get(section), dict)
+            for key, target in given[section].items()
+            if isinstance(target, dict)
+        }
+
+        def followed(spec: Any) -> Any:
+            if not isinstance(spec, dict) or str(spec.get("$ref")) not in targets:
+                return spec
+            return targets[spec["$ref"]] | {key: spec[key] for key in spec if key != "$ref"}
+
+        if not isinstance(specs := given["properties"], dict):
+            return given
+        return given | {"properties": {name: followed(spec) for name, spec in specs.items()}}
+
+
+def _shape_of(schema: Any) -> str:
     """A field may itself be called "properties": its spec holds a type or a list of choices."""
-    if not isinstance(schema, Mapping) or "properties" not in schema:
-        return False
-    properties = schema["properties"]
-    return schema.get("type") == "object" or (
-        isinstance(properties, Mapping)
-        and all(isinstance(spec, Mapping) for spec in properties.values())
-    )
+    if not isinstance(schema, dict) or "properties" not in schema:
+        return "<fields>"
+    specs = schema["properties"]
+    holds_specs = isinstance(specs, dict) and all(isinstance(one, dict) for one in specs.values())
+    return "<object>" if holds_specs or schema.get("type") == "object" else "<fields>"
 
 
-def _resolved(name: str, spec: object, schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The spec, joined with the definition that it refers to, as Pydantic writes an Enum."""
-    if not isinstance(spec, Mapping):
-        raise refusal(f"schema.{name}", spec, 'Give an object such as {"type": "boolean"}')
-    if "$ref" not in spec:
-        return spec
-    for section in ("$defs", "definitions"):
-        if isinstance(definitions := schema.get(section), Mapping):
-            for key, target in definitions.items():
-                if spec["$ref"] == f"#/{section}/{key}" and isinstance(target, Mapping):
-                    return {**target, **spec}
-    raise refusal(f"schema.{name}.$ref", spec["$ref"], "Refer to an entry of the schema's $defs")
+Schema = Annotated[
+    Annotated[FieldSpecs, Tag("<fields>")] | Annotated[ObjectSchema, Tag("<object>")],
+    Discriminator(_shape_of),
+]
 
 
-def _field(name: str, spec: Mapping[str, Any]) -> Field:
-    entry, kind = f"schema.{name}", spec.get("type")
-    if "enum" in spec or ("choices" in spec and kind in (None, "string")):
-        kind = "enum"
-    kind = checked_choice(f"{entry}.type", kind, ("enum", "boolean", "integer", "number"))
-    if kind == "enum":
-        key = "enum" if "enum" in spec else "choices"
-        labels = _choices(f"{entry}.{key}", spec.get(key))
-    else:
-        labels = ("true", "false") if kind == "boolean" else _grid(entry, spec, kind == "integer")
-    key = "x-aggregate" if spec.get("aggregate") is None else "aggregate"
-    allowed = AGGREGATES[:1] if kind in ("enum", "boolean") else AGGREGATES
-    aggregate = checked_choice(f"{entry}.{key}", spec.get(key), allowed, default="mode")
-    description = checked_text(f"{entry}.description", spec.get("description"))
-    return Field(name, kind, labels, description.strip(), aggregate)
+def fields_of(schema: dict[str, FieldSpec] | ObjectSchema) -> tuple[Field, ...]:
+    """Raises InvalidInputError for a field whose keys contradict each other."""
+    specs = schema.properties if isinstance(schema, ObjectSchema) else schema
+    for name in schema.required if isinstance(schema, ObjectSchema) else ():
+        if name not in specs:
+            raise InvalidInputError(
+                f"schema.required names {_shown(name)}, which is no property. Add it, or remove it."
+            )
+    for name in specs:
+        if not 0 < len(name) <= MAX_LABEL_LENGTH:
+            raise InvalidInputError(
+                f"schema has a field named {_shown(name)}. "
+                f"Give a name of 1 to {MAX_LABEL_LENGTH:,} characters."
+            )
+    return tuple(spec.field(name) for name, spec in specs.items())
 
 
-def _choices(entry: str, choices: object) -> tuple[str, ...]:
-    if not isinstance(choices, list | tuple):
-        raise refusal(entry, choices, "Give a list of strings")
-    if not 1 <= len(choices) <= MAX_VALUES:
-        raise InvalidInputError(f"{entry} has {len(choices)} values. Give 1 to {MAX_VALUES}.")
-    labels = tuple(_checked_label(f"{entry}[{i}]", choice) for i, choice in enumerate(choices))
-    ((commonest, count),) = Counter(labels).most_common(1)
-    if count > 1:
-        raise InvalidInputError(f"{entry} holds {shown(commonest)} {count} times. List it once.")
-    return labels
-
-
-def _checked_label(entry: str, label: object) -> str:
-    if not isinstance(label, str) or len(label) > MAX_LABEL_LENGTH:
-        raise refusal(entry, label, f"Give a string of at most {MAX_LABEL_LENGTH:,} characters")
-    if any("\ud800" <= character <= "\udfff" for character in label):
-        raise refusal(entry, label, "Remove the half of a surrogate pair")
-    return label
-
-
-def _grid(entry: str, spec: Mapping[str, Any], is_whole: bool) -> tuple[str, ...]:
-    for key in ("exclusiveMinimum", "exclusiveMaximum"):
-        if spec.get(key, False) is not False:
-            raise InvalidInputError(f"{entry}.{key} is not supported. Use minimum and maximum.")
-    step_key = "multipleOf" if "multipleOf" in spec and "step" not in spec else "step"
-    given = {step_key: 1, **spec} if is_whole else spec
-    low, high, step = (
-        _number(f"{entry}.{key}", given.get(key), is_whole)
-        for key in ("minimum", "maximum", step_key)
-    )
-    if step <= 0:
-        raise refusal(f"{entry}.{step_key}", given[step_key], "Give a number above 0")
-    if low > high:
-        raise InvalidInputError(f"{entry}.minimum ({low}) is above its maximum ({high}). Lower it.")
-    steps = Fraction(high - low) / Fraction(step)
-    if steps.denominator != 1 or (step_key == "multipleOf" and low % step):
-        raise InvalidInputError(
-            f"{entry}: {low:f} and {high:f} are not both on a grid of {step:f}. "
-            f"Change an end, or the {step_key}."
-        )
-    if steps >= MAX_VALUES:
-        raise InvalidInputError(
-            f"{entry} has {int(steps) + 1:,} values, and the limit is {MAX_VALUES}. "
-            "Narrow the range, or use a larger step."
-        )
-    decimals = max(_decimals(low), _decimals(step))
-    if max(abs(low), abs(high)).scaleb(decimals) >= 10**MAX_DIGITS:
-        raise InvalidInputError(f"{entry} has values of over {MAX_DIGITS} digits. Use fewer.")
-    return tuple(f"{low + step * index:.{decimals}f}" for index in range(int(steps) + 1))
-
-
-def _number(entry: str, value: Any, is_whole: bool) -> Decimal:
+def _exact(entry: str, value: float | None, is_whole: bool = False) -> Decimal:
     wanted = "a whole number" if is_whole else f"a number with at most {MAX_DECIMALS} decimals"
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 10**MAX_DIGITS:
-        # Fifteen digits drop the noise of a computed float, such as 3 * 0.1.
-        number = Decimal(f"{float(value):.{MAX_DIGITS}g}")
-        if _decimals(number) <= (0 if is_whole else MAX_DECIMALS):
-            return number
-    raise refusal(entry, value, f"Give {wanted}, of at most {MAX_DIGITS} digits")
+    if value is None:
+        raise InvalidInputError(f"{entry} is missing. Give {wanted}.")
+    # Fifteen digits drop the noise of a computed float, such as 3 * 0.1. Adding 0 unsigns a zero.
+    number = Decimal(f"{value + 0:.{MAX_DIGITS}g}")
+    if _decimals(number) > (0 if is_whole else MAX_DECIMALS):
+        raise InvalidInputError(f"{entry} is {value}. Give {wanted}.")
+    return number
 
 
 def _decimals(number: Decimal) -> int:
     return max(0, -int(number.normalize().as_tuple().exponent))
+
+
+_shown = reprlib.repr

@@ -11,10 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
+from mlx_vischat.decision.request import DecisionBody
 from mlx_vischat.errors import VischatError
 from mlx_vischat.server import about, chat, decisions, responses
 from mlx_vischat.server.chat_schema import ChatBody
-from mlx_vischat.server.decision_schema import DecisionBody
 from mlx_vischat.server.guards import Guard, check_key, check_site
 from mlx_vischat.server.intake import Intake
 from mlx_vischat.server.openapi import describe

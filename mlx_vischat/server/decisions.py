@@ -7,12 +7,12 @@ from itertools import count
 
 from fastapi import APIRouter, Request, Response
 
-from mlx_vischat.decision.request import parse_request
+from mlx_vischat.decision.request import DecisionBody, parse_request, refuse_repeats
 from mlx_vischat.decision.run import DecisionRun, Result
 from mlx_vischat.engine.events import Scored
 from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.requests import ScoreRequest
-from mlx_vischat.server.decision_schema import DecisionBody, DecisionReply
+from mlx_vischat.server.decision_reply import DecisionReply
 from mlx_vischat.server.errors import error_body
 from mlx_vischat.server.limits import check_media
 from mlx_vischat.server.openapi import operation
@@ -31,7 +31,7 @@ async def decide(request: Request, service: ServiceOfApp) -> Response:
 
     A stream has the events `start`, a `result` with its `index` for each context, and `done`.
     """
-    run, work = await service.parse(request, _parse)
+    run, work = await service.parse(request, _parse, refuse_repeats)
     subscription = service.start(request, work, run.request.cache_prompt)
     if run.request.stream:
         return event_stream(

@@ -14,7 +14,7 @@ from mlx_vischat.hub.fit import memory_budget
 from mlx_vischat.kernels.device import device_name
 from mlx_vischat.pair import Pair
 from mlx_vischat.server.settings import Settings
-from mlx_vischat.server.wire import read_json
+from mlx_vischat.server.wire import ObjectHook, read_json
 from mlx_vischat.server.worker import Subscription, Worker
 
 Parsed = TypeVar("Parsed")
@@ -31,10 +31,15 @@ class Service:
         self.engine = pair.model.create_engine(settings.slots, cache_bytes=budget)
         self.worker = Worker(self.engine)
 
-    async def parse(self, request: Request, parser: Callable[[Any, Service], Parsed]) -> Parsed:
+    async def parse(
+        self,
+        request: Request,
+        parser: Callable[[Any, Service], Parsed],
+        make_object: ObjectHook | None = None,
+    ) -> Parsed:
         """Off the event loop, since a body can hold many megabytes of base64."""
         body, request.state.body = request.state.body, b""
-        return await asyncio.to_thread(lambda: parser(read_json(body), self))
+        return await asyncio.to_thread(lambda: parser(read_json(body, make_object), self))
 
     def start(
         self, request: Request, work: Sequence[EngineRequest], cache_prompt: bool

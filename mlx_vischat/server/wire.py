@@ -13,11 +13,15 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.server.errors import as_http_error, error_body
 
+ObjectHook = Callable[[list[tuple[str, Any]]], Any]
 
-def read_json(body: bytes) -> Any:
+
+def read_json(body: bytes, make_object: ObjectHook | None = None) -> Any:
     """Whatever the Content-Type says, since `curl -d` calls JSON a form."""
     try:
-        return json.loads(body, parse_constant=_refuse_constant)
+        return json.loads(body, parse_constant=_refuse_constant, object_pairs_hook=make_object)
+    except InvalidInputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"The body is not JSON ({error}). Send a JSON object.") from None
 

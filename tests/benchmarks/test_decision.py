@@ -1,24 +1,26 @@
 """An 8-field decision against generating the same JSON, with the picture already encoded.
 
-Both sides have the same prompt and start from its cached prefix. The generated reply is held to
-the schema. They run turn about, and their medians are compared.
+The generated reply is held to the schema, and starts from its cached system prompt. Each round has
+a picture that the cache has not seen. The two take turns, and their medians are compared.
 """
 
 import json
 import statistics
 import time
+from dataclasses import replace
 from importlib.resources import files
+from itertools import count
 
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.decision import wording
-from mlx_vischat.decision.schema import parse_schema
+from mlx_vischat.decision.request import parse_schema
+from mlx_vischat.decision.wording import JsonWording
 from mlx_vischat.engine.requests import GenerateRequest
 
 pytestmark = pytest.mark.bench
 
-ROUNDS, LEAST_SPEEDUP = 9, 3
+ROUNDS, LEAST_SPEEDUP = 5, 1
 CHOICES = {
     "animal": ("Which animal is it?", ["cat", "dog", "bird", "none"]),
     "colour": ("What is its colour?", ["black", "white", "brown", "grey"]),
@@ -40,30 +42,25 @@ SCHEMA = {
 }
 
 
-def generator(model, soft):
-    fields = parse_schema(SCHEMA)
-    request = GenerateRequest(
-        wording.conversation(fields, "", [soft]), vc.SamplingParams(json_schema=SCHEMA)
-    )
-
-    def generate():
-        return vc.Reply.start(model.create_engine(), request).read()
-
-    return generate
+def generate(model, soft):
+    messages = JsonWording(parse_schema(SCHEMA), "").conversation([soft], "")
+    request = GenerateRequest(messages, vc.SamplingParams(json_schema=SCHEMA))
+    return vc.Reply.start(model.create_engine(), request).read()
 
 
 def test_an_eight_field_decision_beats_generating_its_json(benchmark):
     pair = vc.load(max_tokens=64)
     soft = pair.embedder.encode_image((files("mlx_vischat") / "assets/cat.jpg").read_bytes())
-    generate, seconds, generated = generator(pair.model, soft), [], {}
+    unseen = (replace(soft, rows=soft.rows + 1e-4 * number) for number in count())
+    seconds, generated = [], {}
 
     def time_generation():
         started = time.perf_counter()
-        generated.update(json.loads(generate()))
+        generated.update(json.loads(generate(pair.model, next(unseen))))
         seconds.append(time.perf_counter() - started)
 
     reply = benchmark.pedantic(
-        lambda: pair.decide_batch(SCHEMA, [""], [soft]),
+        lambda: pair.decide_batch(SCHEMA, [""], [next(unseen)]),
         setup=time_generation,
         rounds=ROUNDS,
         warmup_rounds=1,

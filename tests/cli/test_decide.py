@@ -9,6 +9,7 @@ from PIL import Image
 
 import mlx_vischat as vc
 from mlx_vischat.cli.app import main
+from support.clips import document, numbered_clip
 from support.engine import picture
 
 SCHEMA = {
@@ -93,6 +94,48 @@ def test_a_named_file_is_known_by_its_content(decide, tmp_path):
     out = decide("a.png", "b.txt", "c.bin", "d.log", *QUESTION, "--json")[1]
     found = [record["fields"]["answer"]["probability"] for record in records(out)]
     assert found[2:] == pytest.approx(found[:2], abs=1e-5)
+
+
+def test_a_folders_clips_and_pdfs_are_counted_unless_they_are_included(decide, tmp_path):
+    for name in ("c.mp4", "d.MOV"):
+        numbered_clip(tmp_path / name, 4)
+    (tmp_path / "e.pdf").write_bytes(document([Image.open("a.png")]))
+
+    def run(*arguments):
+        code, out, err = decide(*arguments, *QUESTION, "--json")
+        left_out = [line for line in err.splitlines() if line.startswith("left out")]
+        return code, "".join(record["path"][0] for record in records(out)), left_out
+
+    clips, pdfs = "left out: 2 clips. Add --include video.", "left out: 1 PDF. Add --include pdf."
+    assert run(".") == (0, "ab", [clips, pdfs])
+    assert run(".", "e.pdf") == run(".", "--include", "pdf") == (0, "abe", [clips])
+    assert run(".", "--include", "video,pdf") == (0, "abcde", [])
+    assert run(".", "--include", "audio")[0] == 2
+
+
+def test_the_chosen_frames_and_pages_are_decided_on(decide, pair_files, tmp_path):
+    pages = [Image.fromarray(picture(60, 40, seed)) for seed in range(3)]
+    for kind in ("PDF", "TIFF"):
+        (tmp_path / f"scan.{kind}").write_bytes(document(pages, kind))
+    clip = numbered_clip(tmp_path / "clip.mp4", 30)
+    pair = vc.load(*pair_files("qwen25vl"), max_tokens=6)
+    schema = {"answer": {"type": "boolean", "description": QUESTION[1]}}
+    found = set()
+    for arguments, media in (
+        (["scan.TIFF"], pages),
+        (["scan.TIFF", "--pages", "2-3"], pages[1:]),
+        (["scan.PDF", "--pages", "2"], vc.load_pages("scan.PDF", "2")),
+        (["clip.mp4", "--max-frames", "2"], vc.load_video(clip, max_frames=2)),
+        (["clip.mp4", "--fps", "4"], vc.load_video(clip, fps=4)),
+    ):
+        (record,) = records(decide(*arguments, *QUESTION, "--json")[1])
+        expected = pair.decide(schema, images=media)["fields"]["answer"]["probabilities"]
+        assert record["fields"]["answer"]["probabilities"] == pytest.approx(expected, abs=1e-5)
+        found.add(expected["true"])
+    assert len(found) == 5
+
+    code, out, err = decide("scan.PDF", "a.png", "--pages", "9", *QUESTION, "--json")
+    assert (code, len(records(out))) == (1, 1) and "failed: scan.PDF" in err
 
 
 def test_a_hidden_file_is_taken_if_it_is_named(decide, tmp_path):

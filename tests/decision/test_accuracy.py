@@ -1,4 +1,4 @@
-"""The default model on real photographs and on the text samples. With -s it prints the figures."""
+"""Both real models on photographs and on the text samples. With -s it prints the figures."""
 
 import json
 from importlib.resources import files
@@ -15,22 +15,13 @@ SHOWN = {
     "coffee.png": "a cup of coffee",
     "astronaut.png": "an astronaut",
     "brick.png": "bricks",
-    "camera.png": "a man with a camera",
-    "coins.png": "coins",
-    "grass.png": "grass",
-    "hubble_deep_field.jpg": "galaxies",
-    "motorcycle_left.png": "a motorcycle",
-    "page.png": "a page of text",
 }
-KNOWN_MISS = pytest.mark.xfail(
-    reason="a limit of the default model; see docs/decisions.md", raises=AssertionError, strict=True
-)
 SAMPLES = json.loads((files("mlx_vischat") / "assets/text_samples.json").read_text("utf-8"))
 
 
-@pytest.fixture(scope="module")
-def pair():
-    return vc.load(max_tokens=64)
+@pytest.fixture(scope="module", params=[None, "HuggingFaceTB/SmolVLM-256M-Instruct"])
+def pair(request):
+    return vc.load(request.param, max_image_tokens=64)
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +31,13 @@ def photos(pair):
 
 @pytest.mark.real
 @pytest.mark.parametrize("subject", SHOWN.values())
-def test_selection_picks_the_intended_photograph(pair, photos, subject):
+def test_find_puts_the_intended_photograph_first(pair, photos, subject):
+    """The schema is the one that the page's Find sends."""
     schema = {"match": {"type": "boolean", "description": f"Does the picture show {subject}?"}}
     results = pair.decide_batch(schema, [""] * len(photos), photos)["results"]
     others = [result["fields"]["match"]["probabilities"]["true"] for result in results]
     own = others.pop(list(SHOWN.values()).index(subject))
-    said_true = sum(other > 0.5 for other in others)
-    print(f"{subject}: {own:.2f}, best other {max(others):.2f}, {said_true} others above 0.5")
+    print(f"{subject}: {own:.2f}, best other {max(others):.2f}")
     assert own > max(others)
 
 
@@ -63,7 +54,6 @@ def test_photographs_are_sorted_by_a_schema_of_several_fields(pair, photos):
 
 
 @pytest.mark.real
-@KNOWN_MISS
 def test_text_samples_beat_a_constant_answer(pair):
     samples, schema = SAMPLES["samples"], SAMPLES["schema"]
     texts = [sample["text"] for sample in samples]

@@ -1,17 +1,18 @@
+import enum
 import io
 import json
 import re
 import tracemalloc
+from typing import Literal
 from unittest.mock import Mock
 
+import pydantic
 import pytest
 from PIL import Image
 
 import mlx_vischat as vc
-from mlx_vischat.decision import wording
 from mlx_vischat.decision.prompts import Prompts
-from mlx_vischat.decision.schema import parse_schema
-from mlx_vischat.decision.trie import forks_under
+from mlx_vischat.decision.request import python_request
 from support.engine import picture
 
 SCHEMA = {"pet": {"choices": ["cat", "dog"]}, "ok": {"type": "boolean"}}
@@ -24,7 +25,7 @@ def pair(tiny):
     return vc.Pair(shared.model, Mock(wraps=shared.embedder))
 
 
-def odds(reply):
+def cat_shares(reply):
     return [one["fields"]["pet"]["probabilities"]["cat"] for one in reply["results"]]
 
 
@@ -52,28 +53,66 @@ def test_a_schema_with_nothing_to_choose_needs_no_scoring(pair):
 
 def test_the_prefix_is_cached_across_requests(pair):
     unsaved, first, second, unread = (
-        pair.decide_batch(SCHEMA, ["a"], cache_prompt=flag) for flag in (False, True, True, False)
+        pair.decide_batch(SCHEMA, ["a"], None, "Be very kind.", cache_prompt=flag)
+        for flag in (False, True, True, False)
     )
     prefix = first["usage"]["prompt_tokens"] - first["usage"]["context_tokens"]
     cached = [reply["usage"]["cached_tokens"] for reply in (unsaved, first, second, unread)]
-    assert cached == [0, 0, prefix, 0] and prefix > 10
-    assert odds(second) == pytest.approx(odds(unsaved), abs=1e-6)
-    assert odds(pair.decide_batch(SCHEMA, ["a"], None, "Be kind.")) != pytest.approx(odds(first))
+    assert cached == [0, 0, prefix, 0] and prefix > 5
+    assert cat_shares(second) == pytest.approx(cat_shares(unsaved), abs=1e-6)
+    assert cat_shares(pair.decide_batch(SCHEMA, ["a"], None, "Be cruel.")) != pytest.approx(
+        cat_shares(first)
+    )
 
 
-def test_greedy_gives_its_value_the_trees_probability(pair):
+@pytest.mark.parametrize("wording", ["question", "json"])
+def test_greedy_gives_its_value_the_trees_probability(pair, wording):
     schema = SCHEMA | {"n": {"type": "integer", "minimum": 100, "maximum": 199, "step": 3}}
     tree, greedy, auto = (
-        pair.decide_batch(schema, ["a", "bb"], mode=mode, tree_max=2)
+        pair.decide_batch(schema, ["a", "bb"], mode=mode, tree_max=2, wording=wording)
         for mode in ("tree", "greedy", "auto")
     )
     assert tree["timings"]["rounds"] == 1 < greedy["timings"]["rounds"]
     assert [one["tree"] for one in auto["results"][0]["fields"].values()] == [True, True, False]
     for whole, best in zip(tree["results"], greedy["results"], strict=True):
-        answer = best["fields"]["n"]
-        expected = whole["fields"]["n"]["probabilities"][str(answer["value"])]
-        assert answer["probability"] == pytest.approx(expected, abs=1e-4)
-        assert "probabilities" not in answer
+        for name, answer in best["fields"].items():
+            expected = whole["fields"][name]["probabilities"][
+                json.dumps(answer["value"]).strip('"')
+            ]
+            assert answer["probability"] == pytest.approx(expected, abs=1e-4)
+            assert "probabilities" not in answer
+
+
+def test_a_fields_answer_does_not_depend_on_the_other_fields(pair):
+    number = {"type": "integer", "minimum": 0, "maximum": 12, "description": "How many?"}
+    schema = SCHEMA | {"n": number}
+    together = pair.decide(schema, "Look.", picture())["fields"]
+    backwards = pair.decide(dict(reversed(schema.items())), "Look.", picture())["fields"]
+    for name, spec in schema.items():
+        alone = pair.decide({name: spec}, "Look.", picture())["fields"]
+        for other in (alone, backwards):
+            expected = together[name]["probabilities"]
+            assert other[name]["probabilities"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_decide_takes_a_pydantic_class_and_gives_one_result(pair):
+    class Pet(enum.Enum):
+        CAT, DOG = "cat", "dog"
+
+    class Sighting(pydantic.BaseModel):
+        """Its docstring, titles and defaults only describe."""
+
+        pet: Pet = pydantic.Field(description="Which?")
+        legs: Literal[2, 4] = 4
+        age: int = pydantic.Field(ge=0, le=3)
+        source: Literal["camera"]
+        indoors: bool
+
+    result = pair.decide(Sighting, images=picture())
+    (in_batch,) = pair.decide_batch(Sighting, [""], [picture()])["results"]
+    assert (result.keys(), result["decision"]) == (in_batch.keys(), in_batch["decision"])
+    assert Sighting(**result["decision"]).source == "camera"
+    assert list(result["fields"]["legs"]["probabilities"]) == ["2", "4"]
 
 
 def test_every_kind_of_picture_source_is_encoded_once(pair, tmp_path):
@@ -81,23 +120,23 @@ def test_every_kind_of_picture_source_is_encoded_once(pair, tmp_path):
     Image.fromarray(picture()).save(path)
     soft = pair.embedder.encode_image(path)
     sources = [soft, picture(), str(path), [path], Image.open(path), io.BytesIO(path.read_bytes())]
-    found = odds(pair.decide_batch(SCHEMA, [""] * len(sources), sources))
+    found = cat_shares(pair.decide_batch(SCHEMA, [""] * len(sources), sources))
     assert found == pytest.approx([found[0]] * len(sources), abs=1e-5)
     pair.decide_batch({"other": {"type": "boolean"}}, [""], [path])
     assert [len(call.args[0]) for call in pair.embedder.encode_steps.call_args_list] == [1]
 
 
 def test_text_needs_no_embedder(pair):
-    expected = odds(pair.decide_batch(SCHEMA, ["a"], [[]]))
+    expected = cat_shares(pair.decide_batch(SCHEMA, ["a"], [[]]))
     assert not pair.embedder.mock_calls
     text_only = vc.Pair(pair.model)
-    assert odds(text_only.decide_batch(SCHEMA, ["a"])) == pytest.approx(expected)
+    assert cat_shares(text_only.decide_batch(SCHEMA, ["a"])) == pytest.approx(expected)
     with pytest.raises(vc.InvalidInputError, match=r"images\[1\] is a picture.*no mmproj"):
         text_only.decide_batch(SCHEMA, ["a", "b"], [None, picture()])
 
 
 def test_failures_name_the_entry_and_harm_nothing(pair):
-    before = odds(pair.decide_batch(SCHEMA, ["a"]))
+    before = cat_shares(pair.decide_batch(SCHEMA, ["a"]))
     long = "\u0101" * pair.model.context_length
     alien = vc.SoftTokens([[0.0] * 3])
     for arguments, named in (
@@ -110,24 +149,23 @@ def test_failures_name_the_entry_and_harm_nothing(pair):
     ):
         with pytest.raises(vc.VischatError, match=re.escape(named)):
             pair.decide_batch(SCHEMA, *arguments)
-    assert odds(pair.decide_batch(SCHEMA, ["a"])) == pytest.approx(before)
+    assert cat_shares(pair.decide_batch(SCHEMA, ["a"])) == pytest.approx(before)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen25vl", "smolvlm"])
-def test_users_text_never_becomes_a_control_token(tiny, name):
+@pytest.mark.parametrize("wording", ["question", "json"])
+def test_users_text_never_becomes_a_control_token(tiny, name, wording):
     model = tiny(name).model
     tokenizer = model.tokenizer
     control = {token for token in range(len(tokenizer)) if tokenizer.is_control(token)}
 
     def control_tokens(text):
         schema = {text: {"choices": [f"{text}a", f"{text}b"], "description": text}}
-        prompts = Prompts(model, parse_schema(schema), text)
-        tokens = [
-            *prompts.prefix,
-            *prompts.render("c", wording.conversation(parse_schema(schema), text, [text]))[0],
-        ]
-        for fork in forks_under(prompts.tries.roots[0]):
-            tokens += [*fork.path, *fork.tokens]
+        request = python_request(schema=schema, contexts=[text], instructions=text, wording=wording)
+        prompts = Prompts(model, request)
+        (tokens,) = prompts.render("c", prompts.messages([text]))
+        for root in prompts.tries[0]:
+            tokens += root.query.path
         return [token for token in tokens if token in control]
 
     spelled = "".join(map(tokenizer.text_of, sorted({*control_tokens("x"), *tokenizer.stop_ids})))

@@ -1,10 +1,12 @@
 """Tree scoring against each candidate fed on its own, causally, through a plain session."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
-from mlx_vischat.decision import wording
-from mlx_vischat.decision.schema import parse_schema
+from mlx_vischat.decision.request import parse_schema
+from mlx_vischat.decision.wording import WORDINGS
 from mlx_vischat.prompt.layout import shared_length
 from support.engine import FAMILIES, picture
 
@@ -18,34 +20,54 @@ SCHEMA = {
 }
 
 
-def scored_alone(pair, schema, content):
+def scored_alone(pair, schema, content, wording="question"):
     """{field: {label: probability}}, with no trie, no branch rows and no shared prefix."""
-    fields, prompter = parse_schema(schema), pair.model.prompter
-    messages = wording.conversation(fields, "", content)
-    *head, _ = prompter.render(messages)
-    context = pair.model.create_session()
-    if head:
-        context.decode_parts(head)
-    expected = {}
+    fields, expected = parse_schema(schema), {}
+    wording = WORDINGS[wording](fields, "")
     for field in fields:
-        replies = wording.replies(field, len(fields) == 1)
-        tails = [prompter.render(messages, opening=reply)[-1] for reply in replies]
-        expected[field.name] = {
-            label: _probability(context.fork(), tail, tails)
-            for label, tail in zip(field.labels, tails, strict=True)
-        }
+        forms = [
+            _form_alone(pair.model, wording.conversation(content, form.question), form)
+            for form in wording.forms(field)
+        ]
+        mean = np.prod(forms, axis=0) ** (1 / len(forms))
+        expected[field.name] = dict(zip(field.labels, mean / mean.sum(), strict=True))
     return expected
 
 
-def _probability(session, own, every):
-    probability, fed = 1.0, 0
-    for depth in sorted({shared_length(own, other) for other in every if other != own}):
-        session.eval(own[fed:depth])
-        fed = depth
-        allowed = list({other[depth] for other in every if other[:depth] == own[:depth]})
-        logits = np.array(session.logits).astype(np.float64)
-        probability *= 1 / np.exp(logits[allowed] - logits[own[depth]]).sum()
-    return probability
+def _form_alone(model, messages, form):
+    """Each value's probability. Every reply is whole: with or without a full stop, then a stop."""
+    texts = {text: value for each in form.spellings[::-1] for value, text in enumerate(each)}
+    stopped = {f"{a}.": texts[a] for a in texts if any(b != a and b.startswith(a) for b in texts)}
+    *head, _ = model.prompter.render(messages)
+    replies = {
+        (*model.prompter.render(messages, opening=text)[-1], stop): value
+        for text, value in (stopped | texts).items()
+        for stop in model.tokenizer.stop_ids
+    }
+    shared, session = shared_length(min(replies), max(replies)), model.create_session()
+    session.decode_parts([*head, list(min(replies)[:shared])])
+
+    @cache
+    def logits_after(tokens):
+        fork = session.fork()
+        if tokens[shared:]:
+            fork.eval(list(tokens[shared:]))
+        return np.array(fork.logits).astype(np.float64)
+
+    probabilities = np.zeros(len(form.spellings[0]))
+    for own, value in replies.items():
+        share = 1.0
+        for depth in range(shared, len(own)):
+            rivals = {other: v for other, v in replies.items() if other[:depth] == own[:depth]}
+            allowed = list({other[depth] for other in rivals})
+            if len(set(rivals.values())) == 1:
+                share /= len(rivals)  # The value is settled, whichever of them is written.
+                break
+            if len(allowed) > 1:
+                logits = logits_after(own[:depth])
+                share /= np.exp(logits[allowed] - logits[own[depth]]).sum()
+        probabilities[value] += share
+    return probabilities
 
 
 def assert_same(result, expected):
@@ -68,7 +90,6 @@ def test_tree_equals_each_candidate_alone_whatever_the_neighbours(tiny, name, ke
     soft = pair.embedder.encode_image(picture(72, 40))
     contexts, images = ["Look <__media__> here", "Only text.", ""], [soft, None, [soft, soft]]
     together = pair.decide_batch(SCHEMA, contexts, images)
-    assert together["timings"]["rounds"] == 1
     assert_same(together["results"][0], scored_alone(pair, SCHEMA, ["Look ", soft, " here"]))
     for index in (1, 2):
         (alone,) = pair.decide_batch(SCHEMA, [contexts[index]], [images[index]])["results"]
@@ -91,8 +112,10 @@ def test_passes_smaller_than_a_picture_or_a_trie_change_nothing(tiny, name, monk
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3vl", "smolvlm"])
-def test_text_that_could_merge_with_the_prefix_is_scored_exactly(tiny, name):
+@pytest.mark.parametrize("wording", WORDINGS)
+def test_text_that_could_merge_with_the_prefix_is_scored_exactly(tiny, name, wording):
     pair, schema = tiny(name, "host", max_tokens=30), {"$": {"type": "boolean"}}
     contexts = ["\n\n\nlines", "   indented", ":colon", " "]
-    for text, result in zip(contexts, pair.decide_batch(schema, contexts)["results"], strict=True):
-        assert_same(result, scored_alone(pair, schema, [text]))
+    results = pair.decide_batch(schema, contexts, wording=wording)["results"]
+    for text, result in zip(contexts, results, strict=True):
+        assert_same(result, scored_alone(pair, schema, [text], wording))

@@ -2,13 +2,13 @@ import base64
 import io
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlx_vischat.decision.request import parse_request
-from mlx_vischat.decision.schema import parse_schema
+from mlx_vischat.decision.request import parse_request, parse_schema
 from mlx_vischat.errors import ImageError, InvalidInputError
 from mlx_vischat.runtime.inline_media import decode_inline
 from support.engine import picture
@@ -56,7 +56,7 @@ def test_pictures_go_in_front_or_at_their_markers():
     assert content(contexts=["a<__media__>b"], images=[B64]) == ["a", "[images[0]]", "b"]
     assert content(contexts=[""], images=[B64]) == ["[images[0]]"]
     assert content(images=[None]) == content(images=[[]]) == content(model="m", seed=1) == ["a"]
-    assert parse_request(BODY | {"images": [B64]}).pictures == [("images[0]", PNG)]
+    assert parse_request(BODY | {"images": [B64]}).contexts[0].content[0].source == PNG
 
 
 def test_content_parts():
@@ -67,12 +67,12 @@ def test_content_parts():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"contexts": []}, "contexts is"),
+        ({"contexts": []}, "contexts has 0"),
         ({"contexts": "text"}, "contexts is"),
         ({"contexts": ["a"] * 257}, "contexts has 257"),
         ({"contexts": ["a", ""]}, "contexts[1] is empty"),
         ({"contexts": ["a", 3]}, "contexts[1] is 3"),
-        ({"contexts": [[{"type": "audio"}]]}, "contexts[0][0].type"),
+        ({"contexts": [[{"type": "audio"}]]}, "contexts[0][0]"),
         ({"contexts": [[{"type": "text"}]]}, "contexts[0][0].text"),
         ({"contexts": ["<__media__>"]}, "contexts[0] has 1 <__media__>"),
         ({"contexts": ["<__media__>"], "images": [[B64, B64]]}, "images[0] has 2"),
@@ -82,14 +82,14 @@ def test_content_parts():
         ({"images": ["é"]}, "images[0]: not valid base64"),
         ({"images": [""]}, "images[0]: the picture is empty"),
         ({"images": [7]}, "images[0] is 7"),
-        ({"image": [B64]}, "'image' is not an option"),
+        ({"image": [B64]}, "image is not supported"),
         ({"mode": "fast"}, "mode is 'fast'"),
         ({"tree_max": -1}, "tree_max"),
         ({"stream": "yes"}, "stream"),
         ({"cache_prompt": 0}, "cache_prompt"),
         ({"instructions": 1}, "instructions"),
         ({"schema": None}, "schema is missing"),
-        ({"schema": {}}, "schema has 0 fields"),
+        ({"schema": {}}, "schema has 0 entries"),
         ({"schema": {f"f{i}": {"type": "boolean"} for i in range(33)}}, "schema has 33"),
     ],
 )
@@ -107,21 +107,37 @@ def test_a_refusal_names_the_entry(changes, named):
         ({"choices": []}, "schema.x.choices has 0"),
         ({"choices": ["a", "a"]}, "'a' 2 times"),
         ({"enum": ["a", 1]}, "schema.x.enum[1]"),
-        ({"enum": ["\ud800"]}, "surrogate"),
-        ({"enum": [str(i) for i in range(256)]}, "has 256 values"),
+        ({"enum": ["\ud800"]}, "schema.x.enum[0]"),
+        ({"enum": [str(i) for i in range(256)]}, "has 256 entries"),
         ({"type": "boolean", "aggregate": "mean"}, "schema.x.aggregate"),
         ({"type": "integer", "minimum": 0}, "schema.x.maximum is missing"),
         ({"type": "integer", "minimum": 0.5, "maximum": 2}, "schema.x.minimum"),
         ({"type": "integer", "minimum": 0, "maximum": 255}, "has 256 values"),
         (number(2, 1, step=1), "above its maximum"),
         (number(0, 1), "schema.x.step is missing"),
-        (number(0, 1, step=0), "above 0"),
+        (number(0, 1, step=0), "greater than 0"),
         (number(0, 1, step=0.3), "not both on a grid"),
         (number(0.5, 2.5, multipleOf=1), "not both on a grid"),
         (number(0, float("nan"), step=1), "schema.x.maximum"),
         (number(0, 10**5000, step=1), "schema.x.maximum"),
         (number(0, 1, step=1, exclusiveMinimum=0), "exclusiveMinimum"),
         ({"$ref": "other.json"}, "schema.x.$ref"),
+        # Each of these has a key that could only be ignored.
+        (number(0, 4, Step=2), "schema.x.Step is not supported. Write step"),
+        ({"enum": ["a"], "pattern": "b"}, "schema.x.pattern is not supported"),
+        ({"enum": ["a"], "choices": ["b"]}, "both choices and enum"),
+        (number(0, 4, step=1, multipleOf=2), "both step and multipleOf"),
+        (number(0, 4, step=1, aggregate="mean") | {"x-aggregate": "mode"}, "both aggregate and x-"),
+        ({"enum": ["a"], "minimum": 1}, "schema.x.minimum is only for numbers"),
+        ({"type": "boolean", "step": 1}, "schema.x.step is only for numbers"),
+        ({"type": "boolean", "choices": ["a"]}, "not of type boolean"),
+        ({"type": "integer", "choices": [0.5]}, "not of type integer"),
+        ({"type": "integer", "const": "a"}, "not of type integer"),
+        ({"enum": [1, True]}, "schema.x.enum[1]"),
+        ({"enum": [0, 1], "const": True}, "schema.x.const"),
+        ({"enum": ["a"], "const": "b"}, "schema.x.const"),
+        (number(0, 4, choices=[5]), "holds 5"),
+        (number(0, 4, step=2, choices=[3]), "holds 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -137,7 +153,15 @@ def test_a_bad_field_is_named(spec, named):
         (number(-0.25, 0.25, multipleOf=0.25), "-0.25 0.00 0.25"),
         (number(-0.0, 200, step=100), "0 100 200"),
         ({"type": "integer", "minimum": -1, "maximum": 1.0}, "-1 0 1"),
-        ({"type": "integer", "enum": ["b", "a"], "choices": ["c"]}, "b a"),
+        ({"type": "integer", "enum": ["b", "a"]}, "b a"),
+        ({"type": "integer", "minimum": 0, "maximum": 100, "choices": [10, 0, 2]}, "0 2 10"),
+        ({"enum": [1, 0.25]}, "0.25 1"),
+        ({"type": "string", "const": "a"}, "a"),
+        ({"type": "boolean", "const": False}, "false"),
+        ({"const": 0}, "0"),
+        ({"choices": ("a", "b"), "const": "b"}, "b"),
+        ({"type": "integer", "minimum": np.int64(1), "maximum": np.float32(2)}, "1 2"),
+        ({"enum": ["a"], "title": "T", "default": "a", "examples": [], "$comment": "c"}, "a"),
     ],
 )
 def test_values(spec, labels):
@@ -154,6 +178,14 @@ def test_json_schema_is_told_from_a_field_called_properties():
     ]
 
 
+@pytest.mark.parametrize("more", [{"required": ["y"]}, {"allOf": []}, {"minProperties": 2}])
+def test_a_json_schemas_own_keys_are_not_ignored_either(more):
+    written = {"type": "object", "properties": {"x": {"type": "boolean"}}, "title": "T"}
+    assert len(parse_schema(written | {"required": ["x"], "additionalProperties": False})) == 1
+    with pytest.raises(InvalidInputError, match=f"schema.{next(iter(more))}"):
+        parse_schema(written | more)
+
+
 _WORDS = st.sampled_from(["type", "number", "integer", "enum", "minimum", "maximum", "step", "x"])
 _JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | _WORDS,
@@ -162,7 +194,7 @@ _JSON = st.recursive(
 )
 
 
-@given(st.sampled_from(["type", "minimum", "maximum", "step", "enum", "aggregate"]), _JSON)
+@given(st.sampled_from(["type", "minimum", "maximum", "step", "enum", "const", "aggregate"]), _JSON)
 def test_any_json_in_a_spec_is_taken_or_refused(key, value):
     try:
         (field,) = parse_schema({"x": number(0, 2, step=1) | {key: value}})

@@ -41,7 +41,7 @@ def test_results_stay_until_new_ones_arrive(decided, tmp_path):
 
     decided.button("Add field").click()
     decided.page.keyboard.type("size\n")
-    expect(alert).to_contain_text('Field "size": Choices has 0 values')
+    expect(alert).to_contain_text('Field "size": Choices has 0 entries')
     assert_kept()
 
     decided.button("Remove field").last.click()

@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.server.decision_schema import DecisionReply
+from mlx_vischat.server.decision_reply import DecisionReply
 from support.serving import CHAT, SCHEMA, b64, call, chat_body, decision_body, picture
 
 PICTURES = [picture(seed, (64, 32 * seed)) for seed in range(1, 7)]
@@ -56,6 +56,11 @@ def test_a_stream_has_a_start_each_result_and_the_totals(url):
 def test_a_bad_entry_gets_a_400_that_names_it(url, options, words, stream):
     body = {"schema": SCHEMA, "contexts": ["a", "b"], "stream": stream} | options
     assert words in call(url, "/decision", body).refusal()
+
+
+def test_a_repeated_field_name_is_refused(url):
+    body = b'{"contexts": ["a"], "schema": {"x": {"type": "boolean"}, "x": {"enum": ["a", "b"]}}}'
+    assert "'x' is given 2 times" in call(url, "/decision", body).refusal()
 
 
 def test_damage_past_a_header_is_a_400_or_the_last_event(url):

@@ -1,0 +1,61 @@
+"""The questions that were measured. A change here needs new figures in docs/decisions.md."""
+
+import pytest
+
+from mlx_vischat.decision.request import parse_schema
+from mlx_vischat.decision.wording import JsonWording, QuestionWording
+from mlx_vischat.text.message import Message
+
+
+def forms(spec, name="x"):
+    fields = parse_schema({name: spec})
+    return QuestionWording(fields, "").forms(fields[0])
+
+
+def test_choices_are_lettered_in_both_orders_and_asked_with_no_list():
+    forwards, backwards, unlisted = forms({"enum": ["cat", "dog"], "description": "Which?"})
+    assert forwards.question == "Which?\nA. cat\nB. dog\nAnswer with the letter."
+    assert backwards.question == "Which?\nA. dog\nB. cat\nAnswer with the letter."
+    assert backwards.spellings == [["B", "A"], ["Answer: B", "Answer: A"]]
+    assert unlisted.question == "Which?\nGive a very brief answer."
+    assert unlisted.spellings == [["cat", "dog"], ["Cat", "Dog"]]
+
+
+def test_more_choices_than_letters_are_listed():
+    listed, _ = forms({"enum": [f"c{number}" for number in range(27)], "description": "Which?"})
+    assert listed.question.startswith("Which? Answer with one of: c0, c1, ")
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "question"),
+    [
+        ("x", {"type": "boolean", "description": "Is it?"}, "Is it?\nAnswer yes or no."),
+        ("x", {"enum": ["no", "yes"], "description": "Is it?"}, "Is it?\nAnswer yes or no."),
+        ("is_spam", {"type": "boolean"}, "Is spam?\nAnswer yes or no."),
+        ("late", {"type": "boolean", "description": "By a day"}, "Late: By a day.\nAnswer yes"),
+        ("count", {"type": "integer", "minimum": 0, "maximum": 9}, "What is the count? Answer"),
+        ("age", {"type": "integer", "minimum": 1, "maximum": 9}, "Range: 1 to 9.\nWhat is the age"),
+        ("x", {"type": "number", "minimum": 0, "maximum": 1, "step": 0.5}, "Range: 0 to 1, in st"),
+    ],
+)
+def test_other_fields_have_one_question(name, spec, question):
+    (form,) = forms(spec, name)
+    assert form.question.startswith(question)
+
+
+def test_the_question_ends_the_users_turn_and_there_is_no_system_message():
+    wording, picture = QuestionWording((), "Be kind."), object()
+    assert wording.conversation([picture], "Q") == [Message("user", ["Be kind.\n", picture, "Q"])]
+    assert wording.conversation(["Text"], "Q") == [Message("user", ["Be kind.\nText\nQ"])]
+
+
+def test_the_json_wording_is_as_it_was_released():
+    fields = parse_schema({"a": {"type": "boolean", "description": "Q?"}, "b": {"enum": ["x"]}})
+    wording = JsonWording(fields, "Be kind.")
+    system = 'Be kind.\n\nAnswer with a JSON object that has these fields:\n"a": Q?\n"b": ("x")'
+    assert wording.conversation(["Text"], "") == [
+        Message("system", [system]),
+        Message("user", ["Text", "\nQ?"]),
+    ]
+    (form,) = wording.forms(fields[0])
+    assert form.spellings == [[f'{{"question": "Q?", "a": "{word}",' for word in ("Yes", "No")]]
