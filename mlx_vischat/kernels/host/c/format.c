@@ -4,7 +4,11 @@
 #include "blocks.h"
 
 // Weights are asked for this far ahead. The processor's own prefetching stops at every page.
-#define PREFETCH_BYTES 3072
+#define PREFETCH_BYTES 1536
+
+INLINE void prefetch(const uint8_t *block) {
+    UNROLL for (int line = 0; line < BLOCK_BYTES; line += 64) __builtin_prefetch(block + line + PREFETCH_BYTES);
+}
 
 // Makes the compiler read a table back from memory, where spreading an entry over all lanes is free.
 #define KEEP_IN_MEMORY(table) __asm__("" : "+m"(table))
@@ -57,7 +61,7 @@ INLINE void read_values(const uint8_t *block, const Factors *factors, int i, Flo
 static void decode(const uint8_t *row, long first, long count, float *values) {
     const uint8_t *block = row + first / BLOCK * BLOCK_BYTES;
     for (; count >= BLOCK; count -= BLOCK, block += BLOCK_BYTES, values += BLOCK) {
-        UNROLL for (int line = 0; line < BLOCK_BYTES; line += 64) __builtin_prefetch(block + line + PREFETCH_BYTES);
+        prefetch(block);
         Factors factors;
         read_factors(block, &factors);
         UNROLL for (int i = 0; i < BLOCK; i += SHORT_LANES) read_values(block, &factors, i, (Floats *)(values + i));
@@ -137,22 +141,23 @@ INLINE void add_shorts(const uint8_t *blocks[2], const Chunk *x, long at, int ro
 }
 #endif
 
-// Two weight rows at a time, which share each load of the inputs. Computes `rows`, and stores `kept`.
+// Two weight rows at a time, which share each load of the inputs. They come from the two halves of
+// the range, since two long streams arrive from memory faster than one. Computes `rows`, and stores `kept`.
 INLINE void dot_rows(bool is_rounded, int rows, const uint8_t *weights, long width, const Chunk *inputs,
                      long kept, float *const *y, long start, long stop) {
     size_t row_bytes = width / BLOCK * BLOCK_BYTES;
-    for (long output = start; output < stop; output += 2) {
-        long second = MIN(output + 1, stop - 1);
+    long half = (stop - start + 1) / 2;
+    for (long output = start; output < start + half; output++) {
+        long second = MIN(output + half, stop - 1);
         const uint8_t *blocks[2] = {weights + output * row_bytes, weights + second * row_bytes};
-        const uint8_t *ahead = blocks[1] + PREFETCH_BYTES;
         Floats sums[2][DOT_ROWS];
         UNROLL for (int r = 0; r < rows; r++) sums[0][r] = sums[1][r] = splat(0);
         for (size_t i = 0; i < (size_t)width; i += BLOCK) {
-            UNROLL for (int line = 0; line < 2 * BLOCK_BYTES; line += 64) __builtin_prefetch(ahead + line);
+            prefetch(blocks[0]), prefetch(blocks[1]);
             const Chunk *x = inputs + i / CHUNK * DOT_ROWS;
             if (is_rounded) add_shorts(blocks, x, i % CHUNK, rows, sums);
             else add_floats(blocks, x, i % CHUNK, rows, sums);
-            blocks[0] += BLOCK_BYTES, blocks[1] += BLOCK_BYTES, ahead += 2 * BLOCK_BYTES;
+            blocks[0] += BLOCK_BYTES, blocks[1] += BLOCK_BYTES;
         }
         UNROLL for (int r = 0; r < rows; r++)
             if (r < kept) y[r][output] = sum_lanes(sums[0][r]), y[r][second] = sum_lanes(sums[1][r]);

@@ -83,8 +83,10 @@ static void prepare_chunks(const void *job, long start, long stop, long thread) 
 static void multiply_chunks(const void *job, long start, long stop, long thread) {
     const Product *p = job;
     Dot *dot = p->is_rounded ? p->matrix.format->dot_shorts : p->matrix.format->dot_floats;
-    for (long first = start * LANES; first < stop * LANES; first += LANES) {
-        long last = MIN(first + LANES, p->matrix.outputs);
+    // Rows beyond the first DOT_ROWS should find the weights in the cache.
+    long end = MIN(stop * LANES, p->matrix.outputs), step = p->rows > DOT_ROWS ? 2 * LANES : end;
+    for (long first = start * LANES; first < end; first += step) {
+        long last = MIN(first + step, end);
         for (long row = 0; row < p->rows; row += DOT_ROWS)
             dot(p->matrix.weights, p->width, (Chunk *)p->inputs + row * CEIL_DIV(p->width, CHUNK),
                 MIN(DOT_ROWS, p->rows - row), p->y + row, first, last);
