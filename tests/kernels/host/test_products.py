@@ -9,13 +9,15 @@ from gguf import GGML_QUANT_SIZES, dequantize, quantize
 from gguf import GGMLQuantizationType as Type
 
 from mlx_vischat.kernels import select_kernels
+from mlx_vischat.kernels.host.build import NO_LOOPS
 from mlx_vischat.kernels.host.loops import PACKED_TYPES
 from mlx_vischat.weights.tensor import TensorInfo
 from vischat_conformance.pairs.seeded import BLOCKS, matrix, stored_chunks
 
 TYPES = [*sorted(PACKED_TYPES), Type.TQ2_0]
 # Either side of each change of loop: one row, half and whole groups, and strips with a remainder.
-ROW_COUNTS = (1, 2, 3, 5, 8, 11, 16, 17, 40, 101)
+ROW_COUNTS = (1, 2, 5, 8, 11, 16, 17, 101)
+FEW_ROWS = 16
 FLOAT16_ROUNDING = 2.1e-4  # The mean relative error of rounding a value to float16.
 
 
@@ -45,22 +47,48 @@ def unpacked(tensor):
     return dequantize(tensor.data, tensor.type).astype(np.float64)
 
 
+def as_llama_cpp(x, kind):
+    """The rows as llama.cpp's CPU backend rounds them for this type, or more finely."""
+    if kind == Type.F32:
+        return x
+    return (
+        x.astype(np.float16)
+        if kind in (Type.F16, Type.BF16)
+        else dequantize(quantize(x, Type.Q8_0), Type.Q8_0)
+    )
+
+
 def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
 def test_every_type_unpacks_exactly_and_multiplies_within_its_precision(loops, kind):
-    tensor = seeded(kind, 109, 768 if GGML_QUANT_SIZES[kind][0] == 256 else 608)
-    weights, bias = unpacked(tensor), normal(109, seed=2)
+    tensor = seeded(kind, 1009, 768 if GGML_QUANT_SIZES[kind][0] == 256 else 608)
+    weights, bias = unpacked(tensor), normal(1009, seed=2)
     exact, default = load("float32", tensor), load(None, tensor)
-    ids = np.array([[108, 0], [7, 7]])
+    ids = np.array([[1008, 0], [7, 7]])
     assert np.array_equal(default.rows(ids), weights[ids])
     for rows in ROW_COUNTS:
         x = normal(rows, tensor.shape[1], seed=rows)
         expected = x @ weights.T
         assert error(exact(x, mx.array(bias)) - bias, expected) < 1e-6
-        assert error(default(x), expected) < (1e-6 if kind == Type.F32 else FLOAT16_ROUNDING)
+        assert error(default(x), expected) < max(
+            1e-6, error(as_llama_cpp(x, kind) @ weights.T, expected)
+        )
+        if rows > FEW_ROWS:
+            assert error(default(x), expected) < FLOAT16_ROUNDING
+
+
+@pytest.mark.parametrize("dtype", ["float32", None])
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q8_0, Type.F16], ids=lambda kind: kind.name)
+def test_a_row_in_a_batch_gets_the_same_bits_as_alone(loops, kind, dtype):
+    if loops == NO_LOOPS:
+        pytest.skip("BLAS sums in another order for one row")
+    multiply, x = load(dtype, seeded(kind, 37, 512)), normal(FEW_ROWS, 512)
+    alone = np.vstack([multiply(row[None]) for row in x])
+    for rows in (2, 4, 7, FEW_ROWS):
+        assert np.array_equal(multiply(x[:rows]), alone[:rows])
 
 
 @pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16], ids=lambda kind: kind.name)
@@ -80,14 +108,19 @@ def test_every_float16_is_read_as_it_is(loops):
     assert np.array_equal(load(None, tensor).rows(np.arange(256)), halves, equal_nan=True)
 
 
-@pytest.mark.parametrize("rows", [1, 8, 30])
-@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
-def test_whole_number_sums_do_not_overflow_when_inputs_line_up_with_the_weights(loops, rows, size):
-    block = np.zeros(210, np.uint8)  # Every quant is -32 and every scale -128: the largest product.
-    block[192:208], block[208:] = 128, np.array([1e-3], np.float16).view(np.uint8)
-    tensor = TensorInfo("w", (4, 512), Type.Q6_K, np.tile(block, (4, 2)))
-    x = np.full((rows, 512), size, np.float32)
-    assert error(load(None, tensor)(x), x @ unpacked(tensor).T) < FLOAT16_ROUNDING
+@pytest.mark.parametrize("kind", sorted(BLOCKS))
+@pytest.mark.parametrize("fill", [0x00, 0x80, 0xFF])
+def test_sums_do_not_overflow_when_extreme_quants_meet_equal_inputs(loops, kind, fill):
+    layout, (values, size) = BLOCKS[kind], GGML_QUANT_SIZES[Type[kind]]
+    block = np.full(size, fill, np.uint8)
+    for at, factor in ((layout.scale_at, 0.5), (layout.offset_at, 0)):
+        if at is not None:
+            block[at : at + 2] = np.array([factor], np.float16).view(np.uint8)
+    tensor = TensorInfo("w", (4, 512), Type[kind], np.tile(block, (4, 512 // values)))
+    for rows, value in ((1, 1e-12), (8, -1.0), (30, 1e12)):
+        x = np.full((rows, 512), value, np.float32)
+        expected = x @ unpacked(tensor).T
+        assert np.allclose(load(None, tensor)(x), expected, FLOAT16_ROUNDING, 1e-2 * abs(value))
 
 
 @pytest.mark.parametrize("rows", [3, 30])
@@ -97,7 +130,7 @@ def test_a_row_of_zeros_outliers_or_nan_affects_only_itself(loops, rows):
     y, expected = load(None, tensor)(x), x @ unpacked(tensor).T
     assert not y[0].any() and np.isnan(y[2]).all()
     for row in (1, *range(3, rows)):
-        assert error(y[row], expected[row]) < 2 * FLOAT16_ROUNDING
+        assert error(y[row], expected[row]) < (0.01 if rows <= FEW_ROWS else 2 * FLOAT16_ROUNDING)
 
 
 @pytest.mark.parametrize("last", [Type.Q6_K, Type.TQ2_0], ids=lambda kind: kind.name)

@@ -1,18 +1,19 @@
 // GGUF's block layouts. The macro that names a type, such as Q4_K, selects its section.
 //
-// Value i of a block is  scale * scales[g] * quant(i) - offset * offsets[g],  where g = i / GROUP.
-// Types with blocks of 32 have no groups, and only some types have offsets. A section gives
-// `header`, and `quants`, which reads SHORT_LANES whole numbers from value i on.
-#include "simd.h"
+// A quantised value is  scale * (quant - ZERO) - offset,  with an unsigned quant of at most LARGEST.
+// A section reads a chunk, which is one block of 256 values or eight of 32. It gives:
+//   quants(chunk, n)        the quants of values [32 * n, 32 * n + 32)
+//   scales(chunk, groups)   in each lane, the scale of the group that `groups` names there
+//   offsets(chunk, groups)  the same, for types that have offsets
+#include "format.h"
 
-typedef VECTOR(uint8_t, 16) Bytes16;
+typedef VECTOR(uint16_t, 16) Pairs16;
 typedef VECTOR(uint32_t, 4) Words4;
+typedef VECTOR(uint64_t, 4) Longs4;
 
-typedef struct {
-    Floats scale, offset;  // The same in every lane.
-    Bytes16 scales;        // Signed.
-    Bytes16 offsets;       // One for every 16 values, whatever the size of a group.
-} Header;
+#define BYTES16(address) (*(const Bytes16 *)(address))
+#define BYTES32(address) (*(const Bytes32 *)(address))
+#define BLOCK_OF_GROUP(lane) (groups[lane] / 2)  // Which 32 values a lane's group lies in.
 
 INLINE uint32_t word_at(const uint8_t *at) {
     uint32_t word;
@@ -20,165 +21,190 @@ INLINE uint32_t word_at(const uint8_t *at) {
     return word;
 }
 
-INLINE Floats half_at(const uint8_t *at) {
-    int16_t bits;
-    memcpy(&bits, at, sizeof bits);
-    return widen_halves((HalfShorts){0} + bits);
-}
+INLINE uint16_t short_at(const uint8_t *at) { return at[0] | at[1] << 8; }
 
-// Bits [shift, shift + count) of 32 consecutive bytes, moved to start at bit `to`.
-INLINE Shorts bit_field(const uint8_t *bytes, int i, int shift, int count, int to) {
-    Shorts wide = widen_bytes(*(const Bytes *)(bytes + i % 32));
-    if (shift + count == 8 && to == 0) return wide >> shift;
-    return (shift > to ? wide >> (shift - to) : wide << (to - shift)) & (int16_t)(((1 << count) - 1) << to);
+#ifdef FLOATS_ONLY
+INLINE Bytes32 twice(Bytes16 x) { return (union { Bytes16 halves[2]; Bytes32 all; }){{x, x}}.all; }
+INLINE Bytes32 look_up(Bytes16 table, Bytes32 index) {
+    for (int i = 0; i < 32; i++) index[i] = table[index[i]];
+    return index;
+}
+INLINE Bytes16 pick(Bytes16 table, Bytes16 index) {
+    for (int i = 0; i < 16; i++) index[i] = table[index[i]];
+    return index;
+}
+#else
+INLINE Bytes32 twice(Bytes16 x) { return (Bytes32)_mm256_broadcastsi128_si256((__m128i)x); }
+INLINE Bytes32 look_up(Bytes16 table, Bytes32 index) {
+    return (Bytes32)_mm256_shuffle_epi8((__m256i)twice(table), (__m256i)index);
+}
+INLINE Bytes16 pick(Bytes16 table, Bytes16 index) { return (Bytes16)_mm_shuffle_epi8((__m128i)table, (__m128i)index); }
+#endif
+
+// Bits [shift, shift + count) of 32 bytes, moved to start at bit `to`.
+INLINE Bytes32 bit_field(const uint8_t *bytes, int shift, int count, int to) {
+    Pairs16 pairs = (Pairs16)BYTES32(bytes);
+    return (Bytes32)(shift > to ? pairs >> (shift - to) : pairs << (to - shift)) & (uint8_t)(((1 << count) - 1) << to);
 }
 
 // 32 values in 16 bytes: the low halves of the bytes, then the high halves.
-INLINE Bytes nibbles(const uint8_t *bytes, int i) {
+INLINE Bytes32 nibbles(const uint8_t *bytes) { return (Bytes32)((Longs4)twice(BYTES16(bytes)) >> (Longs4){0, 0, 4, 4}) & 15; }
+
+// 16 for each of 32 bits that is set.
+INLINE Bytes32 fifth_bits(const uint8_t *bits) {
 #ifdef AVX512
-    (void)i;
-    return (Bytes)_mm256_srlv_epi64((__m256i)repeat_16(bytes), (__m256i){0, 0, 4, 4}) & 15;
+    return (Bytes32)_mm256_maskz_set1_epi8(word_at(bits), 16);
 #else
-    return i % 32 ? repeat_16(bytes) >> 4 : repeat_16(bytes) & 15;
+    const Bytes32 own_bit = (Bytes32)((Longs4){0} + 0x8040201008040201);
+    const Bytes32 own_byte = (Bytes32)((Longs4){0, 1, 2, 3} * 0x0101010101010101);
+    return (Bytes32)((look_up((Bytes16)((Words4){0} + word_at(bits)), own_byte) & own_bit) == own_bit) & 16;
 #endif
 }
 
-// 16 where the value's bit of `word` is set.
-INLINE Shorts fifth_bits(uint32_t word, int i) {
-#ifdef AVX512
-    (void)i;
-    return (Shorts)_mm512_maskz_set1_epi16(word, 16);
-#else
-    const Shorts bits = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, INT16_MIN};
-    return ((bits & (int16_t)(word >> i)) == bits) & 16;
-#endif
+// The float16 at an address, times entries of a table of signed bytes.
+INLINE Floats scaled_entries(const uint8_t *half, Bytes16 table, Bytes16 index) {
+    return widen_halves((Shorts){0} + (int16_t)short_at(half)) * to_floats(widen_bytes(pick(table, index)));
 }
 
-// Q4_K's and Q5_K's header: two halves, then eight scales and eight offsets of six bits each.
-INLINE Header six_bit_header(const uint8_t *block) {
-    uint32_t a = word_at(block + 4), b = word_at(block + 8), c = word_at(block + 12);
-    uint32_t scales = (c & 0x0f0f0f0f) | (a >> 2 & 0x30303030);
-    uint32_t offsets = (c >> 4 & 0x0f0f0f0f) | (b >> 2 & 0x30303030);
-    Bytes16 once = (Bytes16)(Words4){b & 0x3f3f3f3f, offsets};
-#define TWICE 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7
-#ifdef __clang__
-    Bytes16 twice = __builtin_shufflevector(once, once, TWICE);
-#else
-    Bytes16 twice = __builtin_shuffle(once, (Bytes16){TWICE});
-#endif
-    return (Header){half_at(block), half_at(block + 2), (Bytes16)(Words4){a & 0x3f3f3f3f, scales}, twice};
+// The float16 of each group's block of 32, given where the first block has it.
+INLINE Floats block_halves(const uint8_t *first, int block_bytes, Bytes16 groups) {
+    Shorts halves = {0};
+    UNROLL for (int n = 0; n < 8; n++) halves[n] = short_at(first + n * block_bytes);
+    return permute(widen_halves(halves), (Ints){EACH_LANE(BLOCK_OF_GROUP)});
 }
 
-static const int8_t IQ4_VALUES[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-static const int8_t TWICE_FP4_VALUES[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+// Q4_K and Q5_K start with two halves, and a table of eight scales and eight offsets in six bits each.
+// This gives the scales if `first` is 0, and the offsets if it is 8.
+INLINE Floats six_bit_factors(const uint8_t *chunk, int first, Bytes16 groups) {
+    const Bytes16 low_from = {4, 5, 6, 7, 12, 13, 14, 15, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Bytes16 high_from = {4, 5, 6, 7, 4, 5, 6, 7, 8, 9, 10, 11, 8, 9, 10, 11};
+    Words4 low = (Words4)pick(BYTES16(chunk), low_from) >> (Words4){0, 0, 0, 4};
+    Words4 high = (Words4)pick(BYTES16(chunk), high_from) >> (Words4){0, 2, 0, 2};
+    Bytes16 table = (Bytes16)((low & 0x0f0f0f0f) | (high & 0x30303030));
+    // Where a vector holds all sixteen, both calls compute the same `factors`, and so only one does.
+    if (first == LANES) table = (Bytes16)(Words4){((Words4)table)[2], ((Words4)table)[3]};
+#define HALF_BYTES(lane) (first / LANES * 8 + lane < 8 ? 0x0100 : 0x0302)
+    union { Bytes32 bytes; Shorts lanes; } halves = {look_up(BYTES16(chunk), (Bytes32)(Pairs16){EACH_LANE(HALF_BYTES)})};
+    Floats factors = widen_halves(halves.lanes) * to_floats(widen_bytes(table));
+    return permute(factors, (Ints){EACH_LANE(BLOCK_OF_GROUP)} + first);
+}
 
-#define LAYOUT(values, bytes, group, has_offsets) \
-    enum { BLOCK = values, BLOCK_BYTES = bytes, GROUP = group, HAS_OFFSETS = has_offsets };
-#define HEADER INLINE Header header(const uint8_t *block)
-#define QUANTS INLINE Shorts quants(const uint8_t *block, int i)
+#define IQ4_VALUES ((Bytes16){1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241})
+#define FP4_VALUES ((Bytes16){12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0})  // Twice them, plus 12.
+
+#define LAYOUT(values, bytes, zero, largest) enum { BLOCK = values, BLOCK_BYTES = bytes, ZERO = zero, LARGEST = largest };
+#define QUANTS INLINE Bytes32 quants(const uint8_t *chunk, int n)
+#define SCALES INLINE Floats scales(const uint8_t *chunk, Bytes16 groups)
+#define OFFSETS INLINE Floats offsets(const uint8_t *chunk, Bytes16 groups)
 // Float types give this instead: LANES values from value i on.
-#define VALUES INLINE Floats stored_floats(const uint8_t *block, int i)
+#define VALUES INLINE Floats stored_floats(const uint8_t *chunk, int i)
 
 #if defined(F32)
 #define IS_FLOAT
-LAYOUT(32, 128, 0, false)
-VALUES { return FLOATS(block + 4 * i); }
+LAYOUT(1, 4, 0, 0)
+VALUES { return FLOATS(chunk + 4 * i); }
 
 #elif defined(F16)
 #define IS_FLOAT
-LAYOUT(32, 64, 0, false)
-VALUES { return widen_halves(*(const HalfShorts *)(block + 2 * i)); }
+LAYOUT(1, 2, 0, 0)
+VALUES { return widen_halves(*(const Shorts *)(chunk + 2 * i)); }
 
 #elif defined(BF16)
 #define IS_FLOAT
-LAYOUT(32, 64, 0, false)
-VALUES { return (Floats)(widen_shorts(*(const HalfShorts *)(block + 2 * i)) << 16); }
+LAYOUT(1, 2, 0, 0)
+VALUES { return (Floats)(widen_shorts(*(const Shorts *)(chunk + 2 * i)) << 16); }
 
 #elif defined(Q4_0)
-LAYOUT(32, 18, 0, false)
-HEADER { return (Header){.scale = half_at(block)}; }
-QUANTS { return widen_bytes(nibbles(block + 2, i)) - 8; }
+LAYOUT(32, 18, 8, 15)
+QUANTS { return nibbles(chunk + 18 * n + 2); }
+SCALES { return block_halves(chunk, 18, groups); }
 
 #elif defined(Q4_1)
-LAYOUT(32, 20, 0, true)
-HEADER { return (Header){.scale = half_at(block), .offset = -half_at(block + 2)}; }
-QUANTS { return widen_bytes(nibbles(block + 4, i)); }
+#define HAS_OFFSETS
+LAYOUT(32, 20, 0, 15)
+QUANTS { return nibbles(chunk + 20 * n + 4); }
+SCALES { return block_halves(chunk, 20, groups); }
+OFFSETS { return -block_halves(chunk + 2, 20, groups); }
 
 #elif defined(Q5_0)
-LAYOUT(32, 22, 0, false)
-HEADER { return (Header){.scale = half_at(block)}; }
-QUANTS { return widen_bytes(nibbles(block + 6, i)) - fifth_bits(~word_at(block + 2), i); }
+LAYOUT(32, 22, 16, 31)
+QUANTS { return nibbles(chunk + 22 * n + 6) | fifth_bits(chunk + 22 * n + 2); }
+SCALES { return block_halves(chunk, 22, groups); }
 
 #elif defined(Q5_1)
-LAYOUT(32, 24, 0, true)
-HEADER { return (Header){.scale = half_at(block), .offset = -half_at(block + 2)}; }
-QUANTS { return widen_bytes(nibbles(block + 8, i)) | fifth_bits(word_at(block + 4), i); }
+#define HAS_OFFSETS
+LAYOUT(32, 24, 0, 31)
+QUANTS { return nibbles(chunk + 24 * n + 8) | fifth_bits(chunk + 24 * n + 4); }
+SCALES { return block_halves(chunk, 24, groups); }
+OFFSETS { return -block_halves(chunk + 2, 24, groups); }
 
 #elif defined(Q8_0)
-LAYOUT(32, 34, 0, false)
-HEADER { return (Header){.scale = half_at(block)}; }
-QUANTS { return widen_signed(*(const SignedBytes *)(block + 2 + i)); }
+LAYOUT(32, 34, 128, 255)
+QUANTS { return BYTES32(chunk + 34 * n + 2) ^ 128; }
+SCALES { return block_halves(chunk, 34, groups); }
 
 #elif defined(IQ4_NL)
-LAYOUT(32, 18, 0, false)
-HEADER { return (Header){.scale = half_at(block)}; }
-QUANTS { return widen_signed(look_up(IQ4_VALUES, nibbles(block + 2, i))); }
+LAYOUT(32, 18, 128, 255)
+QUANTS { return look_up(IQ4_VALUES, nibbles(chunk + 18 * n + 2)); }
+SCALES { return block_halves(chunk, 18, groups); }
 
 #elif defined(MXFP4)
-LAYOUT(32, 17, 0, false)
-HEADER {  // 2 ^ (exponent - 128), which is subnormal for the two smallest.
-    int32_t bits = block[0] < 2 ? 0x00200000 << block[0] : (block[0] - 1) << 23;
-    return (Header){.scale = (Floats)((Ints){0} + bits)};
+LAYOUT(32, 17, 12, 24)
+QUANTS { return look_up(FP4_VALUES, nibbles(chunk + 17 * n + 1)); }
+SCALES {  // 2 ^ (exponent - 128). An exponent of 0 would read as 0, and not as the subnormal that it is.
+    Bytes16 exponents = {0};
+    UNROLL for (int n = 0; n < 8; n++) exponents[n] = chunk[17 * n];
+    Ints bits = (widen_bytes(pick(exponents, groups >> 1)) & 0xff) << 23;
+    return blend(bits > 1 << 23, (Floats)(bits - (1 << 23)), (Floats)((bits >> 2) + (1 << 21)));
 }
-QUANTS { return widen_signed(look_up(TWICE_FP4_VALUES, nibbles(block + 1, i))); }
 
 #elif defined(Q2_K)
-LAYOUT(256, 84, 16, true)
-HEADER {
-    Bytes16 both = *(const Bytes16 *)block;
-    return (Header){half_at(block + 80), half_at(block + 82), both & 15, both >> 4};
-}
-QUANTS { return bit_field(block + 16 + i / 128 * 32, i, i / 32 % 4 * 2, 2, 0); }
+#define HAS_OFFSETS
+LAYOUT(256, 84, 0, 3)
+QUANTS { return bit_field(chunk + 16 + n / 4 * 32, n % 4 * 2, 2, 0); }
+SCALES { return scaled_entries(chunk + 80, BYTES16(chunk) & 15, groups); }
+OFFSETS { return scaled_entries(chunk + 82, BYTES16(chunk) >> 4, groups); }
 
 #elif defined(Q3_K)
-LAYOUT(256, 110, 16, false)
-HEADER {
-    uint32_t a = word_at(block + 96), b = word_at(block + 100), c = word_at(block + 104);
-    Bytes16 low = (Bytes16)(Words4){a, b, a >> 4, b >> 4}, high = (Bytes16)(Words4){c << 4, c << 2, c, c >> 2};
-    return (Header){.scale = half_at(block + 108), .scales = ((low & 15) | (high & 48)) - 32};
-}
-QUANTS {
-    return (bit_field(block + 32 + i / 128 * 32, i, i / 32 % 4 * 2, 2, 0) | bit_field(block, i, i / 32, 1, 2)) - 4;
+LAYOUT(256, 110, 4, 7)
+QUANTS { return bit_field(chunk + 32 + n / 4 * 32, n % 4 * 2, 2, 0) | bit_field(chunk, n, 1, 2); }
+SCALES {
+    uint32_t a = word_at(chunk + 96), b = word_at(chunk + 100), c = word_at(chunk + 104);
+    Bytes16 low = (Bytes16)((Words4){a, b, a, b} >> (Words4){0, 0, 4, 4}) & 15;
+    Bytes16 high = (Bytes16)((Words4){c, c, c, c} >> (Words4){0, 2, 4, 6} << 4) & 48;
+    return scaled_entries(chunk + 108, (low | high) - 32, groups);
 }
 
 #elif defined(Q4_K)
-LAYOUT(256, 144, 32, true)
-HEADER { return six_bit_header(block); }
-QUANTS { return bit_field(block + 16 + i / 64 * 32, i, i / 32 % 2 * 4, 4, 0); }
+#define HAS_OFFSETS
+LAYOUT(256, 144, 0, 15)
+QUANTS { return bit_field(chunk + 16 + n / 2 * 32, n % 2 * 4, 4, 0); }
+SCALES { return six_bit_factors(chunk, 0, groups); }
+OFFSETS { return six_bit_factors(chunk, 8, groups); }
 
 #elif defined(Q5_K)
-LAYOUT(256, 176, 32, true)
-HEADER { return six_bit_header(block); }
-QUANTS {
-    return bit_field(block + 48 + i / 64 * 32, i, i / 32 % 2 * 4, 4, 0) | bit_field(block + 16, i, i / 32, 1, 4);
-}
+#define HAS_OFFSETS
+LAYOUT(256, 176, 0, 31)
+QUANTS { return bit_field(chunk + 48 + n / 2 * 32, n % 2 * 4, 4, 0) | bit_field(chunk + 16, n, 1, 4); }
+SCALES { return six_bit_factors(chunk, 0, groups); }
+OFFSETS { return six_bit_factors(chunk, 8, groups); }
 
 #elif defined(Q6_K)
-LAYOUT(256, 210, 16, false)
-HEADER { return (Header){.scale = half_at(block + 208), .scales = *(const Bytes16 *)(block + 192)}; }
+LAYOUT(256, 210, 32, 63)
 QUANTS {
-    Shorts low = bit_field(block + i / 128 * 64 + i / 32 % 2 * 32, i, i / 64 % 2 * 4, 4, 0);
-    return (low | bit_field(block + 128 + i / 128 * 32, i, i / 32 % 4 * 2, 2, 4)) - 32;
+    Bytes32 low = bit_field(chunk + n / 4 * 64 + n % 2 * 32, n / 2 % 2 * 4, 4, 0);
+    return low | bit_field(chunk + 128 + n / 4 * 32, n % 4 * 2, 2, 4);
 }
+SCALES { return scaled_entries(chunk + 208, BYTES16(chunk + 192), groups); }
 
 #elif defined(IQ4_XS)
-LAYOUT(256, 136, 32, false)
-HEADER {
-    uint32_t high = word_at(block) >> 16, low = word_at(block + 4);
-    uint64_t scales = 0;
-    UNROLL for (int g = 0; g < 8; g++) scales |= (uint64_t)((low >> 4 * g & 15) | (high >> 2 * g & 3) << 4) << 8 * g;
-    return (Header){.scale = half_at(block), .scales = (Bytes16)(Words4){scales, scales >> 32} - 32};
+LAYOUT(256, 136, 128, 255)
+QUANTS { return look_up(IQ4_VALUES, nibbles(chunk + 8 + 16 * n)); }
+SCALES {  // Scale n has its low bits in nibble n of bytes 4 to 7, and its high ones in pair n of bytes 2 and 3.
+    Ints n = {EACH_LANE(BLOCK_OF_GROUP)};
+    Ints low = ((Ints){0} + (int32_t)word_at(chunk + 4)) >> 4 * n & 15;
+    Ints high = ((Ints){0} + short_at(chunk + 2)) >> 2 * n & 3;
+    return widen_halves((Shorts){0} + (int16_t)short_at(chunk)) * to_floats((low | high << 4) - 32);
 }
-QUANTS { return widen_signed(look_up(IQ4_VALUES, nibbles(block + 8 + i / 32 * 16, i))); }
 
 #endif

@@ -3,21 +3,27 @@
 
 #include "simd.h"
 
-// Values are rounded to 16-bit whole numbers in chunks of this many, each with its own step.
+// Rows are read in chunks of this many values, and each group of a chunk shares its factors.
 #define CHUNK 256
-// How many input rows share one reading of the weights: as many as the registers hold.
-#define DOT_ROWS (LANES / 2)
+#define GROUP 16
+#define GROUPS (CHUNK / GROUP)
+// How many input rows share one reading of the weights.
+#define DOT_ROWS 8
 
-// A chunk of one input row. Inputs are stored as [chunks of the width][DOT_ROWS].
+// To multiply bytes, each lane of four vectors holds one group. This is a lane's group, of LANES.
+#define LANE_GROUP(lane) (lane % 4 * (LANES / 4) + lane / 4)
+
+// LANES groups of an input row, rounded to signed bytes.
 typedef struct {
-    union {
-        float floats[CHUNK];
-        struct {
-            int16_t shorts[CHUNK];
-            float sums[CHUNK / 16];  // Of every 16 rounded values, for types with offsets.
-        };
-    };
-    float step;
+    Ints bytes[4];
+    Floats steps, sums;  // The sums are of the rounded values.
+} Span;
+
+// A chunk of an input row. Inputs are stored as [chunks of the width][DOT_ROWS]. For a quantised type
+// the last chunk is the row's last CHUNK values, with zeros for those that the chunk before it has.
+typedef union {
+    float floats[CHUNK + 16];  // The spare cache line keeps the rows out of each other's cache sets.
+    Span spans[GROUPS / LANES];
 } __attribute__((aligned(64))) Chunk;
 
 // y[row][output] = inputs[row] . weights[output], for up to DOT_ROWS rows and outputs [start, stop).
@@ -25,9 +31,9 @@ typedef void Dot(const uint8_t *weights, long width, const Chunk *inputs, long r
                  long start, long stop);
 
 typedef struct {
-    // Writes `count` values of a row from `first` on, which is a multiple of 32 and of the block.
+    // Writes `count` values of a row, at most a chunk, from the start of a chunk on.
     void (*decode)(const uint8_t *row, long first, long count, float *values);
-    Dot *dot_floats;  // Both need a width that is a multiple of 32.
-    Dot *dot_shorts;
-    long short_rows;  // dot_shorts is the faster one for up to this many rows.
+    Dot *dot_floats;  // The width must be a multiple of 32, and at least a chunk.
+    Dot *dot_bytes;   // Or NULL.
+    bool is_quantised;
 } Format;

@@ -27,6 +27,70 @@ typedef struct {
     void *panels;  // One for each thread.
 } Product;
 
+// ---- A few rows
+
+// Rounds LANES groups to signed bytes, each group with its own step.
+static void round_span(const float *values, Span *span) {
+    Floats columns[GROUP], largest = {0}, total = {0};
+    UNROLL for (int i = 0; i < GROUP; i += LANES) {
+        UNROLL for (int lane = 0; lane < LANES; lane++) columns[i + lane] = FLOATS(values + LANE_GROUP(lane) * GROUP + i);
+        transpose(columns + i);
+    }
+    UNROLL for (int i = 0; i < GROUP; i++) largest = maximum(largest, (Floats)((Ints)columns[i] & INT32_MAX));
+    Floats inverse = 127 / maximum(splat(1e-30f), largest);
+    UNROLL for (int i = 0; i < GROUP; i++) {
+        Floats shifted = columns[i] * inverse + ROUNDER;
+        total += shifted - ROUNDER;
+        if (i % 4 == 0) span->bytes[i / 4] = (Ints){0};
+        span->bytes[i / 4] |= ((Ints)shifted & 0xff) << i % 4 * 8;
+    }
+    span->steps = largest / 127, span->sums = total * span->steps;
+}
+
+static void prepare_chunks(const void *job, long start, long stop, long thread) {
+    const Product *p = job;
+    long chunks = CEIL_DIV(p->width, CHUNK);
+    for (long row = start; row < stop; row++)
+        for (long c = 0; c < chunks; c++) {
+            Chunk *chunk = (Chunk *)p->inputs + (row / DOT_ROWS * chunks + c) * DOT_ROWS + row % DOT_ROWS;
+            float padded[CHUNK];
+            long count = row < p->rows ? MIN(CHUNK, p->width - c * CHUNK) : 0;
+            const float *values = count == CHUNK ? p->x[row] + c * CHUNK : memset(padded, 0, sizeof padded);
+            if (count % CHUNK)
+                memcpy(padded + p->matrix.format->is_quantised * (CHUNK - count), p->x[row] + c * CHUNK, count * sizeof(float));
+            if (!p->is_rounded) memcpy(chunk->floats, values, sizeof padded);
+            for (int s = 0; p->is_rounded && s < GROUPS / LANES; s++) round_span(values + s * LANES * GROUP, chunk->spans + s);
+        }
+}
+
+// An item is LANES outputs, so that threads seldom write to one cache line.
+static void multiply_chunks(const void *job, long start, long stop, long thread) {
+    const Product *p = job;
+    Dot *dot = p->is_rounded ? p->matrix.format->dot_bytes : p->matrix.format->dot_floats;
+    // Rows beyond the first DOT_ROWS should find the weights in the cache.
+    long end = MIN(stop * LANES, p->matrix.outputs), step = p->rows > DOT_ROWS ? 2 * LANES : end;
+    for (long first = start * LANES; first < end; first += step) {
+        long last = MIN(first + step, end);
+        for (long row = 0; row < p->rows; row += DOT_ROWS)
+            dot(p->matrix.weights, p->width, (Chunk *)p->inputs + row * CEIL_DIV(p->width, CHUNK),
+                MIN(DOT_ROWS, p->rows - row), p->y + row, first, last);
+        for (long row = 0; p->bias && row < p->rows; row++)
+            for (long i = first; i < last; i++) p->y[row][i] += p->bias[i];
+    }
+}
+
+static bool multiply_few(Product p) {
+    p.is_rounded = p.matrix.may_round && p.matrix.format->dot_bytes;
+    long padded_rows = CEIL_DIV(p.rows, DOT_ROWS) * DOT_ROWS;
+    if (!(p.inputs = allocate(padded_rows * CEIL_DIV(p.width, CHUNK) * sizeof(Chunk)))) return false;
+    parallel_for(prepare_chunks, &p, p.rows == 1 ? 1 : padded_rows, p.width);
+    parallel_for(multiply_chunks, &p, CEIL_DIV(p.matrix.outputs, LANES), LANES * p.width * p.rows);
+    free(p.inputs);
+    return true;
+}
+
+// ---- Many rows
+
 // Rounds a chunk to whole numbers, and returns their step. Its length is held below the root of 2^31,
 // so the dot product of two chunks cannot overflow. Each value keeps about 12 bits, float16 has 11.
 static float round_chunk(const float *values, int16_t *shorts) {
@@ -38,7 +102,7 @@ static float round_chunk(const float *values, int16_t *shorts) {
     float by_length = sum_lanes(squares[0] + squares[1]) / (46300.0f * 46300.0f);
     float by_largest = max_lane(maximum(largest[0], largest[1])) / (32760.0f * 32760.0f);
     float step = sqrtf(MAX(by_largest, by_length)), inverse = step > 0 ? 1 / step : 0;
-    for (int i = 0; i < CHUNK; i += SHORT_LANES) {
+    for (int i = 0; i < CHUNK; i += 2 * LANES) {
         // A pair of shorts is value i and value i + 1, so both vectors' low halves are interleaved.
         Ints low = (Ints)(FLOATS(values + i) * inverse + ROUNDER), high = (Ints)(FLOATS(values + i + LANES) * inverse + ROUNDER);
 #define EVEN(i) (2 * i)
@@ -54,58 +118,6 @@ static const float *whole_chunk(const float *row, long first, long width, float 
     memset(padded, 0, CHUNK * sizeof(float));
     return memcpy(padded, row + first, (width - first) * sizeof(float));
 }
-
-// ---- A few rows
-
-static void prepare_chunks(const void *job, long start, long stop, long thread) {
-    const Product *p = job;
-    long chunks = CEIL_DIV(p->width, CHUNK);
-    for (long row = start; row < stop; row++)
-        for (long c = 0; c < chunks; c++) {
-            Chunk *chunk = (Chunk *)p->inputs + (row / DOT_ROWS * chunks + c) * DOT_ROWS + row % DOT_ROWS;
-            float padded[CHUNK];
-            if (row >= p->rows) {
-                memset(chunk, 0, sizeof *chunk);
-            } else if (p->is_rounded) {
-                chunk->step = round_chunk(whole_chunk(p->x[row], c * CHUNK, p->width, padded), chunk->shorts);
-                for (int g = 0; g < CHUNK / 16; g++) {
-                    int32_t sum = 0;
-                    for (int i = 0; i < 16; i++) sum += chunk->shorts[16 * g + i];
-                    chunk->sums[g] = sum * chunk->step;
-                }
-            } else {
-                memcpy(chunk->floats, whole_chunk(p->x[row], c * CHUNK, p->width, padded), sizeof padded);
-            }
-        }
-}
-
-// An item is LANES outputs, so that threads seldom write to one cache line.
-static void multiply_chunks(const void *job, long start, long stop, long thread) {
-    const Product *p = job;
-    Dot *dot = p->is_rounded ? p->matrix.format->dot_shorts : p->matrix.format->dot_floats;
-    // Rows beyond the first DOT_ROWS should find the weights in the cache.
-    long end = MIN(stop * LANES, p->matrix.outputs), step = p->rows > DOT_ROWS ? 2 * LANES : end;
-    for (long first = start * LANES; first < end; first += step) {
-        long last = MIN(first + step, end);
-        for (long row = 0; row < p->rows; row += DOT_ROWS)
-            dot(p->matrix.weights, p->width, (Chunk *)p->inputs + row * CEIL_DIV(p->width, CHUNK),
-                MIN(DOT_ROWS, p->rows - row), p->y + row, first, last);
-        for (long row = 0; p->bias && row < p->rows; row++)
-            for (long i = first; i < last; i++) p->y[row][i] += p->bias[i];
-    }
-}
-
-static bool multiply_few(Product p) {
-    p.is_rounded = p.matrix.may_round && MIN(p.rows, DOT_ROWS) <= p.matrix.format->short_rows;
-    long padded_rows = CEIL_DIV(p.rows, DOT_ROWS) * DOT_ROWS;
-    if (!(p.inputs = allocate(padded_rows * CEIL_DIV(p.width, CHUNK) * sizeof(Chunk)))) return false;
-    prepare_chunks(&p, 0, p.rows == 1 ? 1 : padded_rows, 0);
-    parallel_for(multiply_chunks, &p, CEIL_DIV(p.matrix.outputs, LANES), LANES * p.width * p.rows);
-    free(p.inputs);
-    return true;
-}
-
-// ---- Many rows
 
 // A chunk of a strip's rows, or of a panel's: 2 * LINES floats, or half as many pairs of shorts.
 typedef struct {
@@ -173,9 +185,9 @@ INLINE void short_tile(int vectors, Line *y, const PanelChunk *panel, long first
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (Ints){0};
     for (long i = 0; i < length; i++)
         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-            Shorts pair = (Shorts)((Ints){0} + pairs[r * LINES + i]);
+            Ints pair = (Ints){0} + pairs[r * LINES + i];
             UNROLL for (int v = 0; v < vectors; v++)
-                sums[r][v] = add_pair_products(sums[r][v], pair, (Shorts)strip->lines[i].vectors[v]);
+                sums[r][v] = add_pair_products(sums[r][v], pair, (Ints)strip->lines[i].vectors[v]);
         }
     UNROLL for (int r = 0; r < TILE_ROWS; r++)
         UNROLL for (int v = 0; v < vectors; v++)
@@ -243,7 +255,7 @@ bool multiply(const Matrix *matrices, long count, long width, const float *x, lo
         for (long m = 0; has_memory && p.rows && m < count; m++) {
             p.matrix = matrices[m];
             p.matrix.weights += expert * p.matrix.outputs * p.matrix.row_bytes;
-            has_memory = p.rows <= FEW_ROWS && width % 32 == 0 ? multiply_few(p) : multiply_many(p);
+            has_memory = p.rows <= FEW_ROWS && width >= CHUNK && width % 32 == 0 ? multiply_few(p) : multiply_many(p);
             for (long i = 0; i < p.rows; i++) to[i] += p.matrix.outputs;
             if (bias) p.bias += p.matrix.outputs;
         }

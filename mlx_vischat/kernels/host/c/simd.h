@@ -26,17 +26,14 @@
 #define LANES 8
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #endif
-#define SHORT_LANES (2 * LANES)
 
 // Any address may be read or written as one of these.
 #define VECTOR(type, count) type __attribute__((vector_size(sizeof(type) * (count)), aligned(1), may_alias))
 typedef VECTOR(float, LANES) Floats;
-typedef VECTOR(int32_t, LANES) Ints;
-typedef VECTOR(int16_t, SHORT_LANES) Shorts;
-typedef VECTOR(int16_t, LANES) HalfShorts;
-typedef VECTOR(uint8_t, SHORT_LANES) Bytes;
-typedef VECTOR(int8_t, SHORT_LANES) SignedBytes;
-typedef VECTOR(int8_t, LANES) HalfBytes;
+typedef VECTOR(int32_t, LANES) Ints;  // Also as many pairs of shorts, or fours of bytes.
+typedef VECTOR(int16_t, LANES) Shorts;
+typedef VECTOR(uint8_t, 16) Bytes16;
+typedef VECTOR(uint8_t, 32) Bytes32;
 
 #define FLOATS(address) (*(Floats *)(address))
 
@@ -50,16 +47,11 @@ INLINE Floats blend(Ints mask, Floats yes, Floats no) {
 
 INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
-INLINE Floats widen_halves(HalfShorts x) { return _mm512_cvtph_ps((__m256i)x); }
-INLINE Ints widen_shorts(HalfShorts x) { return (Ints)_mm512_cvtepi16_epi32((__m256i)x); }
-INLINE Ints widen_small(HalfBytes x) { return (Ints)_mm512_cvtepi8_epi32((__m128i)x); }
-INLINE Shorts widen_bytes(Bytes x) { return (Shorts)_mm512_cvtepu8_epi16((__m256i)x); }
-INLINE Shorts widen_signed(SignedBytes x) { return (Shorts)_mm512_cvtepi8_epi16((__m256i)x); }
-INLINE Bytes repeat_16(const void *x) { return (Bytes)_mm256_broadcastsi128_si256(_mm_loadu_si128(x)); }
-INLINE SignedBytes look_up(const int8_t *table, Bytes index) {
-    return (SignedBytes)_mm256_shuffle_epi8((__m256i)repeat_16(table), (__m256i)index);
-}
-INLINE Ints add_pair_products(Ints sum, Shorts a, Shorts b) {
+INLINE Floats widen_halves(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Ints widen_shorts(Shorts x) { return (Ints)_mm512_cvtepi16_epi32((__m256i)x); }
+INLINE Ints widen_bytes(Bytes16 x) { return (Ints)_mm512_cvtepi8_epi32((__m128i)x); }
+INLINE Floats permute(Floats x, Ints lanes) { return _mm512_permutexvar_ps((__m512i)lanes, x); }
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
     // As an intrinsic, GCC copies every accumulator before and after this instruction.
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -73,16 +65,11 @@ INLINE float sum_lanes(Floats x) {
     half += _mm_movehl_ps(half, half);
     return half[0] + half[1];
 }
-INLINE Floats widen_halves(HalfShorts x) { return _mm256_cvtph_ps((__m128i)x); }
-INLINE Ints widen_shorts(HalfShorts x) { return (Ints)_mm256_cvtepi16_epi32((__m128i)x); }
-INLINE Ints widen_small(HalfBytes x) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
-INLINE Shorts widen_bytes(Bytes x) { return (Shorts)_mm256_cvtepu8_epi16((__m128i)x); }
-INLINE Shorts widen_signed(SignedBytes x) { return (Shorts)_mm256_cvtepi8_epi16((__m128i)x); }
-INLINE Bytes repeat_16(const void *x) { return *(const Bytes *)x; }
-INLINE SignedBytes look_up(const int8_t *table, Bytes index) {
-    return (SignedBytes)_mm_shuffle_epi8((__m128i)repeat_16(table), (__m128i)index);
-}
-INLINE Ints add_pair_products(Ints sum, Shorts a, Shorts b) {
+INLINE Floats widen_halves(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Ints widen_shorts(Shorts x) { return (Ints)_mm256_cvtepi16_epi32((__m128i)x); }
+INLINE Ints widen_bytes(Bytes16 x) { return (Ints)_mm256_cvtepi8_epi32((__m128i)x); }
+INLINE Floats permute(Floats x, Ints lanes) { return _mm256_permutevar8x32_ps(x, (__m256i)lanes); }
+INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
     sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
     __asm__("" : "+x"(sum));  // Or GCC postpones the additions, and runs out of registers.
     return sum;
@@ -90,26 +77,22 @@ INLINE Ints add_pair_products(Ints sum, Shorts a, Shorts b) {
 
 #else
 
+// Without instructions for sums of products, whole numbers gain nothing over floats.
+#define FLOATS_ONLY
+
 INLINE Floats maximum(Floats a, Floats b) { return blend(a > b, a, b); }
 INLINE float sum_lanes(Floats x) { return (x[0] + x[4]) + (x[1] + x[5]) + ((x[2] + x[6]) + (x[3] + x[7])); }
-INLINE Ints widen_shorts(HalfShorts x) { return __builtin_convertvector(x, Ints); }
-INLINE Floats widen_halves(HalfShorts x) {
+INLINE Ints widen_shorts(Shorts x) { return __builtin_convertvector(x, Ints); }
+INLINE Floats widen_halves(Shorts x) {
     Ints bits = widen_shorts(x), shifted = (bits & 0x7fff) << 13;
     Ints magnitude = (Ints)((Floats)shifted * 0x1p112f);  // Moves the exponent's bias to float32's.
     Ints not_finite = (shifted >= 0x7c00 << 13) & 0x7f800000;
     return (Floats)(magnitude | not_finite | (bits & INT32_MIN));
 }
-INLINE Ints widen_small(HalfBytes x) { return __builtin_convertvector(x, Ints); }
-INLINE Shorts widen_bytes(Bytes x) { return __builtin_convertvector(x, Shorts); }
-INLINE Shorts widen_signed(SignedBytes x) { return __builtin_convertvector(x, Shorts); }
-INLINE Bytes repeat_16(const void *x) { return *(const Bytes *)x; }
-INLINE SignedBytes look_up(const int8_t *table, Bytes index) {
-    SignedBytes found = {0};
-    for (int i = 0; i < SHORT_LANES; i++) found[i] = table[index[i]];
-    return found;
-}
-// No add_pair_products: without an instruction for it, whole numbers gain nothing over floats.
-#define FLOATS_ONLY
+#define SIGNED_BYTE(i) (int8_t)x[i]
+INLINE Ints widen_bytes(Bytes16 x) { return (Ints){EACH_LANE(SIGNED_BYTE)}; }
+#define PERMUTED(i) x[lanes[i] % LANES]
+INLINE Floats permute(Floats x, Ints lanes) { return (Floats){EACH_LANE(PERMUTED)}; }
 
 #endif
 
