@@ -11,14 +11,14 @@ import numpy as np
 from PIL import Image
 
 from mlx_vischat.errors import ModelNotFoundError
-from mlx_vischat.hub.resolve import DEFAULT_MODEL, resolve_decoder, resolve_pair
+from mlx_vischat.hub.resolve import default_model, resolve_decoder, resolve_pair
 from mlx_vischat.hub.user_cache import cache_folder
 from mlx_vischat.kernels.attention import SpanAttention
 from mlx_vischat.kernels.device import dtype_name
 from mlx_vischat.media.decode import VisionImage, load_image_rgb
 from mlx_vischat.pair import DEFAULT_QUESTION
 from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
-from mlx_vischat.runtime.loading import load_vision_embedder
+from mlx_vischat.runtime.loading import load_model, load_vision_embedder
 from mlx_vischat.text.fragments import Fragment, MediaSlot
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
@@ -30,6 +30,8 @@ _FOLLOW_UP = "What colours do you see?"
 
 @dataclass(frozen=True)
 class Workload:
+    """What to time. `model`, `mmproj` and `dtype` are as for `load`."""
+
     model: str | None = None
     mmproj: str | None = None
     dtype: str | None = None
@@ -38,15 +40,18 @@ class Workload:
     new_tokens: int = 64
     pictures: int = 0
     """If not 0, caption this many pictures instead of holding one conversation."""
+    sequences: int = 8
+    """How many replies mlx-vischat then writes at once. 0 leaves that out."""
 
     def checkpoint(self) -> str | None:
         """The model's name, if it names safetensors, which other MLX engines can load too."""
-        name = self.model or DEFAULT_MODEL
+        name = self.model or default_model()
         was_imported = resolve_decoder(name).is_relative_to(cache_folder())
         return name if was_imported and not name.lower().endswith(".gguf") else None
 
 
 def prepare_job(workload: Workload, scratch: Path) -> dict[str, Any]:
+    """What each engine's script reads, as JSON values. Its pictures are written to `scratch`."""
     picture = load_image_rgb(workload.picture)
     found = resolve_pair(workload.model, workload.mmproj)
     if found.mmproj is None:
@@ -54,6 +59,8 @@ def prepare_job(workload: Workload, scratch: Path) -> dict[str, Any]:
     embedder = load_vision_embedder(
         found.mmproj, dtype=workload.dtype, max_tokens=workload.image_tokens
     )
+    if embedder.kernels.name == "host":
+        load_model(found.decoder, dtype=workload.dtype)  # Compiles its loops, once for a machine.
     prompter = Prompter(GGUFFile(found.decoder))
     rows = embedder.count_tokens(picture.width, picture.height)
     is_limited = workload.image_tokens is not None
@@ -82,6 +89,7 @@ def prepare_job(workload: Workload, scratch: Path) -> dict[str, Any]:
         "canvas_side": max(canvas.shape),
         "longest_span": 0 if is_causal else rows,
         "new_tokens": workload.new_tokens,
+        "sequences": workload.sequences,
         "question": DEFAULT_QUESTION,
         "follow_up": _FOLLOW_UP,
         "rendered": bos + _as_text(template.render(turns[:1])).removeprefix(bos),

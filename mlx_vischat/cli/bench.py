@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from mlx_vischat.bench.contest import MEASURES, OURS, Engine, run_contest
+from mlx_vischat.bench.benchmark import MEASURES, OURS, Engine, run_benchmark
 from mlx_vischat.bench.job import SAMPLE_PICTURE, Workload
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note
@@ -33,6 +33,9 @@ def bench(
     pictures: Annotated[
         int, typer.Option(min=0, help="Time captioning this many pictures instead.")
     ] = 0,
+    sequences: Annotated[
+        int, typer.Option(min=0, help="Also time this many replies at once; 0 for none.")
+    ] = 8,
     alone: Annotated[bool, typer.Option("--alone", help="Run no other engine.")] = False,
     mlx_vlm_model: Annotated[
         str | None,
@@ -46,7 +49,9 @@ def bench(
     as_json: options.JsonOption = False,
 ) -> None:
     """Measure load, encode, prefill, decode, follow-up and peak memory."""
-    workload = Workload(model, mmproj, dtype, picture, max_image_tokens, max_tokens, pictures)
+    workload = Workload(
+        model, mmproj, dtype, picture, max_image_tokens, max_tokens, pictures, sequences
+    )
     engines = [Engine(OURS, "mlx_vischat", runs_on_mlx=select_kernels().name == "mlx")]
     rivals = [] if alone else [Engine("llama.cpp", "llama_cpp")]
     if not alone and not pictures:
@@ -59,7 +64,7 @@ def bench(
             engines.append(rival)
         else:
             note(f"{rival.name} is left out: it is not installed.")
-    report = run_contest(workload, engines, rounds, note)
+    report = run_benchmark(workload, engines, rounds, note)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -89,6 +94,6 @@ def _print_table(report: dict[str, Any]) -> None:
 
 def _cell(value: float | None, ratio: float | None) -> str:
     if value is None:
-        return "-"
+        return "-" if ratio is None else f"its one ({ratio:.2f}x)"
     figure = str(value) if isinstance(value, int) else f"{value:.2f}"
     return figure if ratio is None else f"{figure} ({ratio:.2f}x)"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import resource
 import sys
 import tempfile
 from time import perf_counter
@@ -14,6 +15,9 @@ import mlx_vischat as vc
 from mlx_vischat.caption.api import caption_pictures
 from mlx_vischat.caption.outputs import Outputs
 from mlx_vischat.caption.wording import Wording
+from mlx_vischat.engine.events import Failed, Finished, Token
+from mlx_vischat.engine.requests import Attachment, GenerateRequest
+from mlx_vischat.text.message import Message
 
 
 def measure(job: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +31,12 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     pair.ask(None, "Hello", max_tokens=1)
     figures = {"load_seconds": perf_counter() - started}
     figures |= _caption(pair, job) if job["folder"] else _converse(pair, job)
-    return figures | {"ran_on": pair.model.kernels.describe(), "mlx_peak": mx.get_peak_memory()}
+    # Read now, since the other engines hold only one sequence.
+    figures["max_rss"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    figures["mlx_peak"] = mx.get_peak_memory()
+    if job["sequences"] and not job["folder"]:
+        figures |= _decode_together(pair, job)
+    return figures | {"ran_on": pair.model.kernels.describe()}
 
 
 def _converse(pair: vc.Pair, job: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +58,32 @@ def _converse(pair: vc.Pair, job: dict[str, Any]) -> dict[str, Any]:
         "decode_tokens_per_second": len(reply.tokens) / (decoded - prefilled),
         "follow_up_seconds": perf_counter() - decoded,
     }
+
+
+def _decode_together(pair: vc.Pair, job: dict[str, Any]) -> dict[str, Any]:
+    """Different questions about the picture, timed over the steps in which all of them decode."""
+    count, params = job["sequences"], vc.SamplingParams(max_tokens=job["new_tokens"])
+    turns = [
+        Message("user", [Attachment(job["picture"]), f"{number}. {job['question']}"])
+        for number in range(count)
+    ]
+    engine = pair.model.create_engine(count)
+    ticket = engine.submit(GenerateRequest([turn], params, pair.embedder) for turn in turns)
+    tokens, seconds, writing = 0, 0.0, set[int]()
+    while ticket in engine:
+        is_full, started = len(writing) == count, perf_counter()
+        updates = engine.step()
+        seconds += is_full * (perf_counter() - started)
+        for _, number, event in updates:
+            if isinstance(event, Failed):
+                raise event.error
+            if isinstance(event, Token):
+                writing.add(number)
+            elif isinstance(event, Finished):
+                writing.discard(number)
+        # A reply's last step also reports the text that it had held back.
+        tokens += is_full * len({u.number for u in updates if isinstance(u.event, Token)})
+    return {"batch_tokens_per_second": tokens / seconds} if tokens else {}
 
 
 def _caption(pair: vc.Pair, job: dict[str, Any]) -> dict[str, Any]:

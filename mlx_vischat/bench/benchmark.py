@@ -1,4 +1,4 @@
-"""Run the engines turn about, and reduce their rounds to medians and ratios."""
+"""Run the engines in turn, and reduce their rounds to medians and ratios."""
 
 from __future__ import annotations
 
@@ -26,16 +26,19 @@ MEASURES = {
     "prefill_seconds": "prefill, s",
     "first_token_seconds": "first token, s",
     "decode_tokens_per_second": "decode, tokens/s",
+    "batch_tokens_per_second": "sequences together, tokens/s",
     "follow_up_seconds": "follow-up's first token, s",
     "pictures_per_minute": "pictures a minute",
     "peak_memory_gb": "peak memory, GB",
 }
-_MORE_IS_BETTER = ("decode_tokens_per_second", "pictures_per_minute")
+_MORE_IS_BETTER = ("decode_tokens_per_second", "batch_tokens_per_second", "pictures_per_minute")
 _MAX_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 @dataclass(frozen=True)
 class Engine:
+    """A runtime to time. `module` is its package, and names its script in `engines/`."""
+
     name: str
     module: str
     python: str = sys.executable
@@ -70,7 +73,8 @@ class Engine:
         if "encode_seconds" in figures:
             figures["first_token_seconds"] = figures["encode_seconds"] + figures["prefill_seconds"]
         # Resident memory misses buffers that only a GPU has touched.
-        peak = max(usage.ru_maxrss * _MAX_RSS_UNIT, figures.pop("mlx_peak", 0))
+        resident = figures.pop("max_rss", usage.ru_maxrss) * _MAX_RSS_UNIT
+        peak = max(resident, figures.pop("mlx_peak", 0))
         return figures | {"peak_memory_gb": peak / 1e9}
 
 
@@ -79,7 +83,7 @@ def system_blas() -> str | None:
     return ctypes.util.find_library("openblas") if sys.platform == "linux" else None
 
 
-def run_contest(
+def run_benchmark(
     workload: Workload,
     engines: Sequence[Engine],
     rounds: int = 1,
@@ -94,6 +98,7 @@ def run_contest(
         for number in range(1, rounds + 1):
             for engine in (engine for engine in engines if engine.name in results):
                 progress(f"round {number} of {rounds}: {engine.name}")
+                _read_into_page_cache(job["decoder"], job["mmproj"])
                 try:
                     results[engine.name].append(engine.run(job))
                 except VischatError as error:
@@ -112,6 +117,14 @@ def run_contest(
     }
 
 
+def _read_into_page_cache(*paths: str) -> None:
+    """So that no engine waits for the disk on behalf of those after it."""
+    for path in paths:
+        with Path(path).open("rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
+
+
 def _median(runs: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         key: statistics.median(run[key] for run in runs) if key in MEASURES else value
@@ -120,7 +133,9 @@ def _median(runs: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
-    """Above 1, ours is better."""
+    """Above 1, ours is better. Our sequences together are set against their one."""
+    if "decode_tokens_per_second" in theirs:
+        theirs = theirs | {"batch_tokens_per_second": theirs["decode_tokens_per_second"]}
     return {
         key: ours[key] / theirs[key] if key in _MORE_IS_BETTER else theirs[key] / ours[key]
         for key in MEASURES
