@@ -9,16 +9,17 @@ from pathlib import Path
 
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
+from mlx_vischat.hub.fit import check_memory
 from mlx_vischat.hub.ollama import refuse_ollama_layout
 from mlx_vischat.hub.pairing import PEEK_BYTES, check_pair, pair_problem
-from mlx_vischat.hub.repository import Snapshot
+from mlx_vischat.hub.repository import HubError, Snapshot
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.vision.families import family_of_mmproj, is_mmproj
 from mlx_vischat.weights.gguf_file import GGUFFile, Shard, locate_tensors
 from mlx_vischat.weights.gguf_header import Header
 from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.memory import gigabytes, require_memory, too_large
+from mlx_vischat.weights.memory import gigabytes, too_large
 
 # Gemma 4's vocabulary makes the largest header known, of about 16 MB.
 _LONGEST_HEADER = 64 << 20
@@ -60,16 +61,16 @@ def check_before_download(
     check_listed_size(snapshot, chosen[0])
     files = []
     for shards in chosen:
-        # Damage is judged once the file is here, when the message can be exact.
-        with suppress(ModelFileError):
+        # Damage and a failing hub are left to the download, after which the message can be exact.
+        with suppress(ModelFileError, HubError):
             files.append(_runnable_header(snapshot, shards[0]))
     decoders = [file for file in files if not is_mmproj(file)]
     mmprojs = [file for file in files if is_mmproj(file)]
     with suppress(ModelFileError):
         files = decoders + _usable_mmproj(mmprojs, decoders[0] if decoders else None)
-        require_memory(files, kernels)
         for file in files:
             _warn_of_growth(file, kernels)
+        check_memory(files, kernels)
 
 
 def _runnable_header(snapshot: Snapshot, name: str) -> GGUFFile:

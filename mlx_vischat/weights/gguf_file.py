@@ -162,7 +162,8 @@ def _locate(
     byte_shape = (*entry.shape[:-1], entry.shape[-1] // block_values * block_bytes)
     start, size = data_start + entry.offset, math.prod(byte_shape)
     if mapping is None:
-        return TensorInfo(entry.name, entry.shape, kind, np.broadcast_to(np.uint8(0), byte_shape))
+        zeros = np.broadcast_to(np.zeros(byte_shape[-1], np.uint8), byte_shape)
+        return TensorInfo(entry.name, entry.shape, kind, zeros)
     if start + size > len(mapping):
         raise corrupt(
             path,

@@ -16,6 +16,7 @@ from mlx_vischat.hub.resolve import resolve_decoder, resolve_pair
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.memory import weight_bytes
+from support.engine import FAMILIES
 from support.hub_server import serve_hub
 from support.pair_stubs import decoder_stub, mmproj_stub, write_stub
 from support.quant_blocks import seeded_rows, write_tensors
@@ -134,7 +135,8 @@ def test_the_limit_is_the_one_that_loading_applies(hub, folder, pair_files, monk
     assert hub.downloads == []
 
     monkeypatch.setenv("VISCHAT_MEMORY_GB", str((needed + 2) / 1e9))
-    assert resolve_pair("org/m", kernels=chosen).mmproj.name == paths[1].name
+    with pytest.warns(RuntimeWarning, match="barely fits"):
+        assert resolve_pair("org/m", kernels=chosen).mmproj.name == paths[1].name
 
 
 def test_every_shard_counts(hub, folder, monkeypatch):
@@ -166,6 +168,22 @@ def test_only_a_type_that_grows_is_warned_of(hub, folder, recwarn, kind):
     warned = [str(one.message) for one in recwarn if "will grow" in str(one.message)]
     assert len(warned) == (kind == Type.IQ2_XXS)
     assert all("round its IQ2_XXS tensors to 8 bits" in text for text in warned)
+
+
+def test_a_mirror_that_refuses_ranges_still_serves(hub, folder):
+    decoder_stub(folder / "m.gguf")
+    hub.publish("org/m", folder)
+    hub.refuses_ranges = True
+    assert resolve_pair("org/m").decoder.name == "m.gguf"
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3vlmoe-q4_k"])
+def test_every_family_gets_past_the_check(hub, folder, pair_files, name):
+    for path in pair_files(name):
+        shutil.copy(path, folder)
+    hub.publish("org/m", folder)
+    resolve_pair("org/m")
+    assert len(hub.downloads) == 2 and hub.ranges
 
 
 def test_damage_is_reported_of_the_downloaded_file(hub, folder):

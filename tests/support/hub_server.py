@@ -20,6 +20,7 @@ class HubServer(ThreadingHTTPServer):
         self.downloads = []  # names of the files that were sent whole
         self.ranges = []  # the name and the bytes sent, for each range request
         self.listed_sizes = {}  # set a name's size to list it as larger than it is
+        self.refuses_ranges = False
         self.status = None  # set it to answer every request with that error
         self.awake = threading.Event()  # clear it to leave requests unanswered
         self.awake.set()
@@ -74,6 +75,9 @@ class _Handler(BaseHTTPRequestHandler):
             "ETag": f'"{hashlib.sha256(body).hexdigest()}"',
         }
         if span := self.headers.get("Range"):
+            if self.server.refuses_ranges:
+                self._send(416)
+                return
             first, last = span.removeprefix("bytes=").split("-")
             part = body[int(first) : int(last) + 1 if last else None]
             self.server.ranges.append((name, len(part)))
