@@ -18,7 +18,7 @@ class Experts:
         def stack(name: str, outputs: int, inputs: int) -> ExpertStack:
             tensor = weights.tensor(f"{block}.ffn_{name}_exps.weight", (count, outputs, inputs))
             scales = weights.optional(f"{block}.ffn_{name}_exps.scale", (count,))
-            return ExpertStack(weights.experts(tensor), scales)
+            return ExpertStack(weights.matrix(tensor), scales)
 
         hidden = weights.tensor(f"{block}.ffn_down_exps.weight", (count, width, None)).shape[2]
         if f"{block}.ffn_gate_up_exps.weight" in weights:

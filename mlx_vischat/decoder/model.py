@@ -27,7 +27,7 @@ class PerLayerInputs:
     def __init__(self, weights: Weights, config: DecoderConfig, vocabulary: int) -> None:
         self.config = config
         total = config.per_layer_width * len(config.layers)
-        self.table = weights.table(
+        self.table = weights.matrix(
             weights.tensor("per_layer_token_embd.weight", (vocabulary, total))
         )
         self.projection = Linear(weights, "per_layer_model_proj", total, config.width)
@@ -55,7 +55,7 @@ class Decoder:
         self.output = Linear(
             weights, "token_embd" if is_tied else "output", self.vocabulary, config.width
         )
-        self.token_embd = self.output.matrix if is_tied else weights.table(embeddings)
+        self.token_embd = self.output.matrix if is_tied else weights.matrix(embeddings)
         self.per_layer = (
             PerLayerInputs(weights, config, self.vocabulary) if config.per_layer_width else None
         )

@@ -15,7 +15,7 @@ from mlx_vischat.kernels.matrices import Matrix, fuse
 from mlx_vischat.kernels.metal import describe_custom_kernels
 from mlx_vischat.kernels.metal.mrope import checked_rotation
 from mlx_vischat.kernels.operations import DecoderOperations
-from mlx_vischat.kernels.plan import Plan, Role
+from mlx_vischat.kernels.plan import Plan
 from mlx_vischat.kernels.rotary import (
     JointRotation,
     Rotary,
@@ -53,9 +53,7 @@ class Kernels(DecoderOperations):
         text = f"{self.name} kernels, {device.dtype_name(self.dtype)}, {device.device_name()}"
         return f"{text}; custom kernels: {describe_custom_kernels()}" if self.uses_metal else text
 
-    def plan(
-        self, kind: GGMLQuantizationType, shape: tuple[int, ...], role: Role, dtype: mx.Dtype
-    ) -> Plan:
+    def plan(self, kind: GGMLQuantizationType, shape: tuple[int, ...], dtype: mx.Dtype) -> Plan:
         """How a tensor of this type and shape will be held."""
         return mlx_plan.plan(kind, shape, dtype)
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from mlx_vischat.kernels.matrices import Matrix
-
-Role = Literal["matrix", "table", "experts"]
-"""A matrix is multiplied, a table's rows are only looked up, and experts are a routed stack."""
 
 
 class StoredTensor(Protocol):

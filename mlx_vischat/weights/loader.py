@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.matrices import Matrix
-from mlx_vischat.kernels.plan import Plan, Role
+from mlx_vischat.kernels.plan import Plan
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.tensor import TensorInfo
 
@@ -66,19 +66,15 @@ class Weights:
     def matrix(self, *sources: TensorInfo | np.ndarray, dtype: mx.Dtype | None = None) -> Matrix:
         """One matrix whose outputs are those of the sources, side by side.
 
-        Sources share one product where their types allow.
+        A source may also be a table of embeddings or a stack of experts. Sources share one
+        product where their types allow.
         """
         tensors = [TensorInfo.of(s) if isinstance(s, np.ndarray) else s for s in sources]
         matrices = [self.plan(tensor, dtype).load(tensor) for tensor in tensors]
         return matrices[0] if len(matrices) == 1 else self.kernels.join(matrices)
 
-    # A tensor's name and rank decide its role, so these differ only in what they tell the reader.
-    table = experts = matrix
-
     def plan(self, tensor: TensorInfo, dtype: mx.Dtype | None = None) -> Plan:
-        return self.kernels.plan(
-            tensor.type, tensor.shape, self._role(tensor), dtype or self.kernels.dtype
-        )
+        return self.kernels.plan(tensor.type, tensor.shape, dtype or self.kernels.dtype)
 
     def plans(self) -> dict[str, Plan]:
         """The plan of every tensor that a model loads. It reads no weights."""
@@ -88,13 +84,6 @@ class Weights:
             for name, tensor in self.file.tensors.items()
             if not name.startswith(unused)
         }
-
-    def _role(self, tensor: TensorInfo) -> Role:
-        if tensor.name == "per_layer_token_embd.weight":
-            return "table"
-        if tensor.name == "token_embd.weight" and "output.weight" in self:
-            return "table"
-        return "experts" if len(tensor.shape) == 3 else "matrix"
 
     def _draft_blocks(self) -> list[str]:
         """The prefixes of the last layers, if they only serve speculative decoding."""

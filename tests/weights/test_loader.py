@@ -73,7 +73,7 @@ def test_compact_types_are_bit_exact_near_their_file_size(tmp_path, kind, shape)
 @pytest.mark.parametrize("kind", [Type.F16, Type.Q5_0, Type.Q4_K, *COMPACT], ids=lambda k: k.name)
 def test_experts_multiply_each_row_by_its_own_matrix(tmp_path, kind, rows, kernels):
     file, expected = stored(tmp_path, kind, (4, 8))
-    experts = Weights(file, select_kernels(kernels, "float32")).experts(file.tensors["w"])
+    experts = Weights(file, select_kernels(kernels, "float32")).matrix(file.tensors["w"])
     x, chosen = inputs(rows), np.resize(np.array([3, 0, 3, 1, 0], np.uint32), rows)
     product = np.einsum("noi,ni->no", expected[chosen], x)
     assert_close(experts.routed(mx.array(x), mx.array(chosen), False), product)
@@ -115,7 +115,7 @@ def test_several_tensors_make_one_matrix(tmp_path, names, products, kernels):
 @pytest.mark.parametrize("second", [Type.Q3_K, Type.Q8_0], ids=lambda kind: kind.name)
 def test_stacks_of_experts_fuse_too(tmp_path, second, kernels):
     file, tensors, expected = several(tmp_path, [Type.Q3_K, second], [(3, 4), (3, 6)])
-    experts = Weights(file, select_kernels(kernels, "float32")).experts(*tensors)
+    experts = Weights(file, select_kernels(kernels, "float32")).matrix(*tensors)
     x, chosen = inputs(2), np.array([2, 1], np.uint32)
     product = np.einsum("noi,ni->no", expected[chosen], x)
     assert_close(experts.routed(mx.array(x), mx.array(chosen), False), product)

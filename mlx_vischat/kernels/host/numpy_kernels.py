@@ -17,7 +17,7 @@ from mlx_vischat.kernels.attention import Visibility, query_blocks
 from mlx_vischat.kernels.host.matrices import HostMatrix
 from mlx_vischat.kernels.matrices import Matrix
 from mlx_vischat.kernels.mlx_kernels import Kernels
-from mlx_vischat.kernels.plan import Plan, Role, StoredTensor, file_bytes
+from mlx_vischat.kernels.plan import Plan, StoredTensor, file_bytes
 
 _SCORES_PER_BLOCK = 1 << 22
 
@@ -34,9 +34,7 @@ class NumpyKernels(Kernels):
     def describe(self) -> str:
         return f"{super().describe()}, NumPy without the C loops"
 
-    def plan(
-        self, kind: GGMLQuantizationType, shape: tuple[int, ...], role: Role, dtype: mx.Dtype
-    ) -> Plan:
+    def plan(self, kind: GGMLQuantizationType, shape: tuple[int, ...], dtype: mx.Dtype) -> Plan:
         mapped = file_bytes(kind, math.prod(shape))
         return Plan("mapped file", mapped, True, lambda tensor: self._matrix([tensor]))
 
