@@ -35,7 +35,7 @@ class Matrix(nn.Module):
         self, x: mx.array, sizes: Sequence[int], bias: mx.array | None = None
     ) -> list[mx.array]:
         """The product, cut into pieces of these widths."""
-        return mx.split(self(x, bias), list(accumulate(sizes[:-1])), axis=-1)
+        return list(mx.split(self(x, bias), list(accumulate(sizes[:-1])), axis=-1))
 
 
 class JoinedMatrix(Matrix):

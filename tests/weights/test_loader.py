@@ -103,7 +103,7 @@ def test_several_tensors_make_one_matrix(tmp_path, names, products, kernels):
     product = x @ expected.T + bias
 
     assert_close(matrix(mx.array(x), mx.array(bias)), product)
-    for sizes in ([8, 4, 6], [12, 6], [3, 11, 4]):
+    for sizes in ([18], [8, 4, 6], [12, 6], [3, 11, 4]):
         pieces = matrix.split(mx.array(x), sizes, mx.array(bias))
         assert [piece.shape[1] for piece in pieces] == sizes
         assert_close(np.hstack(pieces), product)
