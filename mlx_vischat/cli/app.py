@@ -16,6 +16,7 @@ from mlx_vischat.cli.caption import caption
 from mlx_vischat.cli.chat import chat
 from mlx_vischat.cli.decide import decide
 from mlx_vischat.cli.doctor import doctor
+from mlx_vischat.cli.help import Command
 from mlx_vischat.cli.inspect import inspect
 from mlx_vischat.cli.models import models, pull
 from mlx_vischat.cli.output import note, printable
@@ -28,16 +29,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(ask)
-app.command()(chat)
-app.command()(caption)
-app.command()(decide)
-app.command()(serve)
-app.command()(models)
-app.command()(pull)
-app.command()(inspect)
-app.command()(doctor)
-app.command()(bench)
+app.command(cls=Command)(ask)
+app.command(cls=Command)(chat)
+app.command(cls=Command)(caption)
+app.command(cls=Command)(decide)
+app.command(cls=Command)(serve)
+app.command(cls=Command)(models)
+app.command(cls=Command)(pull)
+app.command(cls=Command)(inspect)
+app.command(cls=Command)(doctor)
+app.command(cls=Command)(bench)
 
 
 def _print_version(wanted: bool) -> None:
