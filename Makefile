@@ -17,7 +17,7 @@ $(error MLX needs macOS 14 or newer)
 endif
 endif
 
-.PHONY: demo test test-metal test-real test-tools test-slow test-faults test-reference test-backends bench lint
+.PHONY: demo test test-metal test-real test-tools test-slow test-faults test-reference test-backends test-clients bench lint
 
 demo: .venv/.product
 	$(BIN)/vischat ask mlx_vischat/assets/cat.jpg "Describe this photograph briefly." --max-image-tokens 320
@@ -47,6 +47,9 @@ test-reference: .venv/.reference $(LLAMA_CPP_SOURCE)
 test-backends: .backends/.installed $(LLAMA_CPP_SOURCE)
 	LLAMA_CPP_SOURCE=$(LLAMA_CPP_SOURCE) .backends/bin/pytest -q -m backends
 	.backends/bin/python tests/backends/table.py
+
+test-clients: .clients/.installed
+	.clients/bin/pytest -q -m clients tests/clients
 
 bench: .venv/.dev
 	LLAMA_CPP_SOURCE=$(wildcard $(LLAMA_CPP_SOURCE)) $(BIN)/pytest -m bench -rP tests/benchmarks
@@ -79,6 +82,12 @@ $(BIN)/python:
 .backends/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m venv .backends
 	.backends/bin/pip install --quiet --constraint constraints.txt --editable ".[dev,backends]"
+	@touch $@
+
+# These libraries bring their own limits on openai's version, so they get their own environment.
+.clients/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv .clients
+	.clients/bin/pip install --quiet --editable ".[clients]" hypothesis
 	@touch $@
 
 .reference/vendor/llama.cpp: | .venv/.reference

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mlx_vischat.engine.scheduler import Work
 from mlx_vischat.server.worker import Subscription
 
 LOGGER = logging.getLogger("mlx_vischat.server")
@@ -34,7 +35,8 @@ class Record:
         counts: Counter[str] = Counter()
         for usage in self.work.usages:
             counts.update(vars(usage))
-        spent = self.work.ticket.seconds.copy().items()
+        ticket = self.work.ticket
+        spent = [(work, ticket.seconds[work]) for work in Work if ticket.passes[work]]
         return [
             *(f"{name}={count}" for name, count in counts.items()),
             *(f"{work.name.lower()}_ms={1000 * seconds:.0f}" for work, seconds in spent),

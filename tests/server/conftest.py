@@ -1,7 +1,7 @@
 import pytest
 
 from support.live_server import live_server
-from support.serving import Passes
+from support.serving import Passes, client_of
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +13,12 @@ def pair(tiny):
 def url(pair):
     with live_server(pair) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def client(url):
+    with client_of(url) as client:
+        yield client
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ from typing import Literal
 
 import mlx.core as mx
 import numpy as np
-import openai
 import pytest
 from PIL import Image
 from pydantic import BaseModel
@@ -13,16 +12,6 @@ import mlx_vischat as vc
 from mlx_vischat.text.message import Message
 from support.live_server import live_server
 from support.serving import CHAT, call, chat_body, content, picture, png, user
-
-
-def client_of(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-
-
-@pytest.fixture(scope="module")
-def client(url):
-    with client_of(url) as client:
-        yield client
 
 
 def complete(client, *messages, **options):
@@ -126,7 +115,7 @@ def test_a_resent_conversation_is_neither_decoded_nor_prefilled_again(client, pa
     first = complete(client, asked)
     history = (asked, first.choices[0].message, user("Why?"))
     monkeypatch.setattr(pair.embedder, "prepare", None)
-    monkeypatch.setattr(pair.embedder, "encode_prepared", None)
+    monkeypatch.setattr(pair.embedder, "encode_steps", None)
     warm = complete(client, *history, logprobs=True)
     cold = complete(client, *history, logprobs=True, extra_body={"cache_prompt": False})
     cached = [reply.usage.prompt_tokens_details.cached_tokens for reply in (warm, cold)]

@@ -62,6 +62,17 @@ def test_a_bad_request_is_refused_by_name(url, options, words, stream):
     assert words in call(url, CHAT, chat_body(stream=stream) | options).refusal()
 
 
+def test_requests_that_could_crash_or_stall_the_server_are_refused(url):
+    chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(1000)}
+    schema = {"$defs": chain | {"d1000": {"type": "integer"}}, "$ref": "#/$defs/d0"}
+    assert (
+        "can't be enforced"
+        in call(url, CHAT, chat_body(response_format=schema_format(schema))).refusal()
+    )
+    assert "at most 4096 items" in call(url, CHAT, chat_body(*"a" * 100_000)).refusal()
+    assert call(url, CHAT, chat_body()).status == 200
+
+
 def test_options_that_ask_for_nothing_are_accepted(url):
     idle = {"n": 1, "presence_penalty": 0.0, "tools": [], "audio": None, "user": "me"}
     assert call(url, CHAT, chat_body("Half an emoji: \ud83d", **idle)).status == 200

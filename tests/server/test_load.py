@@ -64,6 +64,13 @@ def test_a_stalled_upload_loses_its_place(small, monkeypatch):
     call(small, CHAT, b"{", {"Content-Length": "9"}).refusal(408)
 
 
+def test_stalled_uploads_keep_nobody_out(small):
+    stalled = [send(small, CHAT, b"{", {"Content-Length": "9"}) for _ in range(40)]
+    assert call(small, CHAT, chat_body()).status == 200
+    for connection in stalled:
+        connection.close()
+
+
 def test_replies_share_passes_and_equal_their_solo_answers(url, passes):
     bodies = [long_chat(8, f"Question {n}", temperature=1, seed=n) for n in range(4)]
     with passes.held():

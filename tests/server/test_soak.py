@@ -9,6 +9,7 @@ import pytest
 from support.live_server import live_server
 from support.serving import (
     CHAT,
+    WEATHER,
     call,
     chat_body,
     decision_body,
@@ -34,8 +35,14 @@ def mixed_request(number):
     common = {"stream": chance.random() < 0.5, "logprobs": True, "max_tokens": 8}
     history = [user(one, "What?"), {"role": "assistant", "content": "A cat."}, user(two, "Now?")]
     pet = schema_format({"enum": [{"pet": "cat"}, {"pet": "dog"}]})
+    forced = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
+    made = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "1", "content": user(two)["content"]}
+    called = [user(one, "Sunny?"), {"role": "assistant", "tool_calls": [made]}, result]
     return chance.choice(
         [
+            (CHAT, chat_body(one, "Sunny?", **common | forced | {"max_tokens": 200}), False),
+            (CHAT, chat_body(**common, messages=called, tools=[WEATHER]), False),
             (CHAT, chat_body(f"Question {number}", **common), False),
             (CHAT, chat_body(one, "What?", temperature=1, seed=number, **common), False),
             (CHAT, chat_body(**common, messages=history), False),
@@ -66,11 +73,13 @@ def outcome(url, path, body, leaves):
         choices = [piece["choices"][0] for piece in pieces]
         tokens = [token for c in choices if c["logprobs"] for token in c["logprobs"]["content"]]
         said = [(c.get("delta") or c.get("message"), c["finish_reason"]) for c in choices]
+        for made in (made for delta, _ in said for made in (delta or {}).get("tool_calls", ())):
+            del made["id"]
         return said, [token["logprob"] for token in tokens]
     results = pieces[1:-1] or pieces[0]["results"]
     fields = [field for result in results for field in result["fields"].values()]
-    odds = [p for field in fields for p in field["probabilities"].values()]
-    return [result["decision"] for result in results], odds
+    probabilities = [p for field in fields for p in field["probabilities"].values()]
+    return [result["decision"] for result in results], probabilities
 
 
 def resident_bytes():

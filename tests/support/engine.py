@@ -42,11 +42,21 @@ def logits_after(model, parts, **options):
     return session.logits
 
 
-def script(monkeypatch, tokens):
-    """Make every sampler draw these tokens, in order, and then the last one for ever."""
+def words(model, tokens):
+    """Text of at least this many tokens, and not many more."""
+    text = ""
+    while (missing := tokens - len(model.tokenizer.encode(text))) > 0:
+        text += " ".join(str(len(text) + 7 * n) for n in range(missing // 8 + 1)) + ". "
+    return text.strip() + "."
+
+
+def script(monkeypatch, tokens, then=None):
+    """Make every sampler draw these tokens in order, and then the last for ever, or call `then`."""
     remaining = list(tokens)
 
-    def draw(*_):
-        return mx.array([remaining.pop(0) if len(remaining) > 1 else remaining[0]], mx.uint32)
+    def draw(*arguments):
+        if not remaining:
+            return then(*arguments)
+        return mx.array([remaining.pop(0) if remaining[1:] or then else remaining[0]], mx.uint32)
 
     monkeypatch.setattr(Sampler, "__call__", draw)

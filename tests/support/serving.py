@@ -10,6 +10,7 @@ from http.client import HTTPConnection
 from typing import NamedTuple
 
 import numpy as np
+import openai
 from PIL import Image
 
 CHAT = "/v1/chat/completions"
@@ -17,6 +18,25 @@ SCHEMA = {
     "animal": {"type": "enum", "choices": ["cat", "dog", "cow"]},
     "legs": {"type": "integer", "minimum": 0, "maximum": 4},
 }
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The forecast.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "city": {"enum": ["Oslo", "Rome"]},
+                "days": {"type": "integer", "minimum": 1, "maximum": 3},
+            },
+            "required": ["city", "days"],
+        },
+    },
+}
+
+
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
 
 
 def picture(seed, size=(64, 48)):
@@ -111,7 +131,7 @@ class Passes:
     """Counts a decoder's passes, and can hold them back or make them fail."""
 
     def __init__(self, decoder, monkeypatch):
-        self.sizes, self.error = [], None
+        self.sizes, self.rows, self.error = [], 0, None
         self._open, self.reached = threading.Event(), threading.Event()
         self._open.set()
         original = type(decoder).__call__
@@ -122,6 +142,7 @@ class Passes:
             if self.error:
                 raise self.error
             self.sizes.append(len(segments))
+            self.rows += sum(map(len, segments))
             return original(this, segments, *rest)
 
         monkeypatch.setattr(type(decoder), "__call__", watched)
