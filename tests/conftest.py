@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import mlx_vischat as vc
+from mlx_vischat.decoder.model import Decoder
 from vischat_conformance.pairs import build_pair
 
 # The newest GPUs would multiply float32 with a 10-bit mantissa. MLX reads this once.
@@ -52,3 +53,16 @@ def _empty_caches():
     yield
     for pair in _LOADED:
         pair.model.clear_cache()
+
+
+@pytest.fixture
+def rows_fed(monkeypatch):
+    """The rows of each decoder pass."""
+    counts, run = [], Decoder.__call__
+
+    def counting(decoder, segments, trace=None):
+        counts.append(sum(map(len, segments)))
+        return run(decoder, segments, trace)
+
+    monkeypatch.setattr(Decoder, "__call__", counting)
+    return counts

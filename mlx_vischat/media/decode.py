@@ -75,10 +75,12 @@ class VisionImage:
 
     @property
     def width(self) -> int:
+        """In pixels."""
         return self.pixels.shape[1]
 
     @property
     def height(self) -> int:
+        """In pixels."""
         return self.pixels.shape[0]
 
     @cached_property

@@ -68,10 +68,12 @@ class VisionVideo:
 
     @property
     def frames(self) -> tuple[VisionImage, ...]:
+        """The pictures, in order."""
         return tuple(picture for _, picture in self._stamped)
 
     @property
     def times(self) -> tuple[float, ...]:
+        """Each frame's time, in seconds."""
         return tuple(time for time, _ in self._stamped)
 
     def __len__(self) -> int:

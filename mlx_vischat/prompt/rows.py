@@ -30,6 +30,7 @@ class Rows:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of rows, and their width."""
         return tuple(self.values.shape)
 
     def __len__(self) -> int:

@@ -58,6 +58,7 @@ class Session:
 
     def fork(self) -> Session:
         """An independent copy. Memory is shared until one of the two writes."""
+        require_own_process()
         return Session(self._model, self._state.fork())
 
     def restore(self, saved: Session) -> None:

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.engine.sampling import Sampler
+from mlx_vischat.engine import sampling
+from mlx_vischat.engine.sampling import Sampler, likeliest
 
 CHANCES = np.array([0.15, 0.4, 0.05, 0.3, 0.1])
 DRAWS = 1500
@@ -100,3 +101,71 @@ def test_suppressed_tokens_stay_in_the_raw_logits(tiny):
 def test_a_bad_setting_is_named(options):
     with pytest.raises(vc.InvalidInputError, match=next(iter(options))):
         vc.SamplingParams(**options)
+
+
+@pytest.mark.parametrize("size", [7, 1000, 262_144, 151_937])
+@pytest.mark.parametrize("count", [1, 5, 512])
+def test_the_likeliest_tokens_are_found_without_a_whole_sort(size, count):
+    logits = np.random.default_rng(size).permutation(size).astype(np.float32)
+    values, ids = likeliest(mx.array(logits), count)
+    assert ids.tolist() == np.argsort(-logits)[:count].tolist()
+    assert values.tolist() == logits[ids.tolist()].tolist()
+
+
+@pytest.mark.parametrize("options", [{"top_k": 40}, {"top_p": 0.9}, {"top_k": 64, "top_p": 0.95}])
+def test_no_filter_sorts_a_real_vocabulary(monkeypatch, options):
+    sizes = []
+    for name in ("argsort", "sort", "argpartition", "partition", "topk"):
+        original = getattr(mx, name)
+        monkeypatch.setattr(mx, name, lambda x, *a, f=original: sizes.append(x.size) or f(x, *a))
+    params = vc.SamplingParams(temperature=1, **options)
+    Sampler(params, Vocabulary(262_144))(mx.random.normal((262_144,)), 0)
+    assert 0 < max(sizes) < 262_144 / 20
+
+
+def test_a_nucleus_larger_than_the_sorted_tokens_is_drawn_whole(tiny, monkeypatch):
+    model, params = tiny("qwen35").model, vc.SamplingParams(5, top_p=0.99, seed=3, max_tokens=20)
+    monkeypatch.setattr(model.tokenizer, "stop_ids", frozenset())
+
+    def tokens(nucleus):
+        monkeypatch.setattr(sampling, "NUCLEUS_TOKENS", nucleus)
+        session = model.create_session()
+        session.eval([20, 21])
+        first, reply = session.sample(params), session.generate(params)
+        reply.read()
+        assert (first, session.length) == (reply.tokens[0], 22)
+        return reply.tokens
+
+    assert tokens(2) == tokens(len(model.tokenizer))
+
+
+def test_presence_and_frequency_penalties_count_the_replys_tokens():
+    logits = mx.array([3.0, 2.5, 1.0])
+
+    def drawn(written, unread=None, **options):
+        sampler = Sampler(vc.SamplingParams(**options), Vocabulary(3))
+        return sampler(logits, 0, [0, 1], written, unread).item()
+
+    assert [drawn(w, presence_penalty=1) for w in ([], [0], [0, 0, 0, 1])] == [0, 1, 0]
+    assert [drawn(w, frequency_penalty=0.3) for w in ([0], [0, 0])] == [0, 1]
+    assert drawn([0], mx.array([0], mx.uint32), frequency_penalty=0.3) == 1
+
+
+def test_a_bias_shifts_a_logit_and_minus_100_bans_it():
+    def drawn(bias):
+        sampler = Sampler(vc.SamplingParams(logit_bias=bias), Vocabulary(3))
+        return sampler(mx.array([500.0, 2.5, 1.0]), 0).item()
+
+    assert [drawn(bias) for bias in ({0: -99}, {"0": -100}, {0: -100, 2: 2})] == [0, 1, 2]
+    with pytest.raises(vc.InvalidInputError, match="outside the vocabulary"):
+        drawn({3: 1})
+
+
+def test_the_files_sampling_fills_in_only_for_those_who_sample(tiny, monkeypatch):
+    model = tiny("qwen3vl").model
+    keys = {"temp": 0.7, "top_k": 20, "top_p": float(np.float32(0.8)), "min_p": -3.0}
+    stored = {f"general.sampling.{key}": value for key, value in keys.items()}
+    monkeypatch.setattr(model.file, "metadata", {**model.file.metadata, **stored})
+    assert model.suggested_params == vc.SamplingParams(0.7, 20, 0.8)
+    assert model.sampling_params(temperature=0.0, top_k=None) == vc.SamplingParams()
+    assert model.sampling_params(temperature=1, top_k=0, top_p=None) == vc.SamplingParams(1, 0, 0.8)

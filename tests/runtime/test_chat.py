@@ -8,18 +8,6 @@ from mlx_vischat.decoder.model import Decoder
 from support.engine import FAMILIES, assert_same_logits, logit_gap, logits_after, picture, script
 
 
-@pytest.fixture
-def rows_fed(monkeypatch):
-    counts, run = [], Decoder.__call__
-
-    def counting(decoder, segments, trace=None):
-        counts.append(sum(map(len, segments)))
-        return run(decoder, segments, trace)
-
-    monkeypatch.setattr(Decoder, "__call__", counting)
-    return counts
-
-
 def say(monkeypatch, model, text):
     """Make the model write this, in its canonical tokens, and then end its turn."""
     tokens = model.tokenizer.encode(text, special=True)
