@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
@@ -17,11 +19,14 @@ SCORES_PER_BLOCK = 16 << 20
 FLOPS_PER_LAUNCH = 150e9
 
 # When Metal runs attention as one kernel, from `has_fused_kernel` and `use_fallback` in MLX
-# 0.32.2's backend/metal/scaled_dot_product_attention.cpp. Later versions fuse more.
+# 0.32.2's backend/metal/scaled_dot_product_attention.cpp.
 _FEW_QUERIES = 8
 _FUSED_FOR_MANY_QUERIES = (64, 72, 80, 96, 128)
 _FUSED_FOR_FEW_QUERIES = (64, 96, 128, 256)
 _MAX_FEW_QUERIES_PER_KEY_HEAD = 32
+# MLX 0.32.5 adds a kernel for decoding in Gemma 4's global layers (head size, queries, group), for
+# long caches. It saves widening the whole cache at every token.
+_GEMMA4_STEP, _GEMMA4_STEP_KEYS = (512, 1, 8), 1024
 
 
 class SpanAttention(Enum):
@@ -45,6 +50,11 @@ class Visibility:
     window: int | None = None
     mask: np.ndarray | None = None
     unpadded: mx.array | None = None
+
+    @cached_property
+    def device_mask(self) -> mx.array:
+        """`mask`, copied once for all the layers that share it."""
+        return mx.array(np.asarray(self.mask))
 
     def key_range(self, start: int, stop: int, queries: int, keys: int) -> tuple[int, int]:
         """The keys that any of queries [start, stop) can see."""
@@ -112,7 +122,9 @@ def _attend(
     window_fits = sees.causal or (stop == queries and stop - start <= (sees.window or 0))
     mask: mx.array | str | None = "causal" if sees.causal and stop - start > 1 else sees.unpadded
     window = -1
-    if sees.mask is not None or (window_hides and not window_fits):
+    if sees.mask is not None:
+        mask = sees.device_mask[start:stop]
+    elif window_hides and not window_fits:
         mask = mx.array(np.asarray(sees.block_mask(start, stop, queries, keys)))
     elif window_hides and sees.window is not None:
         window = sees.window
@@ -120,9 +132,16 @@ def _attend(
         q = q[:, :, start:stop]
     if last - first < keys:
         k, v = k[:, :, first:last], v[:, :, first:last]
-    attend = mx.fast.scaled_dot_product_attention
-    if has_gpu() and metal_fuses(head_size, stop - start, last - first, heads // kv_heads):
-        return attend(q, k, v, scale=scale, mask=mask, window_size=window)
+    attend, group = mx.fast.scaled_dot_product_attention, heads // kv_heads
+    if has_gpu():
+        if metal_fuses(head_size, stop - start, last - first, group):
+            return attend(q, k, v, scale=scale, mask=mask, window_size=window)
+        is_gemma4_step = (head_size, queries, group) == _GEMMA4_STEP and mask is None
+        if is_gemma4_step and last - first >= _GEMMA4_STEP_KEYS:
+            with suppress(
+                ValueError
+            ):  # MLX raises this, and never falls back, if it has no kernel.
+                return attend(q, k, v, scale=scale, mask=None, force_fused=True)
     # Unfused, the scores have the inputs' type. Qwen2.5's overflow in float16.
     wide = (x.astype(mx.float32) for x in (q, k, v))
     return attend(*wide, scale=scale, mask=mask, window_size=window).astype(q.dtype)

@@ -94,3 +94,19 @@ def test_a_launch_does_bounded_work(metal, monkeypatch, heads, size, queries, ke
     assert len(metal) == calls
     assert len(waits) == (calls if calls > 1 else 0)
     assert max(4 * q.size * k.shape[2] for q, k, _ in metal) <= 150e9
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_gemma4_decodes_a_long_cache_unwidened_only_if_mlx_has_the_kernel(monkeypatch, has_kernel):
+    original, dtypes = mx.fast.scaled_dot_product_attention, []
+
+    def attend(q, k, v, force_fused=False, **options):
+        y = original(q, k, v, force_fused=force_fused and not has_kernel, **options)
+        dtypes.append(k.dtype)
+        return y
+
+    monkeypatch.setattr(attention, "has_gpu", lambda: True)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attend)
+    q, k = mx.zeros((1, 8, 1, 512), mx.float16), mx.zeros((1, 1, 1024, 512), mx.float16)
+    fused_attention(q, k, k, 1.0, Visibility(causal=True))
+    assert dtypes == [mx.float16 if has_kernel else mx.float32]
