@@ -48,8 +48,9 @@ class Group:
         if len(places) == 1:
             return list(self.segments[0].attention_calls(end, window, self.outputs_only))
         seen = np.arange(max(0, end - (window or end)), end)
-        unpadded = seen >= np.array([[place.first - place.origin] for place in places])
-        mask = None if unpadded.all() else mx.array(np.asarray(unpadded))[:, None, None]
+        starts = np.array([[place.first - place.origin] for place in places])
+        unpadded: Any = seen >= starts
+        mask = None if unpadded.all() else mx.array(unpadded[:, None, None])
         return [(0, 1, Visibility(causal=True, window=window, unpadded=mask))]
 
 
