@@ -255,7 +255,9 @@ class Pair:
         sources = [] if media is None else media if isinstance(media, list | tuple) else [media]
         if not all(isinstance(source, SoftTokens) for source in sources):
             self.require_embedder()
-        *earlier, asked = Transcript.begin(system).with_text(question).asked()
+        transcript = Transcript.begin(system)
+        transcript.add_text(question)
+        *earlier, asked = transcript.asked()
         turn = Message("user", [*map(Attachment, sources), *asked.content])
         return GenerateRequest([*earlier, turn], params, self.embedder, thinking)
 

@@ -21,6 +21,7 @@ from vischat_conformance.deviations import ALL_DEVIATIONS, known_deviations
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.expected import read_expected_failures
 from vischat_conformance.outcome import CaseOutcome, Report, Stage, known_stages
+from vischat_conformance.plain_help import Command, Group
 from vischat_conformance.reports.machine import to_json, to_junit
 from vischat_conformance.reports.page import to_html
 from vischat_conformance.reports.terminal import print_report
@@ -29,6 +30,7 @@ from vischat_conformance.suite import Suite, matches
 from vischat_conformance.tolerances import PROFILES, check_profile
 
 app = typer.Typer(
+    cls=Group,
     help="Check a vision-language runtime against llama.cpp, and find where it first goes wrong.",
     no_args_is_help=True,
     add_completion=False,
@@ -125,7 +127,7 @@ def _finish(report: Report, json: Path | None, junit: Path | None, html: Path | 
     raise typer.Exit(0 if report.ok else 1)
 
 
-@app.command()
+@app.command(cls=Command)
 def run(
     patterns: Patterns = None,
     backend: Annotated[
@@ -170,7 +172,7 @@ def run(
         _finish(report, json, junit, html)
 
 
-@app.command()
+@app.command(cls=Command)
 def export(
     folder: Folder,
     patterns: Patterns = None,
@@ -198,7 +200,7 @@ def export(
         print(f"Results from before this export are in {folder / exchange.EARLIER_RESULTS}.")
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
     folder: Folder,
     patterns: Patterns = None,
@@ -231,7 +233,7 @@ def check(
         _finish(runner.report(exported.describe(), _judge_all(runner, cases)), json, junit, html)
 
 
-@app.command()
+@app.command(cls=Command)
 def dump(
     folder: Folder,
     files: Annotated[
@@ -276,7 +278,7 @@ def dump(
     print(f"Goldens are in {folder}. Check a backend with `run --golden` and that folder.")
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_pairs(
     patterns: Patterns = None, golden: GoldenFolder = None, debug: Debug = False
 ) -> None:

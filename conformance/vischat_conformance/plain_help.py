@@ -1,4 +1,7 @@
-"""A command's --help as plain sections, which leave most of a narrow terminal to the words."""
+"""A command's --help as plain sections, which leave most of a narrow terminal to the words.
+
+`vischat` uses it too. It lives here because the suite must install alone.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 _INDENT, _WIDEST = 26, 100
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
@@ -17,22 +20,36 @@ _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
 
 class Command(TyperCommand):
     def get_help(self, ctx: Any) -> str:
-        width = min(shutil.get_terminal_size().columns, _WIDEST) - 1
-        sections, usage = defaultdict(list), [f"Usage: {ctx.command_path} [OPTIONS]"]
-        assert self.callback is not None
-        annotations = get_type_hints(inspect.unwrap(self.callback))
-        for parameter in self.get_params(ctx):
-            kinds = _kinds(annotations.get(parameter.name or ""))
-            is_option = parameter.param_type_name == "option"
-            name = _flags(parameter, kinds) if is_option else _argument(parameter)
-            usage += [] if is_option else [name]
-            if (text := _description(parameter, kinds)) and not getattr(parameter, "hidden", False):
-                title = getattr(parameter, "rich_help_panel", None) or "Options"
-                sections[title if is_option else "Arguments"].append(_entry(name, text, width))
-        paragraphs = [" ".join(usage), *inspect.cleandoc(self.help or "").split("\n\n")]
-        blocks = [_filled(paragraph, width) for paragraph in paragraphs]
-        blocks += ["\n".join([f"{title}:", *entries]) for title, entries in sections.items()]
-        return "\n\n".join(blocks)
+        return _help(self, ctx)
+
+
+class Group(TyperGroup):
+    def get_help(self, ctx: Any) -> str:
+        return _help(self, ctx)
+
+
+def _help(command: Any, ctx: Any) -> str:
+    width = min(shutil.get_terminal_size().columns, _WIDEST) - 1
+    sections, usage = defaultdict(list), [f"Usage: {ctx.command_path} [OPTIONS]"]
+    for name, subcommand in getattr(command, "commands", {}).items():
+        sections["Commands"].append(_entry(name, _paragraphs(subcommand)[0], width))
+    usage += ["COMMAND ..."] if sections else []
+    annotations = get_type_hints(inspect.unwrap(command.callback)) if command.callback else {}
+    for parameter in command.get_params(ctx):
+        kinds = _kinds(annotations.get(parameter.name))
+        is_option = parameter.param_type_name == "option"
+        name = _flags(parameter, kinds) if is_option else _argument(parameter)
+        usage += [] if is_option else [name]
+        if (text := _description(parameter, kinds)) and not parameter.hidden:
+            title = (parameter.rich_help_panel or "Options") if is_option else "Arguments"
+            sections[title].append(_entry(name, text, width))
+    blocks = [_filled(text, width) for text in (" ".join(usage), *_paragraphs(command))]
+    blocks += ["\n".join([f"{title}:", *entries]) for title, entries in sections.items()]
+    return "\n\n".join(blocks)
+
+
+def _paragraphs(command: Any) -> list[str]:
+    return inspect.cleandoc(command.help or "").split("\n\n")
 
 
 def _argument(parameter: Any) -> str:

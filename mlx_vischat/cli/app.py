@@ -16,14 +16,15 @@ from mlx_vischat.cli.caption import caption
 from mlx_vischat.cli.chat import chat
 from mlx_vischat.cli.decide import decide
 from mlx_vischat.cli.doctor import doctor
-from mlx_vischat.cli.help import Command
 from mlx_vischat.cli.inspect import inspect
 from mlx_vischat.cli.models import models, pull
 from mlx_vischat.cli.output import note, printable
 from mlx_vischat.cli.serve import serve
 from mlx_vischat.errors import VischatError
+from vischat_conformance.plain_help import Command, Group
 
 app = typer.Typer(
+    cls=Group,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

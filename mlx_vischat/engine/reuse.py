@@ -15,7 +15,8 @@ from mlx_vischat.engine.prefill import Prefill
 from mlx_vischat.engine.prefix_cache import last_cut, row_keys, shared_rows
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.engine.stages import Wait
-from mlx_vischat.errors import TemplateError
+from mlx_vischat.errors import MemoryLimitError, TemplateError
+from mlx_vischat.kernels.device import reporting_exhaustion
 from mlx_vischat.prompt.layout import Prompt
 from mlx_vischat.prompt.prompter import Prompter
 from mlx_vischat.prompt.rows import NOT_TEXT
@@ -66,12 +67,12 @@ def resume(
 
 def keep(job: Job, state: SequenceState, start: Prompt | None = None) -> None:
     """Leave the sequence, or only its `start`, in the prefix cache."""
-    if start is not None:
-        rows = state.cache.reusable_rows(min(len(start), state.length))
-        if not rows:
-            return
-        state = state.fork_at(start.split(rows)[0])
-    job.resources.prefixes.save(state, job.scope)
+    # A reply is not lost for want of memory to keep its rows.
+    with suppress(MemoryLimitError), reporting_exhaustion():
+        if start is None:
+            job.resources.prefixes.save(state, job.scope)
+        elif rows := state.cache.reusable_rows(min(len(start), state.length)):
+            job.resources.prefixes.save(state.fork_at(start.split(rows)[0]), job.scope)
 
 
 def usage(cached: int, rows: Prompt) -> Usage:

@@ -92,7 +92,7 @@ class Sampler:
         params = self.params
 
         def followed(tokens: Sequence[int]) -> mx.array:
-            read = mx.array(tokens, mx.uint32)
+            read = mx.array(list(tokens), mx.uint32)
             return read if unread is None else mx.concatenate([read, unread])
 
         if params.repetition_penalty != 1 and (ids := followed(recent)[-PENALTY_WINDOW:]).size:

@@ -47,7 +47,7 @@ def score_tree(
             yield Prefill(fork, tokens, wants_logits=bool(queries))
             for query in queries:
                 logits = fork.require_logits()
-                total = mx.logsumexp(logits).item() if over_vocabulary else None
+                total = float(mx.logsumexp(logits)) if over_vocabulary else None
                 scores[query] = _log_softmax(np.array(logits)[list(query.candidates)], total)
             waiting.append((fork, tree.pieces(range(trunk.stop, rows.stop), budget)))
     return scores
@@ -111,7 +111,7 @@ class Score(DecoderStage):
         return ()
 
 
-def _log_softmax(logits: np.ndarray, log_total: object) -> np.ndarray:
+def _log_softmax(logits: np.ndarray, log_total: float | None) -> np.ndarray:
     """Over the given logits, unless the log of a larger total is given."""
     values = logits.astype(np.float64)
     require_finite(bool(np.isfinite(values).all()))

@@ -89,7 +89,7 @@ class Chat:
 
     def add_user(self, text: str) -> None:
         """Add text to the open turn. Two texts in a row are joined by a newline."""
-        self._history = self._transcript().with_text(text)
+        self._transcript().add_text(text)
 
     def add_user_image(self, image: ImageSource) -> None:
         """Encode a picture now, and add it to the open turn.
@@ -116,7 +116,7 @@ class Chat:
         elif grid is not None:
             rows = replace(rows, grid=grid)
         self.model.prompter.check_whole_picture(rows)
-        self._history = self._transcript().with_media(rows)
+        self._transcript().turn.append(rows)
 
     def add_assistant(self, text: str) -> None:
         """Answer the open turn with given text, as when restoring a conversation."""
@@ -198,7 +198,7 @@ class Chat:
             if isinstance(event, Failed):
                 raise event.error
             assert isinstance(event, Encoded)
-            self._history = transcript.with_media(event.soft_tokens)
+            transcript.turn.append(event.soft_tokens)
         self._encode_seconds += time.perf_counter() - started
 
     def _rows_taken(self, transcript: Transcript) -> int:

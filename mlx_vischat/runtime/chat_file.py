@@ -128,7 +128,7 @@ def _saved_chat(path: object, index: _Index, archive: zipfile.ZipFile, model: Mo
         Message(one.role, list(map(loaded, one.content)), tuple(one.tokens))
         for one in index.messages
     )
-    transcript = Transcript(messages, tuple(map(loaded, index.turn)))
+    transcript = Transcript(messages, list(map(loaded, index.turn)))
     return SavedChat(transcript, index.system, index.max_tokens, index.thinking)
 
 

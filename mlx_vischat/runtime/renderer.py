@@ -26,7 +26,7 @@ class ChatRenderer:
 
     def add_user(self, text: str) -> None:
         """Add text to the open turn."""
-        self._transcript = self._transcript.with_text(text)
+        self._transcript.add_text(text)
 
     def add_assistant(self, text: str) -> None:
         """Answer the open turn with the text that the model wrote."""

@@ -12,28 +12,25 @@ from mlx_vischat.vision.soft_tokens import SoftTokens
 class Transcript(NamedTuple):
     """Finished messages, and the user's turn that is being put together.
 
-    Every change gives a new transcript, so an interrupted one changes nothing.
+    Each change is one append, or gives a new transcript, so Ctrl-C can't leave half of one.
     """
 
-    messages: tuple[Message, ...] = ()
-    turn: tuple[str | SoftTokens, ...] = ()
+    messages: tuple[Message, ...]
+    turn: list[str | SoftTokens]
 
     @classmethod
     def begin(cls, system: str) -> Transcript:
-        return cls((Message("system", [_text(system)]),) if system else ())
+        return cls((Message("system", [_text(system)]),) if system else (), [])
 
-    def with_text(self, text: str) -> Transcript:
+    def add_text(self, text: str) -> None:
         follows_text = self.turn and isinstance(self.turn[-1], str)
-        return self._replace(turn=(*self.turn, "\n" + _text(text) if follows_text else _text(text)))
-
-    def with_media(self, soft: SoftTokens) -> Transcript:
-        return self._replace(turn=(*self.turn, soft))
+        self.turn.append("\n" + _text(text) if follows_text else _text(text))
 
     def with_reply(self, text: str, tokens: tuple[int, ...] = ()) -> Transcript:
-        return Transcript((*self.asked(), Message("assistant", [_text(text)], tokens)))
+        return Transcript((*self.asked(), Message("assistant", [_text(text)], tokens)), [])
 
     def without_turn(self) -> Transcript:
-        return Transcript(self.messages)
+        return Transcript(self.messages, [])
 
     def asked(self, *leading: SoftTokens) -> list[Message]:
         """The messages with the open turn, which `leading` opens."""

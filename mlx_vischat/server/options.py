@@ -35,7 +35,7 @@ class NamedSchema(Strict):
 class ReplyOptions(Strict):
     hints = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "cache_control"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_salt"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
         | {"keep_alive", "ttl", "id_slot", "timings_per_token", "priority", "request_id"}
     )
 

@@ -25,6 +25,16 @@ def test_soft_tokens_open_with_their_rows_and_grid():
     assert (soft.grid, soft.tile_grid, soft.family) == ((3, 2), None, "qwen3vl")
 
 
+def test_a_chat_opens_with_its_picture_and_its_open_turn(tiny):
+    chat = tiny("qwen3vl").load_chat(STORED / "chat-1.vischat")
+    system, question, answer = chat.messages
+    soft, text = question.content
+    assert (system.content, text, answer.content) == (["Be brief."], "What?", ["A cat."])
+    assert (len(soft), soft.grid, chat.max_tokens) == (4, (2, 2), 7)
+    chat.respond().read()
+    assert chat.messages[3].content == ["Why?"]
+
+
 def test_an_imported_model_is_found_and_not_converted_again(tmp_path, monkeypatch):
     cache = shutil.copytree(STORED / "cache-1", tmp_path / "cache")
     monkeypatch.setenv("VISCHAT_CACHE", str(cache))

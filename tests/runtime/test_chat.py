@@ -279,6 +279,14 @@ def test_arguments_of_the_wrong_kind_are_named(tiny):
             call()
 
 
+def test_a_turn_of_very_many_parts_is_refused_for_its_length(tiny):
+    chat = tiny("qwen3vl").create_chat()
+    for _ in range(100_000):
+        chat.add_user("a")
+    with pytest.raises(vc.VischatError, match="turn was not added"):
+        chat.respond()
+
+
 def test_a_full_context_ends_the_reply(tiny, monkeypatch):
     chat = tiny("gemma3", context_length=40).create_chat(max_tokens=None)
     script(monkeypatch, [100])
