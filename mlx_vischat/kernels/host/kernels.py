@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from ctypes import byref
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 import numpy as np
@@ -32,6 +33,7 @@ from mlx_vischat.kernels.host.loops import (
 )
 from mlx_vischat.kernels.host.matrices import HostMatrix, PackedMatrix
 from mlx_vischat.kernels.host.numpy_kernels import NumpyKernels
+from mlx_vischat.kernels.host.sublayer import Layer, Sublayer
 from mlx_vischat.kernels.plan import StoredTensor
 from mlx_vischat.kernels.rotary import Rotary, Rotation
 from mlx_vischat.kernels.specs import (
@@ -43,7 +45,9 @@ from mlx_vischat.kernels.specs import (
     ExpertStack,
     GatedFeedForward,
     Heads,
+    JoinedProjection,
     Norm,
+    Projection,
     RoutedFeedForward,
 )
 
@@ -51,7 +55,7 @@ _SLAB = 32  # As in c/delta_rule.c.
 
 
 class HostKernels(NumpyKernels):
-    """Unless `dtype` is float32, products with 16-bit and quantised weights round as float16 would.
+    """Unless `dtype` is float32, products round their inputs, and no further than llama.cpp's do.
 
     Raises CompileError where the loops can't be compiled.
     """
@@ -66,10 +70,11 @@ class HostKernels(NumpyKernels):
         self.precision = (
             mx.float32 if is_exact or self.instruction_set == "portable" else mx.float16
         )
-        self._c_heads: dict[Heads, CHeads] = {}
+        self._bound: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        """What the C loops need of a layer, its heads or its delta rule, made at the first use."""
 
     def describe(self) -> str:
-        products = "float32" if self.precision == mx.float32 else "16-bit products"
+        products = "float32" if self.precision == mx.float32 else "rounded products"
         return (
             f"host kernels, {products}, {device.device_name()}, "
             f"{self.instruction_set} loops, threads: {thread_count()}"
@@ -114,6 +119,24 @@ class HostKernels(NumpyKernels):
         total = x + (y if norm is None else self.rms_norm(y, norm.weight, norm.eps))
         return total if scale is None else total * np.asarray(scale)
 
+    def project(self, x: Array, norm: Norm, linear: JoinedProjection) -> list[Array]:
+        if (sublayer := self._sublayer(linear, norm, None)) is None:
+            return super().project(x, norm, linear)
+        y = sublayer(x)
+        return [y[piece] for piece in sublayer.pieces]
+
+    def add_projection(
+        self,
+        x: Array,
+        y: Array,
+        linear: Projection,
+        post_norm: Norm | None = None,
+        scale: mx.array | None = None,
+    ) -> Array:
+        if (sublayer := self._sublayer(linear, None, post_norm)) is None:
+            return super().add_projection(x, y, linear, post_norm, scale)
+        return sublayer(y, x, scale)
+
     def add_feed_forward(
         self,
         x: Array,
@@ -122,7 +145,9 @@ class HostKernels(NumpyKernels):
         post_norm: Norm | None = None,
         scale: mx.array | None = None,
     ) -> Array:
-        return self.add_residual(x, self.feed_forward(x, norm, ffn), post_norm, scale)
+        if (sublayer := self._sublayer(ffn, norm, post_norm)) is None:
+            return self.add_residual(x, self.feed_forward(x, norm, ffn), post_norm, scale)
+        return sublayer(x, x, scale)
 
     def experts(self, x: Array, scores: Array, ffn: RoutedFeedForward) -> Array:
         chosen = np.argpartition(scores, -ffn.used, axis=-1)[:, -ffn.used :]
@@ -162,24 +187,23 @@ class HostKernels(NumpyKernels):
         self, q: Array, k: Array, v: Array, scale: float, visibility: Visibility
     ) -> Array:
         batch, heads, rows, size = q.shape
-        spec = byref(CHeads([None], heads, k.shape[1], size, False, False, scale, 0))
+        spec = byref(CHeads([None], heads, size, False, False, scale, 0))
         y = np.empty((batch, rows, heads, size), np.float32)  # By row, as callers will want it.
         arrays = (strided(q), *(np.ascontiguousarray(x, np.float32) for x in (k, v)), y)
         for queries, keys, values, mixed in zip(*arrays, strict=True):
-            source = spec, None, pointer(queries), queries.strides[0] // 4, queries.strides[1] // 4
-            cache = pointer(keys), pointer(values), *keys.shape[:2]
-            self._attend(source, 0, rows, cache, keys.shape[1], visibility, pointer(mixed))
+            strides = (stride // 4 for stride in queries.strides[:2])
+            arguments = spec, None, pointer(queries), *strides, None, 0, pointer(mixed)
+            view = CacheView(
+                0, rows, keys[None], values[None], keys.shape[1], [(0, rows, visibility)]
+            )
+            self._attend_views(arguments, [view], store=False)
         return like(q, y.swapaxes(1, 2))
 
     def store(
         self, projected: Sequence[Array], heads: Heads, rotation: Any, views: Sequence[CacheView]
     ) -> None:
-        values = _with_stride(projected[1]) if len(projected) > 1 else (None, 0)
-        source = self._heads(heads), rotation, *_with_stride(projected[0]), *values
-        for view in views:
-            rows = view.stop - view.start
-            cache = pointer(view.keys), pointer(view.values), view.keys.shape[2]
-            self._loops.store(*source, view.start, rows, *cache, view.end - rows)
+        no_queries = [(0, 0, Visibility())]
+        self.attend(projected, heads, rotation, [v._replace(runs=no_queries) for v in views], True)
 
     def attend(
         self,
@@ -189,17 +213,17 @@ class HostKernels(NumpyKernels):
         views: Sequence[CacheView],
         store: bool,
     ) -> Array:
-        if store:
-            self.store(projected, heads, rotation, views)
-        q, row_stride = _with_stride(projected[0])
-        source = self._heads(heads), rotation, q, heads.size << heads.is_gated, row_stride
-        y = np.empty((len(projected[0]), heads.queries * heads.size), np.float32)
-        output = pointer(y)
-        for view in views:
-            cache = pointer(view.keys), pointer(view.values), *view.keys.shape[1:3]
-            for start, stop, visibility in view.runs:
-                first, columns = view.start + start, view.end - (view.stop - view.start - stop)
-                self._attend(source, first, stop - start, cache, columns, visibility, output)
+        if (spec := self._bound.get(heads)) is None:
+            flags = heads.normalises_values, heads.is_gated
+            spec = self._bound[heads] = byref(
+                CHeads([heads.gains], heads.queries, heads.size, *flags, heads.scale, heads.eps)
+            )
+        q, y = projected[0], np.empty((len(projected[0]), heads.queries * heads.size), np.float32)
+        strides = heads.size << heads.is_gated, q.strides[0] // 4
+        values = _with_stride(projected[1]) if len(projected) > 1 else (None, 0)
+        self._attend_views(
+            (spec, rotation, pointer(q), *strides, *values, pointer(y)), views, store
+        )
         return y
 
     def delta_rule(
@@ -212,10 +236,13 @@ class HostKernels(NumpyKernels):
             np.zeros((sequences, rule.value_heads, -(-rule.size // _SLAB), rule.size, _SLAB), "f4"),
         )
         inputs = np.concatenate([history, qkv.reshape(sequences, rows, channels)], axis=1)
-        weights = rule.taps, rule.decay_rates, rule.decay_biases, rule.output_gains
+        if (spec := self._bound.get(rule)) is None:
+            weights = rule.taps, rule.decay_rates, rule.decay_biases, rule.output_gains
+            sizes = rule.key_heads, rule.value_heads, rule.size, taps
+            spec = self._bound[rule] = byref(CDeltaRule(weights, *sizes, rule.eps))
         results = [np.empty(x.shape, np.float32) for x in (before, qkv, gates)]
         self._loops.delta_rule(
-            byref(CDeltaRule(weights, rule.key_heads, rule.value_heads, rule.size, taps, rule.eps)),
+            spec,
             sequences,
             rows,
             *map(floats, (inputs, gates, betas, alphas, before)),
@@ -239,20 +266,27 @@ class HostKernels(NumpyKernels):
         )
         return like(x, y)
 
-    def _heads(self, heads: Heads) -> Any:
-        if heads not in self._c_heads:
-            sizes = heads.queries, heads.keys, heads.size
-            flags = heads.normalises_values, heads.is_gated
-            self._c_heads[heads] = CHeads([heads.gains], *sizes, *flags, heads.scale, heads.eps)
-        return byref(self._c_heads[heads])
+    def _sublayer(self, layer: Layer, norm: Norm | None, post_norm: Norm | None) -> Sublayer | None:
+        """A layer always comes with the same norms, so it is bound to them at its first use."""
+        try:
+            return self._bound[layer]
+        except KeyError:
+            bound = (
+                Sublayer(self._loops, layer, norm, post_norm) if Sublayer.can_run(layer) else None
+            )
+            return self._bound.setdefault(layer, bound)
 
-    def _attend(
-        self, source: tuple, first: int, rows: int, cache: tuple, end: int, sees: Visibility, y: Any
-    ) -> None:
-        mask = None if sees.mask is None else pointer(np.ascontiguousarray(sees.mask, bool))
-        rules = sees.causal, sees.window or 0, mask
-        if not self._loops.attend(*source, first, rows, *cache, end, *rules, y):
-            raise MemoryError
+    def _attend_views(self, arguments: tuple, views: Sequence[CacheView], store: bool) -> None:
+        """`arguments` are the C function's first ones, which all views share."""
+        for first, last, keys, values, end, runs in views:
+            cache = pointer(keys), pointer(values), *keys.shape[1:3]
+            for start, stop, sees in runs:
+                stored = last - first if store and start == 0 else 0
+                rows = first + start, stop - start, end - (last - first - stop)
+                mask = None if sees.mask is None else pointer(np.ascontiguousarray(sees.mask, bool))
+                rules = sees.causal, sees.window or 0, mask
+                if not self._loops.attend(*arguments, *cache, stored, *rows, *rules):
+                    raise MemoryError
 
 
 def _with_stride(rows: np.ndarray) -> tuple[Any, int]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
+import sys
 from collections.abc import Sequence
 from ctypes import c_bool, c_char, c_float, c_long, c_void_p
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -34,21 +37,34 @@ _ARGUMENTS = {
     "decode_rows": "pl pl p",
     "normalise": "pl ll pp fl p",
     "activate": "pl ll pl fff p",
+    "run_sublayer": "p pl pf p",
     "rotate": "p pll lll p",
-    "store": "pp pl pl ll ppll",
-    "attend": "pp pll ll pplll llp p",
+    "attend": "pp pll pl p ppll l lll llp",
     "delta_rule": "pll pppp pp pp",
 }
-_ALLOCATING = ("multiply", "attend")
+_ALLOCATING = ("multiply", "run_sublayer", "attend")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_FLOAT32 = np.dtype(np.float32)
 _AnyBytes = c_char * 0
 
 
 class _Structure(ctypes.Structure):
-    """A C structure that starts with pointers to float32 arrays, which it keeps alive."""
+    """A C structure that starts with pointers, and keeps their targets alive.
 
-    def __init__(self, arrays: Sequence[Array | None], *numbers: float) -> None:
-        self.arrays = [None if x is None else np.ascontiguousarray(x, np.float32) for x in arrays]
-        super().__init__(*(None if x is None else x.ctypes.data for x in self.arrays), *numbers)
+    A target is a ctypes object, an array that is read as float32, or None for NULL.
+    """
+
+    def __init__(self, targets: Sequence[Any], *numbers: float) -> None:
+        self.targets = [
+            x if isinstance(x, _Structure | ctypes.Array) else floats(x) for x in targets
+        ]
+        super().__init__(*map(_address, self.targets), *numbers)
+
+
+def _address(target: Any) -> int | None:
+    if isinstance(target, _Structure | ctypes.Array):
+        return ctypes.addressof(target)
+    return target and target.data
 
 
 def _fields(**names_by_type: str) -> list[tuple[str, Any]]:
@@ -59,8 +75,16 @@ class CMatrix(ctypes.Structure):
     _fields_ = _fields(p="format weights", l="outputs row_bytes may_round")
 
 
+class CLinear(_Structure):
+    _fields_ = _fields(p="matrices bias", l="count inputs outputs")
+
+
+class CSublayer(_Structure):
+    _fields_ = _fields(p="gains post_gains first down", f="eps post_eps linear cubic")
+
+
 class CHeads(_Structure):
-    _fields_ = _fields(p="gains", l="queries keys size normalises_values is_gated", f="scale eps")
+    _fields_ = _fields(p="gains", l="queries size normalises_values is_gated", f="scale eps")
 
 
 class CRotation(_Structure):
@@ -80,9 +104,10 @@ def thread_count() -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # A container sees all of its host's cores, whatever share of their time it is allowed.
+    quota, period = _CPU_QUOTA.read_text().split() if _CPU_QUOTA.is_file() else ("max", "")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
 @functools.cache
@@ -112,7 +137,7 @@ def pointer(x: np.ndarray) -> Any:
 
 def floats(x: Array | None) -> Any:
     """As `pointer`, to contiguous float32 values. None is NULL."""
-    return None if x is None else pointer(np.ascontiguousarray(x, np.float32))
+    return None if x is None else pointer(np.ascontiguousarray(x, _FLOAT32))
 
 
 def strided(x: Array) -> np.ndarray:

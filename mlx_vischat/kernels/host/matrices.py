@@ -103,18 +103,18 @@ class PackedMatrix(HostMatrix):
             )
             for tensor in tensors
         ]
-        self._parts = (CMatrix * len(parts))(*parts)
+        self.parts = (CMatrix * len(parts))(*parts)
 
     def _rows(self, part: int, ids: np.ndarray) -> np.ndarray:
         y = np.empty((len(ids), self.width), np.float32)
-        matrix = ctypes.byref(self._parts[part])
+        matrix = ctypes.byref(self.parts[part])
         self._loops.decode_rows(matrix, self.width, pointer(ids), len(ids), pointer(y))
         return y
 
     def _multiply(
         self, x: np.ndarray, experts: np.ndarray | None, bias: mx.array | None, y: np.ndarray
     ) -> None:
-        parts, width = self._parts, self.width
+        parts, width = self.parts, self.width
         chosen = None if experts is None else pointer(experts)
         if not self._loops.multiply(
             parts, len(parts), width, pointer(x), x.size // width, chosen, floats(bias), pointer(y)

@@ -3,4 +3,4 @@
 from vischat_conformance.adapters.mlx_vischat import MlxVischat
 from vischat_conformance.pytest_entry import conformance_test
 
-test_16_bit_products = conformance_test(MlxVischat("host", "half"))
+test_rounded_products = conformance_test(MlxVischat("host", "half"))

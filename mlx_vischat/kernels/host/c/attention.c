@@ -6,10 +6,10 @@
 
 #define KEY_BLOCK 96  // A multiple of TILE_ROWS and of LANES.
 
-// As `specs.Heads`.
+// See `specs.Heads`.
 typedef struct {
     const float *gains;
-    long queries, keys, size, normalises_values, is_gated;
+    long queries, size, normalises_values, is_gated;
     float scale, eps;
 } Heads;
 
@@ -40,7 +40,7 @@ static void prepare_head(float *y, const float *x, const Heads *heads, long inde
     if (rotation) rotate_head(y, rotation, row);
 }
 
-// ---- Rotating a tower's heads, and writing a decoder's into its cache
+// ---- Rotating a tower's heads
 
 typedef struct {
     const Rotation *rotation;
@@ -64,51 +64,38 @@ void rotate(const Rotation *rotation, const float *x, long head_stride, long row
     parallel_for(rotate_heads, &(Rotate){rotation, x, rows, size, head_stride, row_stride, y}, heads, rows * size);
 }
 
-typedef struct {
-    const Heads *heads;
-    const Rotation *rotation;
-    const float *keys, *values;
-    long first_row, key_stride, value_stride, capacity, column;
-    float *key_cache, *value_cache;
-} Store;
-
-static void store_rows(const void *job, long start, long stop, long thread) {
-    const Store *s = job;
-    const Heads *h = s->heads;
-    long first_key = h->queries << h->is_gated;
-    for (long i = start; i < stop; i++)
-        for (long head = 0, row = s->first_row + i; head < h->keys; head++) {
-            long place = (head * s->capacity + s->column + i) * h->size;
-            const float *key = s->keys + row * s->key_stride + (first_key + head) * h->size;
-            const float *value = s->values ? s->values + row * s->value_stride + head * h->size : key;
-            prepare_head(s->key_cache + place, key, h, first_key + head, s->rotation, row);
-            if (h->normalises_values) rms_norm_row(s->value_cache + place, value, h->size, NULL, h->eps);
-            else memcpy(s->value_cache + place, value, h->size * sizeof(float));
-        }
-}
-
-// Writes `rows` rows of the projections into caches of [key heads][capacity][size], from `column` on.
-void store(const Heads *heads, const Rotation *rotation, const float *keys, long key_stride, const float *values,
-           long value_stride, long first_row, long rows, float *key_cache, float *value_cache, long capacity,
-           long column) {
-    Store job = {heads, rotation, keys, values, first_row, key_stride, value_stride, capacity, column, key_cache, value_cache};
-    parallel_for(store_rows, &job, rows, 2 * heads->keys * heads->size);
-}
-
 // ---- Attention
 
+// The arguments of `attend`, in their order.
 typedef struct {
     const Heads *heads;
-    const Rotation *rotation;
-    const float *q;
-    long head_stride, row_stride, first_row, rows;
-    const float *keys, *values;
-    long key_heads, capacity, columns, is_causal, window;
-    const bool *mask;
+    const Rotation *rotation;  // Or NULL.
+    const float *q;            // The first projection, which has the new keys after the queries.
+    long head_stride, row_stride;
+    const float *new_values;  // Or NULL, if the values are the keys.
+    long value_stride;
     float *y;
-    long group;  // Query heads for each key head.
+    float *keys, *values;  // [key heads][capacity][size]
+    long key_heads, capacity, stored_rows, first_row, rows, columns, is_causal, window;
+    const bool *mask;  // [rows][columns], or NULL.
+    long group;        // Query heads for each key head.
     void *scratch;
 } Attention;
+
+static void store_rows(const void *job, long start, long stop, long thread) {
+    const Attention *a = job;
+    const Heads *h = a->heads;
+    long first_key = h->queries << h->is_gated;
+    for (long i = start; i < stop; i++)
+        for (long head = 0, row = a->first_row + i; head < a->key_heads; head++) {
+            long place = (head * a->capacity + a->columns - a->rows + i) * h->size;
+            const float *key = a->q + row * a->row_stride + (first_key + head) * h->size;
+            const float *value = a->new_values ? a->new_values + row * a->value_stride + head * h->size : key;
+            prepare_head(a->keys + place, key, h, first_key + head, a->rotation, row);
+            if (h->normalises_values) rms_norm_row(a->values + place, value, h->size, NULL, h->eps);
+            else memcpy(a->values + place, value, h->size * sizeof(float));
+        }
+}
 
 // The last query lines up with the last key. A query sees [first_key, last_key), unless there is a mask.
 static long first_key(const Attention *a, long query) {
@@ -263,13 +250,17 @@ static bool attend_many(Attention *a) {
 }
 
 // Rows [first_row, first_row + rows) of q attend to the first `columns` keys, into the same rows of y.
-// Keys and values are [key heads][capacity][size]. A window of 0 is none. False if memory ran out.
+// Before that, `stored_rows` rows from first_row on are written to the cache, from that row's column on.
+// A window of 0 is none. False if memory ran out.
 bool attend(const Heads *heads, const Rotation *rotation, const float *q, long head_stride, long row_stride,
-            long first_row, long rows, const float *keys, const float *values, long key_heads, long capacity,
-            long columns, long is_causal, long window, const bool *mask, float *y) {
-    Attention a = {heads, rotation, q, head_stride, row_stride, first_row, rows, keys, values, key_heads,
-                   capacity, columns, is_causal, window, mask, y, heads->queries / key_heads, NULL};
-    bool has_memory = rows == 1 && !mask ? attend_one(&a) : attend_many(&a);
+            const float *new_values, long value_stride, float *y, float *keys, float *values, long key_heads,
+            long capacity, long stored_rows, long first_row, long rows, long columns, long is_causal, long window,
+            const bool *mask) {
+    Attention a = {heads, rotation, q, head_stride, row_stride, new_values, value_stride, y, keys, values,
+                   key_heads, capacity, stored_rows, first_row, rows, columns, is_causal, window, mask,
+                   heads->queries / key_heads, NULL};
+    parallel_for(store_rows, &a, stored_rows, 2 * key_heads * heads->size);
+    bool has_memory = rows == 0 || (rows == 1 && !mask ? attend_one(&a) : attend_many(&a));
     free(a.scratch);
     return has_memory;
 }

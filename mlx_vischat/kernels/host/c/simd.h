@@ -156,7 +156,7 @@ INLINE Floats exponential(Floats x) {
     return blend(x < -70, splat(0), (series * r + 1) * power);
 }
 
-INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-maximum(splat(-70), x))); }
+INLINE Floats sigmoid(Floats x) { return blend(x < -70, splat(0), 1 / (1 + exponential(-x))); }
 
 INLINE float dot(const float *a, const float *b, long count) {
     Floats sum = {0};
