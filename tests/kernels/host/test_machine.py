@@ -21,7 +21,7 @@ from mlx_vischat.weights.tensor import TensorInfo
 kernels = select_kernels("host")
 weights, x = np.random.default_rng(0).integers(-9, 9, (2, 512, 256)).astype(np.float32)
 tensor, expected = TensorInfo.of(weights), x @ weights.T
-matrix = kernels.plan(tensor.type, tensor.shape, "matrix", kernels.dtype).load(tensor)
+matrix = kernels.plan(tensor.type, tensor.shape, kernels.dtype).load(tensor)
 
 def is_right(rows):
     return np.array_equal(matrix(x[:rows]), expected[:rows])

@@ -39,7 +39,7 @@ def seeded(kind, *shape):
 def load(dtype, *tensors):
     kernels = select_kernels("host", dtype)
     return kernels.join(
-        [kernels.plan(t.type, t.shape, "matrix", mx.float32).load(t) for t in tensors]
+        [kernels.plan(t.type, t.shape, mx.float32).load(t) for t in tensors]
     )
 
 

@@ -132,7 +132,7 @@ INLINE Floats load_groups(const uint8_t *chunk, int i, Register groups[4]) {
     Register a = _mm512_loadu_si512(chunk + 16), b = _mm512_loadu_si512(chunk + 80);
     __asm__("" : "+v"(a), "+v"(b));  // Or GCC loads them four times.
     UNROLL for (int t = 0; t < 4; t++)
-        groups[t] = _mm512_permutex2var_epi32(a, (Register)(words + t), b) & (Register)(units * 0x0f0f0f0f);
+        groups[t] = _mm512_permutex2var_epi32(a, (Register)(words + t), b) & (Register)((units == 16) ^ 0x0f0f0f0f);
     return 1 / to_floats(units);
 }
 #else
@@ -160,7 +160,7 @@ INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats sum
             const Span *span = x[r].spans + s;
             Floats products = to_floats(group_products(weights, (const Register *)span->bytes)) * span->steps;
             sums[r] += products * scale;
-            if (BIAS || !ZERO) sums[r] -= span->sums * offset;
+            if (BIAS != 0 || ZERO == 0) sums[r] -= span->sums * offset;
         }
     }
 }
