@@ -53,17 +53,20 @@ def decide(
         ),
     ],
     schema: Annotated[
-        Path | None, typer.Option(help="A JSON file with the fields to answer.")
+        Path | None, typer.Option(metavar="FILE", help="A JSON file with the fields to answer.")
     ] = None,
     question: Annotated[
-        str | None, typer.Option(help="One question, in place of a schema.")
+        str | None, typer.Option(metavar="TEXT", help="One question, in place of a schema.")
     ] = None,
     choices: Annotated[
         str | None,
-        typer.Option(help="The question's answers, as A,B,C.", show_default="true or false"),
+        typer.Option(metavar="A,B,C", help="The question's answers.", show_default="true or false"),
     ] = None,
     instructions: Annotated[
-        str, typer.Option(help="Said to the model before each file.", show_default=False)
+        str,
+        typer.Option(
+            metavar="TEXT", help="Said to the model before each file.", show_default=False
+        ),
     ] = "",
     only: Annotated[
         Literal["pictures", "text"] | None, typer.Option(help="Take one kind of file from folders.")

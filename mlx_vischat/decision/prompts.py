@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -35,13 +36,17 @@ class Prompts:
     def __init__(self, model: Model, request: DecisionRequest) -> None:
         self._model = model
         self._wording = WORDINGS[request.wording](request.fields, request.instructions)
-        self._header = self._tokens(_ANY_TURN)
+        self._replying = cache(partial(self._tokens, _ANY_TURN))
+        self._header = self._replying("")
         asked = self._asked(_STAND_IN)
         # The last shared token is left to the contexts, whose text may merge with it.
         shared = shared_length(asked, self._asked(_STAND_IN, context=_OTHER_STAND_IN))
         self.prefix = asked[: max(0, shared - 1)]
         tokenised = [
-            [self._stem_and_replies(field, form) for form in self._wording.forms(field)]
+            [
+                self._stem_and_replies(field, form)
+                for form in self._wording.forms(field, self._replying)
+            ]
             for field in request.fields
         ]
         stems = [self._asked("B"), *(stem for forms in tokenised for stem, _ in forms)]
@@ -74,7 +79,7 @@ class Prompts:
         """The tokens up to the reply, and each reply's tokens with the index of its value."""
         asked, texts = self._asked(form.question), _reply_texts(form)
         # Replies are tokenised in their place in a chat, as the model would write them.
-        whole = {text: self._tokens(_ANY_TURN, opening=text) for text in texts}
+        whole = {text: self._replying(text) for text in texts}
         start = min(shared_length(self._header, tokens) for tokens in whole.values())
         replies: dict[Tokens, int] = {}
         for text, index in texts.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from decimal import Decimal
 from string import ascii_uppercase as LETTERS
@@ -12,6 +12,9 @@ from typing import Any, Protocol
 
 from mlx_vischat.decision.fields import Field
 from mlx_vischat.text.message import Message
+
+Tokenise = Callable[[str], Sized]
+"""Gives the tokens of a chat that ends with this reply."""
 
 _ASKS_FOR_A_COUNT = re.compile(r"\b(how many|number of|count)\b", re.IGNORECASE)
 _BOOLEAN_WORDS = {"true": "Yes", "false": "No"}
@@ -31,7 +34,7 @@ class Wording(Protocol):
     def conversation(self, content: Sequence[Any], question: str) -> list[Message]:
         """The messages that ask a form's question about a context's text and media."""
 
-    def forms(self, field: Field) -> list[Form]:
+    def forms(self, field: Field, tokenise: Tokenise) -> list[Form]:
         """The ways to ask for a field. Their probabilities are joined."""
 
 
@@ -51,7 +54,7 @@ class QuestionWording:
                 parts.append(part)
         return [Message("user", parts)]
 
-    def forms(self, field: Field) -> list[Form]:
+    def forms(self, field: Field, tokenise: Tokenise) -> list[Form]:
         question = _question(field)
         if field.is_range:
             return [_number_form(question, field.labels)]
@@ -60,8 +63,7 @@ class QuestionWording:
         if sorted(word.lower() for word in words) == ["no", "yes"]:
             spellings.append([word.lower() for word in words])
             return [Form(f"{question}\nAnswer yes or no.", spellings)]
-        # With no list in sight, a model can't lean to a place in it.
-        unlisted = Form(f"{question}\nGive a very brief answer.", spellings)
+        unlisted = _unlisted(question, spellings, tokenise)
         if len(words) > len(LETTERS):
             return [
                 Form(f"{question} Answer with one of: {', '.join(words)}.", spellings),
@@ -98,6 +100,18 @@ def _lettered(question: str, words: Sequence[str], order: Sequence[int]) -> Form
     return Form(f"{question}{lines}\nAnswer with the letter.", spellings)
 
 
+def _unlisted(question: str, spellings: Sequence[Sequence[str]], tokenise: Tokenise) -> Form:
+    """With no list in sight, a model can't lean to a place in it.
+
+    But it may mean any word, so a piece of one, such as the "B" of "Billing", is far too likely.
+    Only the spelling that the vocabulary splits least is scored.
+    """
+    lower = [word.lower() for word in spellings[0]]
+    distinct = (words for words in (lower, *spellings) if len(set(words)) == len(words))
+    best = min(distinct, key=lambda words: sum(len(tokenise(word)) for word in words))
+    return Form(f"{question}\nGive a very brief answer.", [best])
+
+
 def _number_form(question: str, labels: Sequence[str]) -> Form:
     short = [label.rstrip("0").rstrip(".") if "." in label else label for label in labels]
     step = Decimal(labels[1]) - Decimal(labels[0]) if labels[1:] else Decimal(1)
@@ -123,7 +137,7 @@ class JsonWording:
     def conversation(self, content: Sequence[Any], question: str) -> list[Message]:
         return [Message("system", [self._system]), Message("user", [*content, self._questions])]
 
-    def forms(self, field: Field) -> list[Form]:
+    def forms(self, field: Field, tokenise: Tokenise) -> list[Form]:
         # A small model answers the words just before the value, and a key is often no question.
         question = f'"question": {_quoted(field.description)}, ' if field.description else ""
         start = f"{{{question}{_quoted(field.name)}: "

@@ -8,6 +8,7 @@ import pytest
 from mlx_vischat.decision.request import parse_schema
 from mlx_vischat.decision.wording import WORDINGS
 from mlx_vischat.prompt.layout import shared_length
+from mlx_vischat.text.message import Message
 from support.engine import FAMILIES, picture
 
 # Longer than every tiny pair's sliding window, so a branch loses sight of its own start.
@@ -24,10 +25,14 @@ def scored_alone(pair, schema, content, wording="question"):
     """{field: {label: probability}}, with no trie, no branch rows and no shared prefix."""
     fields, expected = parse_schema(schema), {}
     wording = WORDINGS[wording](fields, "")
+
+    def tokenise(reply):
+        return pair.model.prompter.render([Message("user", ["?"])], opening=reply)[0]
+
     for field in fields:
         forms = [
             _form_alone(pair.model, wording.conversation(content, form.question), form)
-            for form in wording.forms(field)
+            for form in wording.forms(field, tokenise)
         ]
         mean = np.prod(forms, axis=0) ** (1 / len(forms))
         expected[field.name] = dict(zip(field.labels, mean / mean.sum(), strict=True))

@@ -7,9 +7,9 @@ from mlx_vischat.decision.wording import JsonWording, QuestionWording
 from mlx_vischat.text.message import Message
 
 
-def forms(spec, name="x"):
+def forms(spec, name="x", tokenise=str.split):
     fields = parse_schema({name: spec})
-    return QuestionWording(fields, "").forms(fields[0])
+    return QuestionWording(fields, "").forms(fields[0], tokenise)
 
 
 def test_choices_are_lettered_in_both_orders_and_asked_with_no_list():
@@ -18,7 +18,22 @@ def test_choices_are_lettered_in_both_orders_and_asked_with_no_list():
     assert backwards.question == "Which?\nA. dog\nB. cat\nAnswer with the letter."
     assert backwards.spellings == [["B", "A"], ["Answer: B", "Answer: A"]]
     assert unlisted.question == "Which?\nGive a very brief answer."
-    assert unlisted.spellings == [["cat", "dog"], ["Cat", "Dog"]]
+    assert unlisted.spellings == [["cat", "dog"]]
+
+
+@pytest.mark.parametrize(
+    ("choices", "scored"),
+    [
+        (["Billing", "Rome"], ["billing", "rome"]),
+        (["paris", "rome"], ["Paris", "Rome"]),
+        (["Billing", "billing"], ["Billing", "billing"]),
+    ],
+)
+def test_with_no_list_the_spelling_with_the_fewest_tokens_is_scored(choices, scored):
+    def tokenise(word):
+        return [word] if word in ("billing", "Paris", "Rome") else list(word)
+
+    assert forms({"enum": choices}, tokenise=tokenise)[-1].spellings == [scored]
 
 
 def test_more_choices_than_letters_are_listed():
@@ -57,5 +72,5 @@ def test_the_json_wording_is_as_it_was_released():
         Message("system", [system]),
         Message("user", ["Text", "\nQ?"]),
     ]
-    (form,) = wording.forms(fields[0])
+    (form,) = wording.forms(fields[0], str.split)
     assert form.spellings == [[f'{{"question": "Q?", "a": "{word}",' for word in ("Yes", "No")]]

@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 
 import mlx_vischat as vc
 from mlx_vischat.media.formats import IMAGE_EXTENSIONS
+from mlx_vischat.media.signatures import VIDEO_EXTENSIONS
+from support.clips import numbered_clip
 from support.visit import AWKWARD_TEXT, json_lines, send, stream_of, write_pictures
 
 pytestmark = pytest.mark.tools
@@ -39,6 +41,21 @@ def test_chat_about_a_dropped_picture_is_repeated_by_both_snippets(visit, tmp_pa
 
     chat.button("New chat").click()
     expect(chat.view.locator(".turn")).to_have_count(0)
+
+
+def test_a_clip_is_sent_as_a_video_part_and_repeated_by_the_snippets(visit, tmp_path):
+    chat = visit("chat")
+    chat.choose("Attach", numbered_clip(tmp_path / "walk.mp4", 4))
+    send(chat, "What happens?")
+    expect(chat.view.locator(".assistant .hint")).to_have_count(1)
+
+    clip, _ = chat.posted[0]["messages"][0]["content"]
+    assert clip["type"] == "video_url"
+    assert clip["video_url"]["url"].startswith("data:video/mp4;base64,")
+    expect(chat.view.locator(".turn video")).to_have_js_property("videoWidth", 128)
+    question, reply = chat.saved_json()["messages"]
+    assert (question["clips"], question["pictures"]) == (["walk.mp4"], [])
+    assert chat.run_snippets(tmp_path)[0] == reply["text"] + "\n"
 
 
 def test_reasoning_and_replies_stay_text_and_a_cut_stream_is_reported(visit, tiny):
@@ -271,9 +288,10 @@ def test_keys_read_the_same_however_a_spreadsheet_saved_them(visit):
         assert cause in read(data)
 
 
-def test_the_page_takes_the_picture_formats_that_the_server_reads(visit):
-    script = "import('./static/js/pictures.js').then((module) => module.ACCEPT_PICTURES)"
-    assert set(visit("chat").page.evaluate(script).split(",")) == IMAGE_EXTENSIONS
+def test_the_page_takes_the_formats_that_the_server_reads(visit):
+    script = "import('./static/js/pictures.js').then((m) => [m.ACCEPT_PICTURES, m.ACCEPT_CLIPS])"
+    pictures, clips = (set(text.split(",")) for text in visit("chat").page.evaluate(script))
+    assert (pictures, clips) == (IMAGE_EXTENSIONS, VIDEO_EXTENSIONS)
 
 
 def test_a_text_only_model_says_why_it_takes_no_pictures(visit, pair_files, tmp_path):
