@@ -18,6 +18,7 @@ from support.clips import document, number_of, numbered_clip, numbered_frame, wi
 
 COLOURS = [[[200, 30, 30], [30, 170, 40], [40, 60, 190]], [[250, 220, 0], [0, 0, 0], [128] * 3]]
 CARD = np.array(COLOURS, np.uint8).repeat(32, 0).repeat(32, 1)
+# Give x265 at least three frames: with fewer, its decoding times are left uninitialised.
 QUIET_HEVC = {"codec": "libx265", "options": {"x265-params": "log-level=none"}}
 
 
@@ -124,7 +125,7 @@ def test_gaps_are_skipped_and_rare_key_frames_cost_little(tmp_path, monkeypatch,
     ],
 )
 def test_turned_and_mirrored_clips_come_out_upright(tmp_path, matrix, stored):
-    data = bytearray(write_clip(tmp_path / "a.mov", [stored] * 2, **QUIET_HEVC).read_bytes())
+    data = bytearray(write_clip(tmp_path / "a.mov", [stored] * 4, **QUIET_HEVC).read_bytes())
     a, b, c, d = (value << 16 for value in matrix)
     struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, a, b, 0, c, d)
     video = vc.load_video(data)
@@ -176,7 +177,7 @@ def test_colours_are_those_that_were_filmed(tmp_path, primaries, transfer, matri
     tags = {"color_primaries": primaries, "color_trc": transfer, "colorspace": matrix}
     path = write_clip(
         tmp_path / "a.mov",
-        [frame],
+        [frame] * 4,
         codec="libx265",
         options={"x265-params": "log-level=none:lossless=1"},
         pix_fmt="yuv420p10le",
