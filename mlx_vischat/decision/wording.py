@@ -165,4 +165,7 @@ def _allowed(field: Field) -> str:
     return " or ".join(literals) if len(literals) == 2 else ", ".join(literals)
 
 
-WORDINGS = {"question": QuestionWording, "json": JsonWording}
+WORDINGS: dict[str, Callable[[Sequence[Field], str], Wording]] = {
+    "question": QuestionWording,
+    "json": JsonWording,
+}
