@@ -18,6 +18,7 @@ except ImportError as error:
     raise ImportError(_NEEDS_MLX, name="mlx") from error
 
 from mlx_vischat.caption.api import caption_pictures
+from mlx_vischat.caption.captioner import Captioner
 from mlx_vischat.caption.outputs import Outputs
 from mlx_vischat.caption.run import CaptionResult
 from mlx_vischat.caption.wording import Wording
@@ -58,6 +59,7 @@ __all__ = [
     "DEFAULT_MODEL",
     "MEDIA_MARKER",
     "CaptionResult",
+    "Captioner",
     "Chat",
     "ChatRenderer",
     "ContextOverflowError",

@@ -2,22 +2,23 @@
 
 import os
 from collections.abc import Generator, Iterable
-from functools import partial
 
-from mlx_vischat.caption.generate import describe
-from mlx_vischat.caption.job import DEFAULT_WORKERS, Job
+from mlx_vischat.caption.generate import Described, describe
+from mlx_vischat.caption.media_choice import MediaChoice, extensions_of
 from mlx_vischat.caption.outputs import Outputs
-from mlx_vischat.caption.plan import Plan
+from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import CaptionResult, run_plan
+from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.walk import Shard
-from mlx_vischat.caption.wording import Wording
+from mlx_vischat.caption.wording import Subject, Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
+from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.pair import Pair
 
 
 def caption_pictures(
-    pair: Pair,
+    pair: Pair | None,
     paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
     wording: Wording | None = None,
@@ -26,25 +27,42 @@ def caption_pictures(
     shard: str = "1/1",
     root: str | os.PathLike[str] | None = None,
     restart: bool = False,
+    redo: str | None = None,
+    include: str | Iterable[str] = (),
+    fps: float | None = None,
+    max_frames: int | None = None,
+    pages: str | None = None,
     batch_size: int = DEFAULT_SLOTS,
     workers: int = DEFAULT_WORKERS,
 ) -> Generator[CaptionResult, None, None]:
     """Caption files and folders, by default into name.txt beside each picture.
 
-    Collisions and unusable outputs raise at once. Work is done as the result is iterated, and a
-    picture that fails is a result too. Leaving the loop stops the run; the same call resumes it.
+    The arguments are named after the options of `vischat caption`. With None for `pair`, existing
+    captions get the wording's prefix and suffix, and no new ones are made.
+
+    Yields a CaptionResult for each picture, also one that fails, and works as it is iterated.
+    Leaving the loop stops the run, and the same call resumes it. Raises InvalidInputError or
+    OutputError at once for wrong arguments, collisions and unusable outputs.
     """
-    files = pair.model.file, pair.require_embedder().file
-    job = Job(
-        model_files=lambda: files,
+    files = (pair.model.file, pair.require_embedder().file) if pair else ()
+    settings = RunSettings(
+        model_files=(lambda: files) if pair else None,
         wording=wording or Wording(),
         outputs=outputs or Outputs(),
         params=params or SamplingParams(),
         shard=Shard.parse(shard),
         root=root,
         restart=restart,
+        redo=redo,
+        media=MediaChoice(extensions_of(include), fps, max_frames, pages),
         batch_size=batch_size,
         workers=workers,
     )
-    plan = Plan([paths] if isinstance(paths, str | os.PathLike) else paths, job)
-    return run_plan(plan, partial(describe, pair, job))
+
+    def ask(subjects: Iterable[Subject]) -> Generator[Described, None, None]:
+        assert pair is not None  # Without one, no picture waits for a caption.
+        return describe(pair, settings, subjects)
+
+    return run_plan(
+        RunPlan([paths] if isinstance(paths, str | os.PathLike) else paths, settings), ask
+    )

@@ -6,12 +6,12 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
-from mlx_vischat.caption.atomic import nearest_existing
-from mlx_vischat.caption.neighbours import Neighbours
-from mlx_vischat.caption.stores import Sidecars, Store, XmpSidecars
+from mlx_vischat.caption.files import nearest_existing
+from mlx_vischat.caption.neighbours import MEDIA_EXTENSIONS, Neighbours
+from mlx_vischat.caption.sidecars import Sidecars, XmpSidecars
+from mlx_vischat.caption.store import Store
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import OutputError
-from mlx_vischat.media.decode import IMAGE_EXTENSIONS
 
 _MOST_LISTED = 20
 
@@ -30,7 +30,7 @@ def check_collisions(
 
     originals = {identity(picture.path) for picture in pictures}
     # A sidecar is as much theirs, though this run leaves them alone.
-    beside = {identity(other.path): other for p in pictures for other in neighbours.of(p)}
+    beside = {identity(other.path): other for p in pictures for other in neighbours.pictures(p)}
     outsiders = [other for key, other in beside.items() if key not in originals]
     wanted: dict[str, list[str]] = defaultdict(list)
     clashes: dict[str, Path] = {}
@@ -38,7 +38,7 @@ def check_collisions(
 
     def claim(path: Path, claimant: str, remedy: str) -> None:
         key = identity(path)
-        if key in originals or Path(key).suffix.lower() in IMAGE_EXTENSIONS:
+        if key in originals or Path(key).suffix.lower() in MEDIA_EXTENSIONS:
             raise OutputError(f"{path}: this output would replace a picture. Name another file.")
         wanted[key].append(claimant)
         if len(wanted[key]) > 1:

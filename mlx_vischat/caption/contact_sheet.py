@@ -10,9 +10,12 @@ from html import escape
 from pathlib import Path
 from urllib.parse import quote
 
-from mlx_vischat.caption.atomic import replacing, writing
+from PIL import Image
+
+from mlx_vischat.caption.files import locked, rewriting, writing
 from mlx_vischat.caption.walk import FoundFile
-from mlx_vischat.errors import ImageError, OutputError
+from mlx_vischat.errors import OutputError, VischatError
+from mlx_vischat.media import load_pages, load_video, media_kind
 from mlx_vischat.media.decode import load_thumbnail
 
 CARDS_A_PAGE = 500
@@ -76,10 +79,10 @@ def write_contact_sheet(
         check_replaceable(page)
         shown = pictures[index * CARDS_A_PAGE : (index + 1) * CARDS_A_PAGE]
         cards = [card_for(picture) for picture in shown]
-        with ThreadPoolExecutor(workers) as pool, replacing(page) as file:
-            file.write(_head(cards, len(pictures), pages, page).encode(errors="replace"))
-            for figure in pool.map(_figure, shown, cards):
-                file.write(figure.encode(errors="replace"))
+        with ThreadPoolExecutor(workers) as pool:
+            parts = [_head(cards, len(pictures), pages, page), *pool.map(_figure, shown, cards)]
+        with locked([page.parent]), rewriting(page) as file:
+            file.writelines(part.encode(errors="replace") for part in parts)
             file.write(b"</main>\n</html>\n")
 
 
@@ -124,7 +127,21 @@ def _figure(picture: FoundFile, card: Card) -> str:
 def _thumbnail(picture: FoundFile) -> str:
     data = io.BytesIO()
     try:
-        load_thumbnail(picture.path, _THUMBNAIL_SIDE).save(data, "JPEG", quality=78)
-    except ImageError:
+        _preview(picture.path).save(data, "JPEG", quality=78)
+    except VischatError:
         return '<div class="missing">No preview</div>'
     return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'
+
+
+def _preview(path: Path) -> Image.Image:
+    """Of a clip, one frame; of a document, its first page."""
+    kind = media_kind(path)
+    if kind == "picture":
+        return load_thumbnail(path, _THUMBNAIL_SIDE)
+    if kind == "video":
+        first = load_video(path, max_frames=1).frames[0]
+    else:
+        first = load_pages(path, long_side=_THUMBNAIL_SIDE)[0]
+    preview = Image.fromarray(first.pixels)
+    preview.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return preview

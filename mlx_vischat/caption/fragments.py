@@ -7,7 +7,7 @@ import logging
 import re
 from pathlib import Path
 
-from mlx_vischat.caption.atomic import replacing
+from mlx_vischat.caption.files import rewriting
 
 _ROW_START = re.compile(r'\s*\{\s*(?:"|\Z)')
 
@@ -30,7 +30,7 @@ def split_fragment(data: bytes) -> tuple[bytes, bytes]:
 def keep_fragment(fragment: bytes, table: Path) -> None:
     # Named by content, so that no fragment replaces another and a rerun makes no second copy.
     path = table.with_name(f"{table.name}.{hashlib.sha256(fragment).hexdigest()[:8]}.fragment")
-    with replacing(path) as file:
+    with rewriting(path) as file:
         file.write(fragment)
     logging.getLogger(__name__).warning(
         "%s: its last line is not a whole row, and is kept in %s.", table, path

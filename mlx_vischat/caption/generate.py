@@ -1,11 +1,16 @@
-"""Replies for many pictures, which share the engine's steps."""
+"""Captions for many pictures, clips and documents, which share the engine's steps."""
 
-from collections.abc import Generator, Sequence
-from dataclasses import replace
-from pathlib import Path
+import json
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from mlx_vischat.caption.job import Job
-from mlx_vischat.caption.replies import Reply, before_loop
+from mlx_vischat.caption.columns import TEXT
+from mlx_vischat.caption.replies import before_loop, plain_text, unique_tags
+from mlx_vischat.caption.rule import Caption
+from mlx_vischat.caption.settings import RunSettings
+from mlx_vischat.caption.wording import Subject, Wording, fill
 from mlx_vischat.engine.events import Completion, Failed, Finished, Started, Token
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError, VischatError
@@ -13,48 +18,140 @@ from mlx_vischat.pair import Pair
 from mlx_vischat.text.message import Message
 
 
-def describe(pair: Pair, job: Job, paths: Sequence[Path]) -> Generator[Reply, None, None]:
-    """One reply for each path, in the order in which they finish."""
-    engine = pair.model.create_engine(job.batch_size, workers=job.workers)
+class Answer(NamedTuple):
+    """What the model said about a picture, a clip or one page."""
+
+    text: str
+    flag: str = ""  # "truncated" or "loop", if the model did not end by itself
+
+
+@dataclass(frozen=True)
+class Described:
+    """A subject's caption, or else the error that it has none for."""
+
+    subject: Subject
+    caption: Caption | None = None
+    error: str = ""
+    note: str = ""
+
+
+@dataclass
+class _Progress:
+    subject: Subject
+    pages: int
+    note: str
+    answers: dict[int, Answer] = field(default_factory=dict)
+    has_failed: bool = False
+
+
+def describe(
+    pair: Pair, settings: RunSettings, subjects: Iterable[Subject]
+) -> Generator[Described, None, None]:
+    """One result for each subject, in the order in which they finish."""
+    engine = pair.model.create_engine(settings.batch_size, workers=settings.workers)
+    wording, page_side = settings.wording, pair.require_embedder().page_side
+    asked: list[tuple[_Progress, int] | None] = []
     running: dict[int, Completion] = {}
-    for ticket, number, event in engine.run(_request(pair, job, path) for path in paths):
-        path = paths[number]
+    ready: deque[Described] = deque()
+
+    def requests() -> Iterator[GenerateRequest]:
+        for subject in subjects:
+            source = subject.path if subject.source is None else subject.source
+            try:
+                items, note = settings.media.open(source, page_side, wording.verbatim)
+            except VischatError as error:
+                ready.append(Described(subject, error=str(error)))
+                continue
+            progress = _Progress(subject, len(items), note)
+            for page, item in enumerate(items):
+                if not progress.has_failed:
+                    asked.append((progress, page))
+                    yield _request(pair, settings, subject, item)
+
+    def end(number: int, result: Answer | Exception) -> None:
+        had_started, request = running.pop(number, None) is not None, asked[number]
+        asked[number] = None
+        if request is None or (progress := request[0]).has_failed:
+            return
+        if isinstance(result, Exception):
+            progress.has_failed = True
+            error = _cause(progress.subject, result, had_started)
+            return ready.append(Described(progress.subject, error=error))
+        progress.answers[request[1]] = result
+        if len(progress.answers) == progress.pages:
+            answers = [progress.answers[page] for page in range(progress.pages)]
+            ready.append(replace(finished(wording, progress.subject, answers), note=progress.note))
+
+    for ticket, number, event in engine.run(requests()):
         match event:
             case Started(completion):
                 running[number] = completion
-            case Token(delta) if delta.text and number in running:
-                text = before_loop(running[number].text, verbatim=job.wording.verbatim)
+            case Token(delta) if delta.text and number in running and not wording.json_schema:
+                text = before_loop(running[number].text, verbatim=wording.verbatim)
                 if text is not None:
                     engine.cancel(ticket, number)
-                    del running[number]
-                    yield Reply(path, text, "loop")
-            case Finished(completion) if running.pop(number, None):
+                    end(number, Answer(text, "loop"))
+            case Finished(completion):
                 flag = "" if completion.finish_reason == "stop" else "truncated"
-                yield Reply(path, completion.text, flag)
+                end(number, Answer(completion.text, flag))
             case Failed(error):
-                yield Reply(path, error=_cause(path, error, running.pop(number, None) is not None))
+                end(number, error)
+        while ready:
+            yield ready.popleft()
+    yield from ready
 
 
-def _request(pair: Pair, job: Job, path: Path) -> GenerateRequest:
-    wording = job.wording
-    messages = [Message("user", [Attachment(path), wording.prompt_for(path)])]
+def finished(wording: Wording, subject: Subject, answers: Sequence[Answer]) -> Described:
+    """The caption that the answers make. A document has an answer for each page."""
+    flag = next((answer.flag for answer in answers if answer.flag), "")
+    if wording.json_schema is not None:
+        return _in_columns(wording, subject, answers[0].text)
+    pages = [wording.tidied(a.text, subject, unfinished=bool(a.flag)) for a in answers]
+    if text := "\n\n".join(filter(None, pages)):
+        return Described(subject, Caption({TEXT: wording.framed(text, subject)}, flag))
+    way_out = "Raise --max-tokens" if flag else "Try another --prompt"
+    cause = f"the model gave no caption, so none was saved. {way_out}."
+    return Described(subject, error=_about(subject, cause))
+
+
+def _in_columns(wording: Wording, subject: Subject, reply: str) -> Described:
+    try:
+        values = json.loads(reply)
+    except ValueError:
+        cause = "the JSON was cut off, so nothing was saved. Raise --max-tokens, or bound the "
+        return Described(subject, error=_about(subject, cause + "schema's strings and lists."))
+    texts = {TEXT: plain_text(json.dumps(values, ensure_ascii=False))}
+    for column in wording.columns:
+        text = plain_text(column.from_json(values.get(column.name))).strip()
+        texts[column] = unique_tags(text) if column.kind == "list" else text
+    texts[wording.main_column] = wording.framed(texts[wording.main_column], subject)
+    return Described(subject, Caption(texts))
+
+
+def _request(pair: Pair, settings: RunSettings, subject: Subject, item: Any) -> GenerateRequest:
+    wording, params = settings.wording, settings.params
+    messages = [Message("user", [Attachment(item), wording.prompt_for(subject)])]
     if wording.system:
-        messages.insert(0, Message("system", [wording.system]))
-    return GenerateRequest(
-        messages,
-        replace(job.params, max_tokens=job.params.max_tokens or wording.max_tokens),
-        pair.require_embedder(),
-        opening=wording.opening_for(path),
-        one_off=True,
+        messages.insert(0, Message("system", [fill(wording.system, subject)]))
+    params = replace(
+        params,
+        max_tokens=params.max_tokens or wording.max_tokens,
+        json_schema=wording.json_schema or params.json_schema,
     )
+    opening = wording.opening_for(subject)
+    return GenerateRequest(messages, params, pair.require_embedder(), opening=opening, one_off=True)
 
 
-def _cause(path: Path, error: Exception, had_started: bool) -> str:
+def _cause(subject: Subject, error: Exception, had_started: bool) -> str:
     """What went wrong with this picture. An error that every picture would meet is raised."""
     if isinstance(error, ImageError):
         return str(error)
     if isinstance(error, ContextOverflowError | MemoryLimitError):
-        return f"{path}: {str(error).rstrip('.')}. A lower --max-image-tokens may help."
+        return _about(subject, f"{str(error).rstrip('.')}. A lower --max-image-tokens may help.")
     if had_started and isinstance(error, VischatError):
-        return f"{path}: {error}"
+        return _about(subject, str(error))
     raise error
+
+
+def _about(subject: Subject, cause: str) -> str:
+    return f"{subject.path}: {cause}" if subject.path.name else cause

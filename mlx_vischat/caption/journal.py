@@ -1,139 +1,169 @@
-"""A record of each caption, on disk before any store is touched.
+"""A folder's hidden record of what this tool wrote there.
 
-It tells a rerun which overwrites and appends have landed, and gives back captions that had not.
-Journals lie beside the output, one a folder, so they hold when the folder moves or the rerun
-names other paths.
+Without it, no text can be told from a person's. Each line is the whole entry for one picture in
+one output, and the last line for them counts. Lines are added only under the folder's lock.
 """
 
-import hashlib
 import json
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from mlx_vischat.caption.atomic import read_if_present, replacing, writing
-from mlx_vischat.caption.job import Job
-from mlx_vischat.caption.stores import Store
-from mlx_vischat.caption.tables import Table
-from mlx_vischat.caption.walk import FoundFile
+from mlx_vischat.caption.files import digest, nearest_existing, read_if_present, rewriting, writing
 from mlx_vischat.errors import OutputError
 
-VERSION = 1
+VERSION = 2
+NAME = ".vischat-captions.journal"
+DONE = "done"
 
 
-@dataclass(frozen=True, slots=True)
+class Key(NamedTuple):
+    output: str
+    picture: str  # its path from the journal's folder
+
+
+@dataclass(frozen=True)
 class Entry:
-    text: str
-    flag: str
-    stamp: str  # the picture's size and time when it was read
-    before: dict[str, str]  # store label -> digest of the caption that it held
-    restart: int = 0  # which restart of the job made it, from 1
-    restarting: bool = False  # that restart has not reached its end
+    """What is known about one picture's text in one output."""
 
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
-
-
-def stamp_of(picture: FoundFile) -> str:
-    try:
-        status = picture.path.stat()
-    except OSError:
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}"
+    stamp: str = ""
+    """The picture's size and time."""
+    content: str = ""
+    """The picture's fingerprint, by which it is known after a rename."""
+    text: str = ""
+    """A digest of the text as a run last left it. Any other text has been edited since."""
+    own: bool = False
+    """Whether this tool wrote all of that text."""
+    preset: str = ""
+    reply: str = ""
+    """The model's last part of that text, with its flag and the job that asked for it."""
+    flag: str = ""
+    reply_job: str = ""
+    jobs: Mapping[str, str] = field(default_factory=dict)
+    """DONE for each job that has written here. An overwrite that has not yet has a digest of the
+    text that it began with, which is the only text that it may replace."""
 
 
 class Journal:
-    """The entries of one job, kept beside the files of `store`."""
+    """The entries of one folder, as of the last `refresh`."""
 
-    def __init__(self, job: Job, store: Store) -> None:
-        self._job = job
-        self._prefix = f".vischat-caption-{digest(job.settings_identity + store.label)}"
-        self._store = store
-        self._earlier: dict[Path, dict[str, Entry]] = {}
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._path = folder, folder / NAME
+        self.is_writable = os.access(nearest_existing(folder), os.W_OK)
+        self._start(b"")
+        self.refresh()
 
-    def earlier(self, picture: FoundFile) -> Entry | None:
-        """What an earlier run of this job recorded."""
-        folder, key = self._place(picture)
-        if folder not in self._earlier:
-            rows = [row for path in self._files_in(folder) for row in _read(path).items()]
-            # Another shard's file may hold an entry that a restart has replaced.
-            self._earlier[folder] = dict(sorted(rows, key=lambda row: row[1].restart))
-        return self._earlier[folder].get(key)
+    def get(self, key: Key, text: str) -> Entry | None:
+        """The entry that goes with the text that the output holds now."""
+        if key in self._announced:  # A kill came just before the write, or just after.
+            entry, before = self._announced[key]
+            has_reply = bool(entry.reply) and entry.reply in text and digest(text) != before
+            if digest(text) == entry.text or has_reply:
+                return entry
+        return self.entries.get(key)
 
-    def record(self, picture: FoundFile, entry: Entry) -> None:
-        folder, key = self._place(picture)
-        path = folder / self._own_name
-        with writing(path):
-            folder.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                file.write(_line(key, entry))
-                file.flush()
-                os.fsync(file.fileno())
+    def all_entries(self) -> list[tuple[Key, Entry]]:
+        announced = {key: entry for key, (entry, _) in self._announced.items()}
+        return list((self.entries | announced).items())
 
-    def forget(self, pictures: Iterable[FoundFile]) -> None:
-        """Drop these pictures' entries, and the files that hold no others."""
-        self._revise(pictures, lambda entry: None)
+    def announced(self, key: Key) -> Entry | None:
+        return self._announced[key][0] if key in self._announced else None
 
-    def end_restart(self, pictures: Iterable[FoundFile]) -> None:
-        """After this, the next restart does these pictures again."""
-        self._revise(pictures, lambda entry: replace(entry, restarting=False))
+    def is_unsettled(self, key: Key) -> bool:
+        """Whether a write was announced, and nothing has been recorded since."""
+        return key in self._announced
+
+    def announce(self, writes: Mapping[Key, tuple[Entry, str]]) -> None:
+        """Before a write: each entry that will hold, and the text that it replaces."""
+        lines = [_line(key, entry, before=digest(old)) for key, (entry, old) in writes.items()]
+        self._append(lines, durable=True)
+
+    def record(self, entries: Mapping[Key, Entry | None], durable: bool = False) -> None:
+        """None forgets a key."""
+        self._append([_line(key, entry) for key, entry in entries.items()], durable)
 
     @property
-    def _own_name(self) -> str:
-        # Machines never append to one file, but each reads them all.
-        shard = self._job.shard
-        return f"{self._prefix}-{self._job.model_identity}-{shard.index}of{shard.count}.journal"
+    def has_dead_lines(self) -> bool:
+        return self._lines > len(self.entries) + len(self._announced)
 
-    def _revise(
-        self, pictures: Iterable[FoundFile], change: Callable[[Entry], Entry | None]
-    ) -> None:
-        keys = defaultdict(set)
-        for folder, key in map(self._place, pictures):
-            keys[folder].add(key)
-        for folder, chosen in keys.items():
-            for path in self._files_in(folder):
-                entries = _read(path)
-                changed = {k: change(e) if k in chosen else e for k, e in entries.items()}
-                kept = [_line(key, entry) for key, entry in changed.items() if entry]
-                if kept and changed != entries:
-                    with replacing(path) as file:
-                        file.writelines(kept)
-                elif not kept and (entries or path.name == self._own_name):
-                    with writing(path):
-                        path.unlink(missing_ok=True)
+    def compact(self) -> None:
+        """Drop the lines that no longer count, and the file if none does."""
+        lines = [_line(key, entry) for key, entry in self.entries.items()]
+        lines += [_line(key, e, before=before) for key, (e, before) in self._announced.items()]
+        if not lines:
+            with writing(self._path):
+                self._path.unlink(missing_ok=True)
+        else:
+            with rewriting(self._path) as file:
+                file.writelines([_first_line(), *lines])
+        self.refresh()
 
-    def _place(self, picture: FoundFile) -> tuple[Path, str]:
-        store = self._store
-        key = store.name_of(picture) if isinstance(store, Table) else picture.path.name
-        return store.path_for(picture).parent, key
-
-    def _files_in(self, folder: Path) -> list[Path]:
+    def refresh(self) -> None:
+        """Read the lines that were added since the last time."""
         try:
-            paths = sorted(folder.glob(f"{self._prefix}-*.journal"))
-        except OSError:  # the store reports a folder that cannot be used
-            return []
-        # A folder with no journal of these settings needs no look at the model.
-        return [path for path in paths if f"-{self._job.model_identity}-" in path.name]
+            with self._path.open("rb") as file:
+                if (first := file.readline().strip()) != self._first:
+                    self._start(first)
+                    self._check_version(first)
+                file.seek(self._position)
+                # Another run may be in the middle of the last line, which is then read next time.
+                added = file.read()
+                added = added[: added.rfind(b"\n") + 1]
+        except OSError:
+            if os.path.lexists(self._path):
+                read_if_present(self._path)  # raises, with the cause
+            return self._start(b"")
+        for line in added.split(b"\n"):
+            with suppress(ValueError, TypeError, KeyError, AttributeError):  # a line cut short
+                self._take(json.loads(line))
+        self._position += len(added)
 
+    def _start(self, first: bytes) -> None:
+        self.entries: dict[Key, Entry] = {}
+        self._announced: dict[Key, tuple[Entry, str]] = {}
+        self._first, self._position, self._lines = first, 0, 0
 
-def _line(key: str, entry: Entry) -> bytes:
-    # The line end comes first, to close whatever a kill or a full disk cut short.
-    return b"\n" + json.dumps({"version": VERSION, "picture": key, **asdict(entry)}).encode()
-
-
-def _read(path: Path) -> dict[str, Entry]:
-    entries = {}
-    for line in read_if_present(path).split(b"\n"):
-        with suppress(ValueError, TypeError, KeyError):
-            row = json.loads(line)
-            if row["version"] > VERSION:
+    def _check_version(self, first: bytes) -> None:
+        with suppress(ValueError, TypeError, KeyError):  # a line cut short
+            if (version := json.loads(first)["version"]) > VERSION:
                 raise OutputError(
-                    f"{path}: written by a newer mlx-vischat (journal version {row['version']}). "
-                    "Upgrade to resume that run."
+                    f"{self._path}: written by a newer mlx-vischat (journal version {version}). "
+                    "Upgrade to caption this folder."
                 )
-            entries[row["picture"]] = Entry(*(row[field.name] for field in fields(Entry)))
-    return entries
+
+    def _take(self, line: dict[str, Any]) -> None:
+        key = Key(line["output"], line["picture"])
+        entry = line["entry"] and Entry(**line["entry"])
+        self._lines += 1
+        if line.get("before"):
+            self._announced[key] = entry, line["before"]
+            return
+        self._announced.pop(key, None)
+        if entry:
+            self.entries[key] = entry
+        else:
+            self.entries.pop(key, None)
+
+    def _append(self, lines: list[bytes], durable: bool) -> None:
+        if not lines or not self.is_writable:
+            return
+        with writing(self._path), self._path.open("ab") as file:
+            # A line end comes first, to close whatever a kill or a full disk cut short.
+            file.writelines([b"\n" if file.tell() else _first_line(), *lines])
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        self.refresh()
+
+
+def _first_line() -> bytes:
+    """The format's version, and a random id by which a reader knows a file that was made anew."""
+    return json.dumps({"version": VERSION, "id": os.urandom(8).hex()}).encode() + b"\n"
+
+
+def _line(key: Key, entry: Entry | None, **more: str) -> bytes:
+    line = {**key._asdict(), "entry": entry and vars(entry), **more}
+    return json.dumps(line).encode() + b"\n"

@@ -5,18 +5,28 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_vischat.caption.stores import Store, TextSidecars, XmpSidecars
-from mlx_vischat.caption.tables import NAME_COLUMN, CsvTable, JsonlTable
+from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column
+from mlx_vischat.caption.csv_table import CsvTable
+from mlx_vischat.caption.jsonl_table import JsonlTable
+from mlx_vischat.caption.neighbours import MEDIA_EXTENSIONS, Neighbours
+from mlx_vischat.caption.sidecars import TextSidecars, XmpSidecars
+from mlx_vischat.caption.store import Store
+from mlx_vischat.caption.wording import Wording
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.media.decode import IMAGE_EXTENSIONS
 
 EXISTING_CHOICES = ("skip", "overwrite", "append", "prepend")
 _XMP_KEEPS_EXTENSION = {"auto": None, "full": True, "stem": False}
+_XMP_KEYS = {"title": "title", "description": "description", "keywords": "subject"}
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Text sidecars are written if `extension` is given, or none of `jsonl`, `csv` and `xmp`."""
+    """Where captions are written. The fields are named after the options of `vischat caption`.
+
+    Text sidecars are written if `extension` is given, or none of `jsonl`, `csv` and `xmp`.
+    `existing` is "skip", "overwrite", "append" or "prepend". Raises InvalidInputError for a value
+    that is not offered, or for outputs that do not go together.
+    """
 
     extension: str | None = None
     keep_extension: bool = False
@@ -52,29 +62,41 @@ class Outputs:
 
     @property
     def text_extension(self) -> str | None:
+        """The extension of the text sidecars, with its dot, or None if none are written."""
         if self.extension is None:
             return None if self.jsonl or self.csv or self.xmp else ".txt"
         return "." + self.extension.removeprefix(".")
 
     @property
     def adds_to_existing(self) -> bool:
+        """Whether new captions join the old ones."""
         return self.existing in ("append", "prepend")
 
-    def open_stores(self) -> list[Store]:
+    def open_stores(
+        self, wording: Wording | None = None, neighbours: Neighbours | None = None
+    ) -> list[Store]:
+        """Return an object for each output. Raises OutputError for a table that can't be read."""
+        wording, neighbours = wording or Wording(), neighbours or Neighbours()
         folder = Path(self.output_dir) if self.output_dir else None
+        # A catalogue is for XMP, unless another output is named.
+        xmp = self.xmp or (
+            wording.preset == "catalogue" and not (self.extension or self.jsonl or self.csv)
+        )
         stores: list[Store] = []
-        if self.text_extension:
-            stores.append(TextSidecars(self.text_extension, folder, self.keep_extension))
-        if self.xmp:
-            stores.append(XmpSidecars(folder, _XMP_KEEPS_EXTENSION[self.xmp_name]))
+        if extension := self.text_extension if self.extension or not xmp else None:
+            column = wording.main_column
+            stores.append(TextSidecars(extension, folder, neighbours, self.keep_extension, column))
+        if xmp:
+            naming = _XMP_KEEPS_EXTENSION[self.xmp_name]
+            stores.append(XmpSidecars(folder, neighbours, naming, _xmp_keys(wording)))
         if self.jsonl:
-            stores.append(JsonlTable(Path(self.jsonl), self.column))
+            stores.append(JsonlTable(Path(self.jsonl), self.column, wording.columns))
         if self.csv:
-            stores.append(CsvTable(Path(self.csv), self.column))
+            stores.append(CsvTable(Path(self.csv), self.column, wording.columns))
         return stores
 
     def combine(self, old: str, new: str) -> str:
-        """What a store holds once `new` has replaced or joined `old`."""
+        """Return what an output holds once `new` has replaced or joined `old`."""
         if not old or self.existing == "overwrite":
             return new
         first, second = (old, new) if self.existing == "append" else (new, old)
@@ -87,9 +109,24 @@ class Outputs:
         if not re.fullmatch(r"\.?[\w-]+(\.[\w-]+)*", extension):
             raise InvalidInputError(f"--extension '{extension}': give one such as .caption.")
         last = "." + extension.lower().rpartition(".")[2]
-        if last in IMAGE_EXTENSIONS:
+        if last in MEDIA_EXTENSIONS:
             raise InvalidInputError(
                 f"--extension {extension} is a picture's. Use .txt or .caption."
             )
         if last == ".xmp":
             raise InvalidInputError("--extension .xmp would put plain text there. Use --xmp.")
+
+
+def _xmp_keys(wording: Wording) -> dict[Column, str]:
+    """The Dublin Core property of each column that XMP has a place for."""
+    if wording.json_schema is None:
+        return {TEXT: "subject" if wording.preset == "tags" else "description"}
+    keys = {
+        c: _XMP_KEYS[c.name] for c in wording.columns if c.name in _XMP_KEYS and c.kind != "json"
+    }
+    if not keys:
+        raise InvalidInputError(
+            "--xmp stores a schema's title, description and keywords, and this one has none of "
+            "them. Use --jsonl or --csv."
+        )
+    return keys

@@ -1,42 +1,53 @@
-"""Tell the pictures among the files that a run was given."""
+"""Tell the pictures, clips and documents among the files that a run was given."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlx_vischat.caption.job import Job
-from mlx_vischat.caption.neighbours import Neighbours
-from mlx_vischat.caption.walk import Found, FoundFile, find_files
+from mlx_vischat.caption.neighbours import MEDIA_EXTENSIONS, Neighbours
+from mlx_vischat.caption.settings import RunSettings
+from mlx_vischat.caption.walk import PLACEHOLDER, Found, FoundFile, find_files
 from mlx_vischat.errors import ImageError, InvalidInputError
-from mlx_vischat.media.decode import IMAGE_EXTENSIONS, load_image_rgb
+from mlx_vischat.media import load_image_rgb, media_kind
+from mlx_vischat.media.decode import IMAGE_EXTENSIONS
+from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
 
 # `photos/*` and `find` also list what earlier runs wrote.
 _OUTPUT_ENDINGS = (".txt", ".caption", ".xmp", ".jsonl", ".csv", ".html", ".fragment")
+_NO_MEDIA = ("", ".json", ".aae", ".db", ".ini", ".md", ".tags")
 
 
 def find_pictures(
     paths: Sequence[str | os.PathLike[str]],
     listed: Sequence[Path],
-    job: Job,
+    settings: RunSettings,
     neighbours: Neighbours,
 ) -> Found:
-    """A named file that is no picture is a problem. A listed one is only left out."""
-    found = find_files(paths, IMAGE_EXTENSIONS, listed=listed, root=job.root)
-    endings = (*_OUTPUT_ENDINGS, (job.outputs.text_extension or ".txt").lower())
+    """A named file that can't be captioned is a problem. A listed one is only left out."""
+    extensions = IMAGE_EXTENSIONS | settings.media.extensions
+    found = find_files(paths, extensions, listed=listed, root=settings.root)
+    endings = (*_OUTPUT_ENDINGS, (settings.outputs.text_extension or ".txt").lower())
     named = set(map(Path, paths))
+    for ending in (*endings, *_NO_MEDIA):
+        del found.passed_over[ending]
 
-    def is_picture(file: FoundFile) -> bool:
-        path = file.path
-        if path.suffix.lower() in IMAGE_EXTENSIONS:
+    def is_taken(file: FoundFile) -> bool:
+        path, extension = file.path, file.path.suffix.lower()
+        if extension in extensions:
             return True
         if path.name.lower().endswith(endings):
             return False
-        # A raw file or a backup beside its JPEG may well decode, and would claim the same caption.
-        if path not in named and (others := neighbours.of(file)):
+        if path not in named and extension in MEDIA_EXTENSIONS:
+            found.passed_over[extension] += 1
+            return False
+        # A backup beside its JPEG may well decode, and would claim the same caption.
+        if path not in named and (others := neighbours.pictures(file)):
             found.left_out[path] = f"it accompanies {others[0].path.name}"
             return False
         try:
-            load_image_rgb(path)
+            if path not in named or media_kind(path) == "picture":
+                load_image_rgb(path)
         except ImageError as error:
             if path in named:
                 found.problems[path] = str(error)
@@ -45,12 +56,14 @@ def find_pictures(
             return False
         return True
 
-    found.files = list(filter(is_picture, found.files))
+    found.files = list(filter(is_taken, found.files))
     if not found.files and not found.problems:
         given = [*paths, *listed]
         where = os.fspath(given[0]) if len(given) == 1 else f"the {len(given)} paths given"
         hint = "a list of paths goes to --from-file"
-        if listed:
+        if found.passed_over:
+            hint = f"left out were {counted_by_type(found.passed_over)}"
+        elif listed:
             hint = "those in a hidden folder or a package need that folder as --root"
         elif found.left_out:
             hint = f"a package such as {next(iter(found.left_out))} is searched only if named"
@@ -58,3 +71,18 @@ def find_pictures(
             f"No pictures in {where}. Name pictures or folders that hold some; {hint}."
         )
     return found
+
+
+def counted_by_type(extensions: Counter[str]) -> str:
+    """Such as "2 clips (add --include video), 1 .jxl file (not a readable type)"."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for extension, count in extensions.most_common():
+        if extension in VIDEO_EXTENSIONS:
+            counts["clip", "add --include video"] += count
+        elif extension in PDF_EXTENSIONS:
+            counts["PDF", "add --include pdf"] += count
+        elif extension == PLACEHOLDER:
+            counts["iCloud placeholder", "choose Download Now in the Finder"] += count
+        else:
+            counts[f"{extension} file", "not a readable type"] += count
+    return ", ".join(f"{n:,} {noun}{'s' * (n > 1)} ({why})" for (noun, why), n in counts.items())

@@ -1,27 +1,38 @@
-"""Carry out a plan: take replies, journal them, store them, and report each picture."""
+"""Carry out a plan: ask the model, write in batches, and report each picture."""
 
-from collections.abc import Callable, Generator, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from mlx_vischat.caption.atomic import DiskFullError
+from mlx_vischat.caption import rule
+from mlx_vischat.caption.cells import Cell
 from mlx_vischat.caption.contact_sheet import Card, write_contact_sheet
-from mlx_vischat.caption.journal import Entry, digest
-from mlx_vischat.caption.plan import Plan, Task
-from mlx_vischat.caption.replies import Reply
+from mlx_vischat.caption.fingerprint import stamp_of
+from mlx_vischat.caption.generate import Described
+from mlx_vischat.caption.plan import RunPlan, Task
 from mlx_vischat.caption.walk import FoundFile
+from mlx_vischat.caption.wording import Subject
+from mlx_vischat.caption.writer import Write, Writer
 from mlx_vischat.errors import OutputError, VischatError
 
-Describe = Callable[[Sequence[Path]], Generator[Reply, None, None]]
+Describe = Callable[[Iterable[Subject]], Generator[Described, None, None]]
+
+# A table is rewritten whole, so a long one takes more pictures at a time.
+_ROWS_FOR_EACH_PICTURE, _LONGEST_WAIT_SECONDS = 100, 30
+_MOST_LOCKS = 32
 
 
 @dataclass(frozen=True)
 class CaptionResult:
-    """`restored` is a caption that needed no model: an earlier run or another output had it.
+    """What became of one picture.
 
-    `flag` is "truncated", "loop" or empty. `text` is this run's caption, or the one skipped.
+    `status` is "captioned", "restored" (written without the model), "skipped" or "failed".
+    `text` is the model's caption, or else the one that is stored, and `flag` is "truncated", "loop"
+    or empty. `columns` has the values of a schema or a catalogue. `note` is what a person should
+    know although nothing failed, such as that two outputs disagree.
     """
 
     path: Path
@@ -29,104 +40,124 @@ class CaptionResult:
     text: str = ""
     flag: str = ""
     error: str = ""
+    note: str = ""
+    columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
-def run_plan(plan: Plan, describe: Describe) -> Generator[CaptionResult, None, None]:
+def run_plan(plan: RunPlan, describe: Describe) -> Generator[CaptionResult, None, None]:
     """Each result is on disk when it is yielded. `describe` is called only if there is work."""
-    notable: dict[Path, CaptionResult] = {}
-    try:
-        with closing(_results(plan, describe)) as results:
-            for result in results:
-                if result.flag or result.error:
-                    notable[result.path] = result
-                yield result
-                for table in plan.tables:
-                    table.flush_if_due()
-    except BaseException:
-        with suppress(OutputError):  # the journal has the rows, and the first error matters more
-            _flush(plan)
-        raise
-    _flush(plan)
+    writer, notable = Writer(plan), {}
+    writer.begin()
+    with closing(_results(plan, writer, describe)) as results:
+        for result in results:
+            if result.flag or result.error:
+                notable[result.path] = result
+            yield result
     if plan.outputs.html:
-        sheet = Path(plan.outputs.html)
-        write_contact_sheet(
-            sheet, plan.pictures, lambda p: _card(plan, p, notable), plan.job.workers
-        )
-    # An append must never land twice, and an overwrite with failures has work left.
-    failed = any(result.error for result in notable.values())
-    if plan.outputs.existing == "skip" or (plan.outputs.existing == "overwrite" and not failed):
-        plan.journal.forget(task.picture for task in plan.tasks)
-    elif plan.restart:
-        plan.journal.end_restart(plan.pictures)
+        sheet, workers = Path(plan.outputs.html), plan.settings.workers
+        write_contact_sheet(sheet, plan.pictures, lambda p: _card(plan, p, notable), workers)
+    writer.end(has_failures=any(result.error for result in notable.values()))
 
 
-def _results(plan: Plan, describe: Describe) -> Generator[CaptionResult, None, None]:
+def foreseen(plan: RunPlan, task: Task) -> CaptionResult:
+    """The result for a picture that needs no write."""
+    try:
+        cells = plan.cells.read(task.picture, task.stamp)
+        notes = rule.settle(cells, plan.settings, None).notes
+    except OutputError as error:
+        return CaptionResult(task.picture.path, "failed", error=str(error))
+    return _stored(plan, cells, "skipped", notes)
+
+
+def _results(
+    plan: RunPlan, writer: Writer, describe: Describe
+) -> Generator[CaptionResult, None, None]:
     for path, problem in plan.problems.items():
         yield CaptionResult(path, "failed", error=problem)
-    waiting: dict[Path, Task] = {}
-    for task in plan.tasks:
-        if task.action == "caption":
-            waiting[task.picture.path] = task
+    yield from (foreseen(plan, task) for task in plan.tasks if task.action == "skip")
+    waiting = {task.picture.path: task for task in plan.tasks if task.action == "caption"}
+    copies = (Write(task) for task in plan.tasks if task.action == "restore")
+    for write in _written(plan, writer, copies):
+        if write.outcome.waiting and not write.error:  # What was to be copied has gone.
+            waiting[write.task.picture.path] = write.task
         else:
-            yield _settle(plan, task, task.earlier)
+            yield _result(plan, write)
     if not waiting:
         return
-    wording = plan.job.wording
-    with closing(describe(list(waiting))) as replies:
-        for reply in replies:
-            task = waiting.pop(reply.path)
-            if reply.error:
-                yield CaptionResult(reply.path, "failed", error=reply.error)
-            elif text := wording.caption_from(reply.text, reply.path, unfinished=bool(reply.flag)):
-                entry = Entry(text, reply.flag, task.stamp, {}, plan.restart, plan.job.restart)
-                yield _settle(plan, task, entry)
-            else:
-                way_out = "Raise --max-tokens" if reply.flag else "Try another --prompt"
-                error = f"{reply.path}: the model gave no caption, so none was saved. {way_out}."
-                yield CaptionResult(reply.path, "failed", error=error)
+    uses_caption = plan.settings.wording.uses_caption
+    subjects = (
+        Subject(path, plan.existing_caption(task) if uses_caption else "")
+        for path, task in waiting.items()
+    )
+
+    def write_for(one: Described) -> Write:
+        error = OutputError(one.error) if one.error else None
+        return Write(waiting[one.subject.path], one.caption, one.note, error=error)
+
+    with closing(describe(subjects)) as described:
+        for write in _written(plan, writer, map(write_for, described)):
+            yield _result(plan, write)
 
 
-def _settle(plan: Plan, task: Task, entry: Entry | None) -> CaptionResult:
-    path = task.picture.path
+def _written(plan: RunPlan, writer: Writer, writes: Iterable[Write]) -> Iterator[Write]:
+    """Each write, once its batch is on the disk. One that has failed already passes through."""
+    batch: list[Write] = []
+    journals, since = set(), time.monotonic()
     try:
-        if entry is None or task.action == "skip":
-            text, flag = plan.stored_caption(task.picture)
-            if entry and entry.text in text:
-                flag = entry.flag
-            return CaptionResult(path, "skipped", text, flag)
-        _store(plan, task, entry)
-    except DiskFullError:
+        for write in writes:
+            if write.error:
+                yield write
+                continue
+            batch.append(write)
+            journals |= writer.journals_of(write.task)
+            if (
+                len(batch) > max(map(len, plan.tables), default=0) // _ROWS_FOR_EACH_PICTURE
+                or len(journals) >= _MOST_LOCKS
+                or time.monotonic() - since > _LONGEST_WAIT_SECONDS
+            ):
+                full, batch, journals, since = batch, [], set(), time.monotonic()
+                writer.write(full)
+                yield from full
+    except BaseException:
+        with suppress(OutputError):  # The first error matters more.
+            writer.write(batch)
         raise
-    except VischatError as error:
-        return CaptionResult(path, "failed", error=str(error))
-    if task.action == "restore":
-        return CaptionResult(path, "restored", entry.text, entry.flag)
-    return CaptionResult(path, "captioned", entry.text, entry.flag)
+    writer.write(batch)
+    yield from batch
 
 
-def _store(plan: Plan, task: Task, entry: Entry) -> None:
-    # Read again: hours may have passed since the plan, and someone may have written meanwhile.
-    held = {store: store.read(task.picture) for store in task.stores}
-    before = entry.before | {store.label: digest(old) for store, old in held.items()}
-    # A mere copy can be made again from its source, and a journal would need the model's files.
-    if task.action == "caption" or plan.outputs.existing != "skip":
-        plan.journal.record(task.picture, replace(entry, before=before))
-    for store, old in held.items():
-        if not (old and plan.outputs.existing == "skip"):
-            store.write(task.picture, plan.outputs.combine(old, entry.text), entry.flag)
+def _result(plan: RunPlan, write: Write) -> CaptionResult:
+    path, caption = write.task.picture.path, write.caption
+    if write.error:
+        return CaptionResult(path, "failed", error=str(write.error))
+    notes = write.outcome.notes
+    if not (caption and write.outcome.took_caption):
+        return _stored(plan, write.cells, "restored" if write.has_written else "skipped", notes)
+    wording = plan.settings.wording
+    columns = {c.name: c.to_json(caption.texts[c]) for c in wording.columns if c.name}
+    text, note = caption.texts[wording.main_column], "; ".join(filter(None, [write.note, *notes]))
+    return CaptionResult(path, "captioned", text, caption.flag, note=note, columns=columns)
 
 
-def _flush(plan: Plan) -> None:
-    for table in plan.tables:
-        table.flush()
+def _stored(
+    plan: RunPlan, cells: Sequence[Cell], status: Literal["restored", "skipped"], notes: list[str]
+) -> CaptionResult:
+    filled = [cell for cell in cells if cell.text]
+    main = (cell.text for cell in filled if cell.column == plan.settings.wording.main_column)
+    flag = next(filter(None, (cell.flag for cell in filled)), "")
+    columns = {c.column.name: c.column.to_json(c.text) for c in filled if c.column.name}
+    path = cells[0].picture.path
+    return CaptionResult(path, status, next(main, ""), flag, note="; ".join(notes), columns=columns)
 
 
-def _card(plan: Plan, picture: FoundFile, notable: dict[Path, CaptionResult]) -> Card:
-    try:
-        text, flag = plan.stored_caption(picture)
-    except VischatError:  # already reported as this picture's failure
-        text, flag = "", ""
-    result = notable.get(picture.path)
-    if result is None:
-        return Card(text, flag)
-    return Card(text, result.flag, result.error.removeprefix(f"{picture.path}: "))
+def _card(plan: RunPlan, picture: FoundFile, notable: dict[Path, CaptionResult]) -> Card:
+    error = notable[picture.path].error if picture.path in notable else ""
+    stored = CaptionResult(picture.path, "failed")
+    with suppress(VischatError):  # It is this picture's failure already.
+        stored = _stored(plan, plan.cells.read(picture, stamp_of(picture.path)), "skipped", [])
+    lines = [
+        f"{name}: {', '.join(map(str, value)) if isinstance(value, list) else value}"
+        for name, value in stored.columns.items()
+    ]
+    text = "\n".join(lines) or stored.text
+    return Card(text, stored.flag, error.removeprefix(f"{picture.path}: "))

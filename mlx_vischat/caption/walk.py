@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,8 @@ _PACKAGE_ENDINGS = (
     *(".app", ".appex", ".bundle", ".framework", ".plugin"),
 )
 _PACKAGE_NOTE = "a macOS package"
+PLACEHOLDER = ".icloud"
+"""iCloud leaves .a.jpg.icloud in place of an a.jpg that it has taken off the disk."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,8 @@ class Found:
     files: list[FoundFile] = field(default_factory=list)
     problems: dict[Path, str] = field(default_factory=dict)
     left_out: dict[Path, str] = field(default_factory=dict)  # worth a word, but no failure
+    passed_over: Counter[str] = field(default_factory=Counter)  # other files, by extension
+    folders: list[Path] = field(default_factory=list)  # those that were searched
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,9 @@ def find_files(
             walk.add_named(path)
     walk.follow_links()
     files = [FoundFile(path, str(_below(top, absolute(path)))) for path in walk.files.values()]
-    return Found(sorted(files, key=lambda file: file.relative), walk.problems, walk.left_out)
+    files.sort(key=lambda file: file.relative)
+    walk.passed_over.update(PLACEHOLDER for path in listed if _is_placeholder(path.name))
+    return Found(files, walk.problems, walk.left_out, walk.passed_over, walk.folders)
 
 
 def _folder_of(path: Path) -> Path | None:
@@ -143,6 +149,10 @@ def _is_left_out(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
+def _is_placeholder(name: str) -> bool:
+    return name.startswith(".") and name.endswith(PLACEHOLDER)
+
+
 def _is_hidden_file(path: Path) -> bool:
     return path.name.startswith(".") and not os.path.isdir(path)  # noqa: PTH112
 
@@ -164,6 +174,8 @@ class _Walk:
         self.files: dict[tuple[str, str], Path] = {}
         self.problems: dict[Path, str] = {}
         self.left_out: dict[Path, str] = {}
+        self.passed_over: Counter[str] = Counter()
+        self.folders: list[Path] = []
         self._extensions = extensions
         self._visited: set[str] = set()
         self._links: deque[Path] = deque()
@@ -197,6 +209,8 @@ class _Walk:
             except OSError as error:
                 self.problems[folder] = f"{folder}: cannot be listed ({error.strerror})."
                 continue
+            self.folders.append(folder)
+            self.passed_over.update(PLACEHOLDER for name in names if _is_placeholder(name))
             for name in names:
                 path = folder / name
                 if _is_left_out(name):
@@ -207,6 +221,8 @@ class _Walk:
                     (self._links if path.is_symlink() else folders).append(path)
                 elif path.suffix.lower() in self._extensions:
                     self._add_file(path, real)
+                else:
+                    self.passed_over[path.suffix.lower()] += 1
 
     def _add_file(self, path: Path, real_folder: str) -> None:
         if os.path.isfile(path):  # noqa: PTH113

@@ -1,15 +1,29 @@
 """What the model is asked, and what is put around its answer."""
 
+import json
 import os
 import re
 import unicodedata
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from mlx_vischat.caption.replies import cut_unfinished, plain_text, unique_tags, without_thinking
+from mlx_vischat.caption.columns import CATALOGUE_SCHEMA, DESCRIPTION, TEXT, Column, columns_of
+from mlx_vischat.caption.embedded import capture_date
+from mlx_vischat.caption.replies import (
+    cut_unfinished,
+    plain_text,
+    unique_tags,
+    without_tags,
+    without_thinking,
+)
 from mlx_vischat.caption.walk import absolute
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.runtime.structured import Schema, json_schema_of
 from mlx_vischat.text.files import read_text_file
+from mlx_vischat.text.grammar import check_schema
 
 
 @dataclass(frozen=True)
@@ -28,16 +42,50 @@ PRESETS = {
     "alt": Preset("Write one sentence of alt text that says what this image shows.", 96),
     "tags": Preset("List the main things in this image as keywords, separated by commas.", 96),
     "transcription": Preset("Transcribe the text in this image exactly as it is written.", 1024),
+    "catalogue": Preset(
+        "Catalogue this image as JSON, with a title of a few words, a description of one "
+        "sentence, and keywords for the main things in it.",
+        384,
+    ),
 }
-_OWN_PROMPT_MAX_TOKENS = 384
-_PLACEHOLDER = re.compile(r"\{(name|folder)\}")
+_OWN_PROMPT_MAX_TOKENS, _SCHEMA_MAX_TOKENS = 384, 1024
+_SCHEMA_PROMPT = "Describe this image as JSON that fits this schema:\n"
+_PLACEHOLDER = re.compile(r"\{(name|folder|caption|date)\}")
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A picture, clip or document to caption, with the caption that it has so far.
+
+    `source` is what to read, if that is not the file at `path`.
+    """
+
+    path: Path
+    caption: str = ""
+    source: Any = None
+
+    @cached_property
+    def date(self) -> str:
+        return capture_date(self.path if self.source is None else self.source)
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def folder(self) -> str:
+        return absolute(self.path).parent.name if self.path.name else ""
 
 
 @dataclass(frozen=True)
 class Wording:
-    """`prompt` replaces the preset's, and the model continues `opening`.
+    """What the model is asked, and what is put around its answer.
 
-    `{name}` and `{folder}` in any of the texts stand for the picture's own.
+    `prompt` replaces the preset's, and the model continues `opening`. In any of the texts,
+    `{name}`, `{folder}`, `{caption}` and `{date}` stand for the picture's file name, its folder's
+    name, its existing caption and its capture date. `schema`, a Pydantic class or a JSON Schema
+    dict, gives a column for each property. Raises InvalidInputError for an unknown preset, an empty
+    prompt, or a schema that can't be enforced.
     """
 
     preset: str = "short"
@@ -46,15 +94,46 @@ class Wording:
     opening: str = ""
     prefix: str = ""
     suffix: str = ""
+    schema: Schema | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         if self.preset not in PRESETS:
             raise InvalidInputError(f"--preset {self.preset}: choose from {', '.join(PRESETS)}.")
         if self.prompt is not None and not self.prompt.strip():
             raise InvalidInputError("The prompt is empty. Write one, or use a --preset.")
+        if self.schema is not None:
+            object.__setattr__(self, "schema", dict(json_schema_of(self.schema)))
+            check_schema(self.schema)
+            columns_of(json_schema_of(self.schema))
+            if self.preset != "short" or self.prefix or self.suffix:
+                raise InvalidInputError(
+                    "--schema decides the whole answer. Leave out --preset, --prefix and --suffix."
+                )
+        if self.json_schema is not None and self.opening:
+            raise InvalidInputError("An answer in columns has no --opening. Leave it out.")
+
+    @property
+    def json_schema(self) -> Mapping[str, Any] | None:
+        """The JSON Schema that a reply must fit, or None if it is free text."""
+        if self.schema is not None:
+            return json_schema_of(self.schema)
+        return CATALOGUE_SCHEMA if self.preset == "catalogue" else None
+
+    @property
+    def columns(self) -> list[Column]:
+        """The parts of a caption that a table keeps apart."""
+        return [TEXT] if self.json_schema is None else columns_of(self.json_schema)
+
+    @property
+    def main_column(self) -> Column:
+        """The part of a caption that a text file holds."""
+        return DESCRIPTION if self.preset == "catalogue" else TEXT
 
     @property
     def max_tokens(self) -> int:
+        """The longest reply, unless the sampling parameters set one."""
+        if self.schema is not None:
+            return _SCHEMA_MAX_TOKENS
         own = _OWN_PROMPT_MAX_TOKENS if self.prompt else 0
         return max(own, PRESETS[self.preset].max_tokens)
 
@@ -63,15 +142,30 @@ class Wording:
         """Whether the reply copies text, with its own lines and repeats."""
         return self.preset == "transcription"
 
-    def prompt_for(self, picture: Path) -> str:
-        return _fill(self.prompt or PRESETS[self.preset].prompt, picture)
+    @property
+    def uses_caption(self) -> bool:
+        """Whether one of the texts has `{caption}` in it."""
+        texts = (self.prompt or "", self.system, self.opening, self.prefix, self.suffix)
+        return any("{caption}" in text for text in texts)
 
-    def opening_for(self, picture: Path) -> str:
+    def prompt_for(self, picture: Path | Subject) -> str:
+        """Return the question about this picture."""
+        if self.schema is not None and self.prompt is None:
+            return _SCHEMA_PROMPT + json.dumps(self.schema, ensure_ascii=False)
+        return fill(self.prompt or PRESETS[self.preset].prompt, picture)
+
+    def opening_for(self, picture: Path | Subject) -> str:
+        """Return the first words of the reply about this picture."""
         # Tokens begin with their space, so a trailing one would derail the model.
-        return _fill(self.opening, picture).rstrip(" ")
+        return fill(self.opening, picture).rstrip(" ")
 
-    def caption_from(self, reply: str, picture: Path, *, unfinished: bool) -> str:
-        """The text to store for a reply that continues the opening; empty if it says nothing."""
+    def caption_from(self, reply: str, picture: Path | Subject, *, unfinished: bool) -> str:
+        """Return the text to store for a reply that continues the opening. May be empty."""
+        text = self.tidied(reply, picture, unfinished=unfinished)
+        return text and self.framed(text, picture)
+
+    def tidied(self, reply: str, picture: Path | Subject, *, unfinished: bool) -> str:
+        """Return the opening and the reply, without thoughts, repeated tags or a broken end."""
         opening = self.opening_for(picture)
         text = plain_text(opening + without_thinking(reply)).lstrip()
         if unfinished and self.preset == "tags":
@@ -82,12 +176,20 @@ class Wording:
         if text == opening.strip():
             return ""
         if self.preset == "tags":
-            text = unique_tags(text)
-        elif self.prompt is None and not self.verbatim:
-            text = " ".join(text.split())  # trainers read one line as one caption
-        if not text:
-            return ""
-        prefix, suffix = _fill(self.prefix, picture), _fill(self.suffix, picture)
+            return unique_tags(text)
+        if self.prompt is None and not self.verbatim:
+            return " ".join(text.split())  # trainers read one line as one caption
+        return text
+
+    def framed(self, text: str, picture: Path | Subject, *, once: bool = False) -> str:
+        """Return the text between the prefix and the suffix. `once` leaves out one that it has."""
+        prefix, suffix = fill(self.prefix, picture), fill(self.suffix, picture)
+        if once and _starts_with(text, prefix.strip()):
+            prefix = ""
+        if once and _starts_with(text[::-1], suffix.strip()[::-1]):
+            suffix = ""
+        if self.preset == "tags" and not once:
+            text = without_tags(text, f"{prefix},{suffix}")
         if prefix and not prefix[-1].isspace():
             prefix += " "
         if suffix and not re.match(r"[\s,.;:!?]", suffix):
@@ -105,6 +207,13 @@ def read_prompt_file(path: str | os.PathLike[str]) -> str:
     return prompt
 
 
-def _fill(template: str, picture: Path) -> str:
-    values = {"name": picture.stem, "folder": absolute(picture).parent.name}
-    return plain_text(_PLACEHOLDER.sub(lambda match: values[match[1]], template))
+def fill(template: str, picture: Path | Subject) -> str:
+    """The template with the picture's values in place of its placeholders."""
+    subject = picture if isinstance(picture, Subject) else Subject(picture)
+    return plain_text(_PLACEHOLDER.sub(lambda match: getattr(subject, match[1]), template))
+
+
+def _starts_with(text: str, words: str) -> bool:
+    """As whole words: "sks" is no start of "sksdog"."""
+    rest = text.removeprefix(words)
+    return rest != text and not (words[-1].isalnum() and rest[:1].isalnum())

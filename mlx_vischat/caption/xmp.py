@@ -1,4 +1,4 @@
-"""Read and set `dc:description` in an XMP sidecar.
+"""Read and set the title, description and keywords of an XMP sidecar.
 
 The change is spliced into the file's own bytes, so that nothing else in it can be lost.
 """
@@ -14,7 +14,9 @@ from mlx_vischat.text.files import decode_text
 _RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
 _DC = "http://purl.org/dc/elements/1.1/"
 _LANGUAGE = "http://www.w3.org/XML/1998/namespace lang"
-_DESCRIPTION = f"{_DC} description"
+_PHOTOSHOP = "http://ns.adobe.com/photoshop/1.0/"
+_CAMERA_RAW = "http://ns.adobe.com/camera-raw-settings/1.0/"
+_BIND_RDF = f'xmlns:rdf="{_RDF}"'
 _EMPTY_SIDECAR = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
 <x:xmpmeta xmlns:x="adobe:ns:meta/">
 <rdf:RDF xmlns:rdf="{_RDF}">
@@ -22,6 +24,7 @@ _EMPTY_SIDECAR = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
 </x:xmpmeta>
 <?xpacket end="w"?>
 """.encode()
+_DECLARED_ENCODING = re.compile(r"""^(<\?xml[^>]*?)\s+encoding=["'][\w-]+["']""")
 _ATTRIBUTE = re.compile(rb"""\s+([^\s=]+)\s*=\s*(?:"[^"]*"|'[^']*')""")
 _START_TAG = re.compile(rb"<([^\s/>]+)(?:" + _ATTRIBUTE.pattern + rb")*\s*/?>")
 
@@ -39,42 +42,64 @@ class _Element:
         return [child for child in self.children if child.name == name]
 
 
-def read_description(data: bytes, name: str) -> str:
-    """The default-language description, or the first one, or an empty string."""
-    for subject in _Sidecar(data, name).rdf.children:
-        if _DESCRIPTION in subject.attributes:
-            return subject.attributes[_DESCRIPTION]
-        for description in subject.named(_DESCRIPTION):
-            items = [item for group in description.children for item in group.children]
-            return (_default_item(items) or next(iter(items), description)).text
-    return ""
+def read_property(data: bytes, key: str, name: str) -> list[str]:
+    """The values of dc:`key` in the file `name`, with the default language's first."""
+    return _Sidecar(data, name).values(f"{_DC} {key}")
 
 
-def with_description(data: bytes, text: str, name: str) -> bytes:
-    """The sidecar with `text` as its default-language description. Other languages stay."""
+def read_owner(data: bytes, name: str) -> tuple[str, str]:
+    """The extension and the MIME type of the file that a sidecar says it is for. May be empty."""
     sidecar = _Sidecar(data, name)
-    bind_rdf = f'xmlns:rdf="{_RDF}"'
+    names = sidecar.values(f"{_PHOTOSHOP} SidecarForExtension")
+    names += sidecar.values(f"{_CAMERA_RAW} RawFileName")
+    extension = "".join(names[:1]).rpartition(".")[2]
+    return extension.strip().lower(), "".join(sidecar.values(f"{_DC} format")[:1]).strip().lower()
+
+
+def empty_sidecar_for(extension: str) -> bytes:
+    """A sidecar that says which of the files of its stem it is for."""
+    key = "photoshop:SidecarForExtension"
+    markup = f'<{key} xmlns:photoshop="{_PHOTOSHOP}">{escape(extension.upper())}</{key}>'
+    return _Sidecar(b"", "").with_block(markup)
+
+
+def with_text(data: bytes, key: str, text: str, name: str) -> bytes:
+    """The sidecar with `text` as dc:`key` in the default language. Other languages stay."""
+    sidecar, full_key = _Sidecar(data, name), f"{_DC} {key}"
     item = f'xml:lang="x-default">{escape(text)}</rdf:li>'
-    for subject in sidecar.rdf.children:
-        if _DESCRIPTION in subject.attributes:
-            return with_description(sidecar.without_attribute(subject, _DESCRIPTION), text, name)
-        for description in subject.named(_DESCRIPTION):
-            for group in description.children:
+    for block in sidecar.rdf.children:
+        if full_key in block.attributes:
+            return with_text(sidecar.without_attribute(block, full_key), key, text, name)
+        for element in block.named(full_key):
+            for group in element.children:
                 if default := _default_item(group.children):
                     return sidecar.put(default, escape(text), replace=True)
-            for group in description.named(f"{_RDF} Alt"):
-                return sidecar.put(group, f"<rdf:li {bind_rdf} {item}")
-            alternatives = f"<rdf:Alt {bind_rdf}><rdf:li {item}</rdf:Alt>"
-            return sidecar.put(description, alternatives, replace=True)
-    # Every block of a packet must be about the same thing.
-    abouts = (subject.attributes.get(f"{_RDF} about") for subject in sidecar.rdf.children)
-    about = quoteattr(next(filter(None, abouts), ""))
-    block = (
-        f'\n <rdf:Description rdf:about={about} {bind_rdf} xmlns:dc="{_DC}">\n'
-        f"  <dc:description><rdf:Alt><rdf:li {item}</rdf:Alt></dc:description>\n"
-        " </rdf:Description>"
-    )
-    return sidecar.put(sidecar.rdf, block)
+            for group in element.named(f"{_RDF} Alt"):
+                return sidecar.put(group, f"<rdf:li {_BIND_RDF} {item}")
+            alternatives = f"<rdf:Alt {_BIND_RDF}><rdf:li {item}</rdf:Alt>"
+            return sidecar.put(element, alternatives, replace=True)
+    return sidecar.with_block(f"<dc:{key}><rdf:Alt><rdf:li {item}</rdf:Alt></dc:{key}>")
+
+
+def with_keywords(data: bytes, keywords: list[str], name: str) -> bytes:
+    """The sidecar with these keywords after those that dc:subject has, each of them once."""
+    sidecar, full_key = _Sidecar(data, name), f"{_DC} subject"
+    old = sidecar.values(full_key)
+    known = {keyword.strip().casefold() for keyword in old}
+    new = [keyword for keyword in keywords if keyword.casefold() not in known]
+
+    def items(texts: list[str], binding: str = "") -> str:
+        return "".join(f"<rdf:li{binding}>{escape(text)}</rdf:li>" for text in texts)
+
+    for block in sidecar.rdf.children:
+        if full_key in block.attributes:
+            return with_keywords(sidecar.without_attribute(block, full_key), old + new, name)
+        for element in block.named(full_key):
+            for group in element.children:
+                return sidecar.put_last(group, items(new, f" {_BIND_RDF}"))
+            bag = f"<rdf:Bag {_BIND_RDF}>{items(old + new)}</rdf:Bag>"
+            return sidecar.put(element, bag, replace=True)
+    return sidecar.with_block(f"<dc:subject><rdf:Bag>{items(new)}</rdf:Bag></dc:subject>")
 
 
 def _default_item(items: list[_Element]) -> _Element | None:
@@ -84,18 +109,42 @@ def _default_item(items: list[_Element]) -> _Element | None:
 
 class _Sidecar:
     def __init__(self, data: bytes, name: str) -> None:
-        if b"\0" in data[:8] and data.strip(b"\0"):  # UTF-16 is stored back as UTF-8
-            text = decode_text(data, name)
-            data = re.sub(r"""^(<\?xml[^>]*?)\s+encoding=["'][\w-]+["']""", r"\1", text).encode()
-        self._data = data.rstrip(b"\0").lstrip() or _EMPTY_SIDECAR
         self._encoding = "utf-8"
         try:
+            if b"\0" in data[:8] and data.strip(b"\0"):  # UTF-16 is stored back as UTF-8
+                data = _DECLARED_ENCODING.sub(r"\1", decode_text(data, name)).encode()
+            self._data = data.rstrip(b"\0").lstrip() or _EMPTY_SIDECAR
             self.rdf = self._parse()
         except (expat.ExpatError, ValueError, LookupError) as error:
             raise OutputError(
                 f"{name}: not a sound XMP sidecar ({error}), so it is left as it is. "
                 "Repair it or move it away."
             ) from error
+
+    def values(self, key: str) -> list[str]:
+        for block in self.rdf.children:
+            if key in block.attributes:
+                return [block.attributes[key]]
+            for element in block.named(key):
+                items = [item for group in element.children for item in group.children]
+                items.sort(key=lambda item: not _default_item([item]))
+                return [item.text for item in items] or [element.text] * bool(element.text.strip())
+        return []
+
+    def with_block(self, markup: str) -> bytes:
+        """The file with a new rdf:Description that holds `markup`."""
+        # Every block of a packet must be about the same thing.
+        abouts = (block.attributes.get(f"{_RDF} about") for block in self.rdf.children)
+        about = quoteattr(next(filter(None, abouts), ""))
+        start = f'<rdf:Description rdf:about={about} {_BIND_RDF} xmlns:dc="{_DC}">'
+        return self.put(self.rdf, f"\n {start}\n  {markup}\n </rdf:Description>")
+
+    def put_last(self, element: _Element, markup: str) -> bytes:
+        """The file with `markup` at the end of the element's content."""
+        if not element.children:
+            return self.put(element, markup)
+        content, end = markup.encode(self._encoding, "xmlcharrefreplace"), element.content_end
+        return self._data[:end] + content + self._data[end:]
 
     def put(self, element: _Element, markup: str, *, replace: bool = False) -> bytes:
         """The file with `markup` at the start of the element's content, or in its place."""

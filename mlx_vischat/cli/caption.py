@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import json
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from mlx_vischat.caption.generate import describe
-from mlx_vischat.caption.job import DEFAULT_WORKERS, Job
+from mlx_vischat.caption.generate import Described, describe
+from mlx_vischat.caption.media_choice import MediaChoice
 from mlx_vischat.caption.outputs import Outputs
-from mlx_vischat.caption.plan import Plan
-from mlx_vischat.caption.replies import Reply
+from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
+from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.walk import Shard, parse_path_list
-from mlx_vischat.caption.wording import Wording, read_prompt_file
-from mlx_vischat.cli import options
+from mlx_vischat.caption.wording import Subject, Wording, read_prompt_file
+from mlx_vischat.cli import media_options, options
 from mlx_vischat.cli.caption_model import NamedModel
 from mlx_vischat.cli.caption_report import Report, print_left_out, print_plan
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
+from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.text.files import read_text_file
 
 
 def _in_panel(panel: str) -> Any:
@@ -59,12 +62,17 @@ def caption(
         ),
     ] = None,
     preset: Annotated[
-        Literal["short", "detailed", "alt", "tags", "transcription"], _wording("What to write.")
+        Literal["short", "detailed", "alt", "tags", "transcription", "catalogue"],
+        _wording("What to write."),
     ] = "short",
     prompt: Annotated[
-        str | None, _wording("Your own prompt. {name} and {folder} are filled in.")
+        str | None,
+        _wording("Your own prompt. {name}, {folder}, {caption} and {date} are filled in."),
     ] = None,
     prompt_file: Annotated[Path | None, _wording("Read the prompt from a file.")] = None,
+    schema: Annotated[
+        Path | None, _wording("A JSON Schema, whose properties become columns.", metavar="FILE")
+    ] = None,
     opening: Annotated[str, _wording("First words, which the model continues.")] = "",
     prefix: Annotated[str, _wording("Put before each caption, such as a trigger word.")] = "",
     suffix: Annotated[str, _wording("Put after each caption.")] = "",
@@ -79,7 +87,7 @@ def caption(
     ] = None,
     csv: Annotated[Path | None, _output("A CSV file.")] = None,
     column: Annotated[str, _output("The caption's column in JSONL and CSV.")] = "text",
-    xmp: Annotated[bool, _output("Set dc:description in XMP sidecars.", "--xmp")] = False,
+    xmp: Annotated[bool, _output("Write to XMP sidecars, for photo libraries.", "--xmp")] = False,
     xmp_name: Annotated[
         Literal["auto", "full", "stem"],
         _output("full is a.jpg.xmp and stem a.xmp; auto is the one that exists, or full."),
@@ -96,6 +104,16 @@ def caption(
     restart: Annotated[
         bool, _run("Overwrite or append again where this command already has.", "--restart")
     ] = False,
+    redo: Annotated[
+        Literal["flagged"] | None, _run("Do only the truncated and looping captions again.")
+    ] = None,
+    no_model: Annotated[
+        bool, _run("Only add --prefix and --suffix to the captions that exist.", "--no-model")
+    ] = False,
+    include: media_options.IncludeOption = None,
+    fps: media_options.FpsOption = None,
+    max_frames: media_options.MaxFramesOption = None,
+    pages: media_options.PagesOption = None,
     batch_size: Annotated[int, _run("Captions written at once.", min=1)] = DEFAULT_SLOTS,
     workers: Annotated[int, _run("Threads that read pictures.", min=1)] = DEFAULT_WORKERS,
     model: options.ModelOption = None,
@@ -122,14 +140,15 @@ def caption(
         if prompt is not None:
             raise typer.BadParameter("Give --prompt or --prompt-file, not both.")
         prompt = read_prompt_file(prompt_file)
+    columns = None if schema is None else _read_schema(schema)
     source = NamedModel(model, mmproj)
     sampling = options.Sampling(
         temperature, top_k, top_p, min_p, repetition_penalty, seed, stop, max_tokens
     )
     try:
-        job = Job(
-            model_files=source.files_on_disk if dry_run else source.files,
-            wording=Wording(preset, prompt, system, opening, prefix, suffix),
+        settings = RunSettings(
+            model_files=None if no_model else source.files_on_disk if dry_run else source.files,
+            wording=Wording(preset, prompt, system, opening, prefix, suffix, columns),
             outputs=Outputs(
                 extension=extension,
                 keep_extension=keep_extension,
@@ -147,6 +166,8 @@ def caption(
             shard=Shard.parse(shard),
             root=root,
             restart=restart,
+            redo=redo,
+            media=MediaChoice(media_options.included_extensions(include), fps, max_frames, pages),
             batch_size=batch_size,
             workers=workers,
         )
@@ -156,20 +177,29 @@ def caption(
     listed = _listed_paths(paths or [], from_file, null)
     if not (named or listed):
         raise typer.BadParameter("Name pictures or folders, or give a list that holds some.")
-    plan = Plan(named, job, listed)
+    plan = RunPlan(named, settings, listed)
     print_left_out(plan)
     if dry_run:
         print_plan(plan, as_json)
         raise typer.Exit(1 if plan.problems else 0)
     report = Report(plan, as_json)
 
-    def load_and_describe(waiting: Sequence[Path]) -> Generator[Reply, None, None]:
+    def load_and_describe(subjects: Iterable[Subject]) -> Generator[Described, None, None]:
         files = source.paths.decoder, source.paths.mmproj
         pair = options.load_pair(*files, max_image_tokens, dtype, context, chat_template)
-        report.start_progress(len(waiting))
-        return describe(pair, replace(job, params=sampling.for_model(pair.model)), waiting)
+        report.start_progress()
+        return describe(pair, replace(settings, params=sampling.for_model(pair.model)), subjects)
 
     raise typer.Exit(report.follow(run_plan(plan, load_and_describe)))
+
+
+def _read_schema(path: Path) -> Any:
+    try:
+        return json.loads(read_text_file(path))
+    except json.JSONDecodeError as error:
+        raise InvalidInputError(
+            f"{path}, line {error.lineno}: not JSON ({error.msg}). Give a JSON Schema file."
+        ) from None
 
 
 def _listed_paths(paths: list[Path], from_file: Path | None, null: bool) -> list[Path]:

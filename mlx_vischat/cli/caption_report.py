@@ -15,52 +15,84 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from mlx_vischat.caption.plan import Plan
-from mlx_vischat.caption.run import CaptionResult
+from mlx_vischat.caption.pictures import counted_by_type
+from mlx_vischat.caption.plan import RunPlan
+from mlx_vischat.caption.run import CaptionResult, foreseen
+from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.cli.output import note, printable
 
 _MOST_LISTED = 20
 _LOG_EVERY_SECONDS = 30
-_FLAG_ADVICE = {
-    "truncated": "hit the token limit; raise --max-tokens",
-    "loop": "began to repeat itself; try --repetition-penalty 1.1",
-}
+_FLAG_CAUSES = {"truncated": "hit the token limit", "loop": "began to repeat itself"}
 
 
-def print_left_out(plan: Plan) -> None:
-    for path, reason in list(plan.left_out.items())[:_MOST_LISTED]:
-        note(f"left out: {path}: {reason}.")
-    if len(plan.left_out) > _MOST_LISTED:
-        note(f"left out: {len(plan.left_out) - _MOST_LISTED:,} more.")
+def print_left_out(plan: RunPlan) -> None:
+    """Name the files that are not captioned, and the rows that have no picture."""
+    _note_some([f"{path}: {why}." for path, why in plan.found.left_out.items()], "left out")
+    for table in plan.tables:
+        rows = [f"{table.path}: {name}. Its row is kept." for name in table.rows_without_a_file()]
+        _note_some(rows, "missing picture")
 
 
-def print_plan(plan: Plan, as_json: bool) -> None:
+def print_plan(plan: RunPlan, as_json: bool) -> None:
     for task in plan.tasks:
-        targets = [str(store.path_for(task.picture)) for store in task.stores]
+        path, targets = str(task.picture.path), list(map(str, task.targets))
         if as_json:
-            record = {"path": str(task.picture.path), "action": task.action, "outputs": targets}
-            print(json.dumps(record))
+            record = {"path": path, "action": task.action, "outputs": targets}
+            print(json.dumps(record | {"replaces": task.replaces}))
         else:
             arrow = f" -> {', '.join(targets)}" if targets else ""
-            print(_one_line(f"{task.action:8}{task.picture.path}{arrow}"))
-    for path, problem in plan.problems.items():
+            print(_one_line(f"{task.action:8}{path}{arrow}"))
+        if task.action == "skip" and (remark := foreseen(plan, task).note):
+            note(f"note: {path}: {remark}.")
+    for failed, problem in plan.problems.items():
         note(f"failed: {problem}")
         if as_json:
-            print(json.dumps({"path": str(path), "action": "fail", "error": problem}))
+            print(json.dumps({"path": str(failed), "action": "fail", "error": problem}))
     counts = Counter(f"to {task.action}" for task in plan.tasks)
     counts["failed"] = len(plan.problems)
-    note(f"{_tally(counts)}, with --existing {plan.outputs.existing}. Nothing was written.")
+    replaced = sum(task.replaces for task in plan.tasks)
+    _note_passed_over(plan)
+    note(
+        f"{_tally(counts)}, with --existing {plan.outputs.existing}. {replaced:,} existing "
+        f"caption{'s' * (replaced != 1)} would be replaced. Nothing was written."
+    )
+
+
+def _note_some(remarks: list[str], heading: str) -> None:
+    for remark in remarks[:_MOST_LISTED]:
+        note(f"{heading}: {remark}")
+    if len(remarks) > _MOST_LISTED:
+        note(f"{heading}: {len(remarks) - _MOST_LISTED:,} more.")
+
+
+def _note_passed_over(plan: RunPlan) -> None:
+    if plan.found.passed_over:
+        note(f"Left out: {counted_by_type(plan.found.passed_over)}.")
+
+
+def _redo_options(settings: RunSettings, flags: set[str]) -> str:
+    """What to add to the command so that the flagged captions come out otherwise."""
+    params, options = settings.params, ["--redo flagged"]
+    if "truncated" in flags:
+        limit = settings.wording.max_tokens
+        options.append(f"--max-tokens {max(limit, 4 * (params.max_tokens or limit))}")
+    if "loop" in flags:
+        options.append(f"--repetition-penalty {max(params.repetition_penalty, 1) + 0.2:g}")
+    return " ".join(options)
 
 
 class Report:
-    def __init__(self, plan: Plan, as_json: bool) -> None:
+    def __init__(self, plan: RunPlan, as_json: bool) -> None:
         self._plan, self._as_json = plan, as_json
         self._counts = Counter(dict.fromkeys(("captioned", "restored", "skipped", "failed"), 0))
         self._notable: list[str] = []
+        self._flags: set[str] = set()
+        self._shown = 0
         self._pace: _Pace | None = None
 
-    def start_progress(self, total: int) -> None:
-        self._pace = _Pace(total)
+    def start_progress(self) -> None:
+        self._pace = _Pace(len(self._plan.tasks) + len(self._plan.problems) - self._shown)
 
     def follow(self, results: Generator[CaptionResult, None, None]) -> int:
         """Print each result and then the summary. Returns the exit code."""
@@ -79,8 +111,11 @@ class Report:
         finally:
             self._end_progress()
         self._summarise()
-        outputs = self._plan.outputs
-        if self._counts["skipped"]:
+        settings, outputs = self._plan.settings, self._plan.outputs
+        if self._flags:
+            options = _redo_options(settings, self._flags)
+            note(f"To do the flagged captions again, run the same command with {options}")
+        if self._counts["skipped"] and settings.mode not in ("redo", "frame"):
             again = "--existing overwrite" if outputs.existing == "skip" else "--restart"
             note(f"Skipped pictures have their caption already; {again} does them again.")
         if outputs.html:
@@ -89,17 +124,23 @@ class Report:
 
     def _show(self, result: CaptionResult) -> None:
         self._counts[result.status] += 1
-        remark = f"failed: {result.error}" if result.error else ""
+        self._shown += 1
+        remarks = [f"failed: {result.error}"] if result.error else []
         if result.flag and result.status != "skipped":
             self._counts["flagged"] += 1
-            remark = f"flagged: {result.path}: {_FLAG_ADVICE.get(result.flag, result.flag)}."
-        if remark:
-            self._notable.append(remark)
+            self._flags.add(result.flag)
+            remarks.append(f"flagged: {result.path}: {_FLAG_CAUSES.get(result.flag, result.flag)}.")
+        if result.note:
+            self._counts["with a note"] += 1
+            remarks.append(f"note: {result.path}: {result.note}.")
+        self._notable += remarks
+        for remark in remarks:
             note(remark)
         if self._as_json:
             _print_result(json.dumps(asdict(result) | {"path": str(result.path)}))
         elif result.status in ("captioned", "restored"):
-            _print_result(f"{_one_line(str(result.path))}\t{_one_line(result.text)}")
+            text = json.dumps(result.columns, ensure_ascii=False) if result.columns else result.text
+            _print_result(f"{_one_line(str(result.path))}\t{_one_line(text)}")
         if self._pace:
             self._pace.advance()
 
@@ -116,6 +157,7 @@ class Report:
                 note(f"  {remark}")
             if len(self._notable) > _MOST_LISTED:
                 note(f"  and {len(self._notable) - _MOST_LISTED:,} more, named above")
+        _note_passed_over(self._plan)
         took = f" in {self._pace.elapsed} ({self._pace.rate})" if self._pace else ""
         note(f"{_tally(self._counts)}{took}.")
 

@@ -1,6 +1,7 @@
 """Read text files as editors, shells and spreadsheets really save them."""
 
 import os
+import re
 from math import inf
 from pathlib import Path
 
@@ -27,8 +28,8 @@ def read_text_file(path: str | os.PathLike[str]) -> str:
     return decode_text(data, str(path))
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """Decode UTF-8, UTF-16 or Windows-1252. Every line ends in \\n.
+def decode_text(data: bytes, name: str, *, keep_line_ends: bool = False) -> str:
+    """Decode UTF-8, UTF-16 or Windows-1252. Every line ends in \\n, unless its own end is kept.
 
     Raises InvalidInputError, which gives `name`, for anything else.
     """
@@ -41,5 +42,5 @@ def decode_text(data: bytes, name: str) -> str:
             f"{name}: not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8 text."
         )
     # Files joined with `cat` carry a mark at the start of each part.
-    lines = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return "\n".join(line.lstrip("\ufeff") for line in lines)
+    text = re.sub("(?<![^\r\n])\ufeff+", "", text) if "\ufeff" in text else text
+    return text if keep_line_ends else re.sub("\r\r\n|\r\n?", "\n", text)

@@ -9,7 +9,7 @@ import mlx_vischat as vc
 from mlx_vischat.caption.wording import PRESETS
 from mlx_vischat.cli import caption as command
 from mlx_vischat.cli.app import main
-from support.captioning import make_pictures, snapshot
+from support.captioning import make_pictures, rows_of, snapshot
 from support.hub_server import serve_hub
 
 NO_MODEL = ("-m", "missing.gguf")
@@ -77,8 +77,8 @@ def test_an_append_rerun_with_lower_limits_lands_once(vischat, tmp_path):
 
 
 def test_ctrl_c_keeps_what_is_done(vischat, tmp_path, monkeypatch):
-    def interrupted(pair, job, paths):
-        yield from describe(pair, job, paths[:1])
+    def interrupted(pair, settings, subjects):
+        yield from describe(pair, settings, list(subjects)[:1])
         raise KeyboardInterrupt
 
     describe = command.describe
@@ -138,7 +138,7 @@ def test_a_list_from_find_may_hold_other_files(vischat, tmp_path):
     listed = "\n".join(f"p/{path.name}" for path in tmp_path.glob("p/*") if path.is_file()).encode()
     code, out, err = vischat("-", "--dry-run", stdin=listed)
     assert (code, out) == (0, "caption p/a.png -> p/a.txt\ncaption p/scan -> p/scan.txt\n")
-    assert all(f"left out: p/{name}" in err for name in ("a.mov", "notes.json", "a.dng"))
+    assert all(words in err for words in ("1 clip", "left out: p/notes.json", "1 .dng file"))
     code, _, err = vischat("-", "--dry-run", stdin=listed + b"\np/gone.mov")
     assert (code, "failed: p/gone.mov: no such file" in err) == (1, True)
 
@@ -186,3 +186,48 @@ def test_a_dry_run_asks_the_hub_for_nothing(vischat, tmp_path, monkeypatch, pair
 def test_copying_captions_to_another_output_needs_no_model(vischat):
     vischat("p")
     assert "2 restored" in vischat("p", *NO_MODEL, "--extension", ".txt", "--csv", "c.csv")[2]
+
+
+def test_what_is_not_captioned_is_counted_by_type(vischat, tmp_path):
+    for name in ("a.MOV", "c.mp4", "d.pdf", "e.jxl", ".f.jpg.icloud", "a.AAE"):
+        (tmp_path / "p" / name).touch()
+    code, _, err = vischat("p")
+    (line,) = [line for line in err.splitlines() if line.startswith("Left out")]
+    counts = ("2 clips (add --include video)", "1 PDF", "1 .jxl file", "1 iCloud placeholder")
+    assert (code, [count in line for count in counts], "aae" in line) == (0, [True] * 4, False)
+    assert "3 to caption" in vischat("p", "--dry-run", "--include", "video,pdf")[2]
+
+
+def test_a_dry_run_counts_what_would_be_replaced_and_names_rows_without_a_picture(
+    vischat, tmp_path
+):
+    (tmp_path / "c.csv").write_text("file_name,text\np/a.png,Mine.\np/gone.png,Old.\n")
+    err = vischat("p", "--csv", "c.csv", "--existing", "overwrite", "--dry-run")[2]
+    assert "2 to caption" in err
+    assert "1 existing caption would be replaced" in err
+    assert "missing picture: c.csv: p/gone.png" in err
+
+
+def test_the_advice_for_flagged_captions_works(vischat, tmp_path):
+    advice = vischat("p")[2].partition("run the same command with ")[2].split("\n")[0].split()
+    short = (tmp_path / "p/a.txt").read_text()
+    (tmp_path / "p/sub/b.txt").write_text("Mine.")
+    assert "1 captioned, 1 skipped" in vischat("p", *advice)[2]
+    assert len((tmp_path / "p/a.txt").read_text()) > len(short)
+
+
+def test_a_trigger_word_needs_no_model(vischat, tmp_path):
+    (tmp_path / "p/a.txt").write_text("A dog.")
+    assert vischat("p", *NO_MODEL, "--no-model", "--prefix", "sks,")[:2] == (
+        0,
+        "p/a.png\tsks, A dog.\n",
+    )
+
+
+def test_a_schema_file_gives_columns(vischat, tmp_path):
+    schema = {"type": "object", "properties": {"pet": {"enum": ["cat"]}}, "required": ["pet"]}
+    (tmp_path / "s.json").write_text(json.dumps(schema | {"additionalProperties": False}), "utf-16")
+    assert vischat("p", "--schema", "s.json", "--csv", "c.csv", "--max-tokens", "40")[0] == 0
+    assert [row["pet"] for row in rows_of(tmp_path / "c.csv")] == ["cat", "cat"]
+    (tmp_path / "s.json").write_text("{\n'type'")
+    assert "s.json, line 2: not JSON" in vischat("p", "--schema", "s.json")[2]

@@ -7,7 +7,9 @@ import pytest
 
 import mlx_vischat as vc
 from mlx_vischat.caption import generate
-from mlx_vischat.caption.job import Job
+from mlx_vischat.caption.columns import TEXT
+from mlx_vischat.caption.settings import RunSettings
+from mlx_vischat.caption.wording import Subject
 from mlx_vischat.engine.sampling import Sampler
 from mlx_vischat.engine.scheduler import Scheduler
 from support.captioning import make_pictures, snapshot
@@ -22,7 +24,12 @@ SHORT = vc.SamplingParams(max_tokens=8)
 
 
 def replies(pair, paths, **settings):
-    return {reply.path: reply for reply in generate.describe(pair, Job(**settings), paths)}
+    results = generate.describe(pair, RunSettings(**settings), map(Subject, paths))
+    return {result.subject.path: result for result in results}
+
+
+def text_of(result):
+    return result.caption.texts[TEXT] if result.caption else ""
 
 
 @pytest.mark.parametrize(
@@ -37,7 +44,12 @@ def test_a_batch_gives_what_asking_one_at_a_time_gives(tiny, tmp_path, name, ker
     params = vc.SamplingParams(max_tokens=8, stop=["e", "t"])
     batched = replies(pair, paths, wording=wording, params=params, batch_size=3)
     alone = [pair.ask(p, f"What is {p.stem}?", params, system="Be brief.") for p in paths]
-    assert [batched[path].text for path in paths] == alone
+    assert [text_of(batched[path]) for path in paths] == [
+        wording.caption_from(
+            text, path, unfinished=bool(getattr(batched[path].caption, "flag", ""))
+        )
+        for text, path in zip(alone, paths, strict=True)
+    ]
     assert len(set(alone)) > 1
 
 
@@ -55,7 +67,7 @@ def test_reading_runs_ahead_but_not_far(tiny, tmp_path, monkeypatch):
     prepare = pair.embedder.prepare
     monkeypatch.setattr(pair.embedder, "prepare", lambda *a: read.append(a) or prepare(*a))
     paths = make_pictures(tmp_path, *(f"{number}.png" for number in range(30)))
-    stream = generate.describe(pair, Job(params=SHORT, batch_size=2), paths)
+    stream = generate.describe(pair, RunSettings(params=SHORT, batch_size=2), map(Subject, paths))
     next(stream)
     stream.close()
     assert 1 <= len(read) <= 6
@@ -80,10 +92,10 @@ def test_the_iterator_stores_flags_and_resumes(tiny, tmp_path):
 def test_the_model_continues_the_opening(tiny, tmp_path):
     pair, paths = tiny("qwen3vl", max_tokens=24), make_pictures(tmp_path, "a.png")
     plain, opened = (
-        replies(pair, paths, wording=vc.Wording(opening=opening), params=SHORT)[paths[0]].text
+        text_of(replies(pair, paths, wording=vc.Wording(opening=opening), params=SHORT)[paths[0]])
         for opening in ("", "A photo of")
     )
-    assert plain != opened
+    assert plain != opened.removeprefix("A photo of").strip()
 
 
 def test_a_loop_ends_the_reply_early(tiny, tmp_path, monkeypatch):
@@ -91,7 +103,7 @@ def test_a_loop_ends_the_reply_early(tiny, tmp_path, monkeypatch):
     token = mx.array([pair.model.tokenizer.token_id("a")], mx.uint32)
     monkeypatch.setattr(Sampler, "__call__", lambda *_: draws.append(1) or token)
     (reply,) = replies(pair, make_pictures(tmp_path, "a.png")).values()
-    assert (reply.text, reply.flag) == ("a", "loop")
+    assert (text_of(reply), reply.caption.flag) == ("a", "loop")
     assert len(draws) < vc.Wording().max_tokens
 
 
@@ -102,7 +114,7 @@ def test_a_transcription_may_repeat_a_line(tiny, tmp_path, monkeypatch, preset, 
     monkeypatch.setattr(Sampler, "__call__", lambda *_: mx.array([next(tokens)], mx.uint32))
     settings = {"wording": vc.Wording(preset), "params": vc.SamplingParams(max_tokens=90)}
     (reply,) = replies(pair, make_pictures(tmp_path, "a.png"), **settings).values()
-    assert reply.flag == flag
+    assert reply.caption.flag == flag
 
 
 def test_a_picture_beyond_the_context_fails_alone(tiny, tmp_path):
@@ -110,7 +122,7 @@ def test_a_picture_beyond_the_context_fails_alone(tiny, tmp_path):
     long, short = make_pictures(tmp_path, "x y" * 60 + ".png", "b.png")
     results = replies(pair, [long, short], wording=vc.Wording(prompt="{name}" * 3), params=SHORT)
     assert "context" in results[long].error
-    assert results[short].text
+    assert text_of(results[short])
 
 
 @pytest.mark.real

@@ -7,11 +7,7 @@ import pytest
 
 from mlx_vischat.caption import collisions
 from mlx_vischat.errors import InvalidInputError, OutputError
-from support.captioning import ScriptedModel, make_pictures, snapshot
-
-
-def rows_of(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+from support.captioning import ScriptedModel, make_pictures, rows_of, snapshot
 
 
 def test_a_run_adds_one_text_file_a_picture_and_nothing_else(tmp_path):
@@ -152,12 +148,12 @@ def test_csv_cells_stay_text_and_read_back(tmp_path, text):
 def test_a_csv_that_a_spreadsheet_saved_is_resumed(tmp_path):
     make_pictures(tmp_path, "a.png", "b.png")
     path = tmp_path / "c.csv"
-    path.write_text('n;file_name;text;n\r\n=1+1;a.png;"x;\ny";2;extra\r\n;;;\r\n')
+    path.write_text('n;file_name;text;n\r\n=1+1;a.png;"x;\r\ny";2;extra\r\n;;;\r\n')
     ScriptedModel().run(tmp_path, csv=path)
     with path.open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file, delimiter=";")) == [
             ["n", "file_name", "text", "n", "", "text_flag"],
-            ["=1+1", "a.png", "x;\ny", "2", "extra", ""],
+            ["=1+1", "a.png", "x;\r\ny", "2", "extra", ""],
             ["", "b.png", "About b.", "", "", ""],
         ]
 

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from mlx_vischat.caption.xmp import read_description
+from mlx_vischat.caption.xmp import read_property
 from support.captioning import make_pictures
 
 pytestmark = pytest.mark.slow
@@ -77,7 +77,7 @@ def test_three_kills_leave_exactly_one_caption_each(start, tmp_path, existing):
                     if len(captioned) == stop_at:
                         process.kill()
         assert process.returncode == (-signal.SIGKILL if stop_at else 0)
-    assert COUNT - 3 <= len(captioned) == len(set(captioned))
+    assert COUNT - 3 * 20 <= len(captioned) == len(set(captioned))
     rows = [json.loads(line) for line in (tmp_path / "c.jsonl").read_text().splitlines()]
     with (tmp_path / "c.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = list(csv.DictReader(file))
@@ -86,8 +86,10 @@ def test_three_kills_leave_exactly_one_caption_each(start, tmp_path, existing):
         text, picture = row["text"], tmp_path / row["file_name"]
         assert (text.count("END"), text[-3:]) == (1, "END")
         assert cell["text"] in (text, "'" + text)
-        assert picture.with_suffix(".txt").read_text() == f"{old}{text}\n"
-        assert read_description(picture.with_suffix(".png.xmp").read_bytes(), "") == text
+        assert picture.with_suffix(".txt").read_text() == f"{text}\n"
+        assert text.startswith(old)
+        sidecar = picture.with_suffix(".png.xmp").read_bytes()
+        assert read_property(sidecar, "description", "") == [text]
     texts = [picture.with_suffix(".txt").read_text() for picture in pictures]
     assert texts[ORIGINALS:] == texts[:-ORIGINALS]
     assert len(set(texts)) > 1

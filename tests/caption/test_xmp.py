@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mlx_vischat.caption.xmp import read_description, with_description
+from mlx_vischat.caption.xmp import read_property, with_text
 from mlx_vischat.errors import OutputError
 from support.captioning import ScriptedModel, make_pictures
 
@@ -12,6 +12,14 @@ RDF, DC = "http://www.w3.org/1999/02/22-rdf-syntax-ns#", "http://purl.org/dc/ele
 CAPTION = 'A <b> & "猫" ]]>\nsecond line'
 GERMAN = '<r:li xml:lang="de">Alt</r:li>'
 NESTED = '<o:Region><r:Description d:description="face"/></o:Region>'
+
+
+def read_description(data, name):
+    return "".join(read_property(data, "description", name)[:1])
+
+
+def with_description(data, text, name):
+    return with_text(data, "description", text, name)
 
 
 def sidecar(attributes="", content=""):

@@ -1,16 +1,20 @@
 """Folders of small pictures, and caption runs with a scripted model."""
 
+import csv
+import json
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from mlx_vischat.caption.job import Job
+from mlx_vischat.caption.generate import Answer, Described, finished
+from mlx_vischat.caption.media_choice import MediaChoice, extensions_of
 from mlx_vischat.caption.outputs import Outputs
-from mlx_vischat.caption.plan import Plan
-from mlx_vischat.caption.replies import Reply
+from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
+from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.walk import Shard
+from mlx_vischat.caption.wording import Wording
 
 
 def make_pictures(folder: Path, *names: str) -> list[Path]:
@@ -28,21 +32,46 @@ def snapshot(folder: Path) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
+def rows_of(path) -> list[dict]:
+    """The rows of a JSONL or CSV file."""
+    if Path(path).suffix == ".jsonl":
+        return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 class ScriptedModel:
-    """Says "About NAME." unless `replies` holds the Reply fields for that file name."""
+    """Says "About NAME." unless `replies` holds a text, flag or error for that file name."""
 
     def __init__(self, replies=None):
-        self.asked = []
+        self.asked, self.prompts = [], []
         self._replies = replies or {}
 
-    def describe(self, paths):
-        for path in paths:
-            self.asked.append(path.name)
-            yield Reply(path, **self._replies.get(path.name, {"text": f"About {path.stem}."}))
+    def reply_to(self, subject):
+        return self._replies.get(subject.path.name, {"text": f"About {subject.name}."})
 
-    def start(self, *paths, shard="1/1", restart=False, **options):
-        job = Job(outputs=Outputs(**options), shard=Shard.parse(shard), restart=restart)
-        return run_plan(Plan(paths, job), self.describe)
+    def start(self, *paths, wording=None, shard="1/1", include=(), model=True, **options):
+        wording = wording or Wording()
+
+        def describe(subjects):
+            for subject in subjects:
+                self.asked.append(subject.path.name)
+                self.prompts.append(wording.prompt_for(subject))
+                if "error" in (reply := self.reply_to(subject)):
+                    yield Described(subject, error=reply["error"])
+                else:
+                    yield finished(wording, subject, [Answer(**reply)])
+
+        settings = RunSettings(
+            tuple if model else None,
+            wording,
+            shard=Shard.parse(shard),
+            restart=options.pop("restart", False),
+            redo=options.pop("redo", None),
+            media=MediaChoice(extensions_of(include)),
+            outputs=Outputs(**options),
+        )
+        return run_plan(RunPlan(paths, settings), describe)
 
     def run(self, *paths, **options):
         return {result.path.name: result for result in self.start(*paths, **options)}

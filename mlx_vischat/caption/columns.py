@@ -1,0 +1,108 @@
+"""The parts of a caption: one text, or the properties of a schema."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mlx_vischat.errors import InvalidInputError
+
+NAME_COLUMN = "file_name"
+Kind = Literal["text", "optional text", "list", "json"]
+
+CATALOGUE_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "title": {"type": "string", "minLength": 3, "maxLength": 80},
+        "description": {"type": "string", "minLength": 10, "maxLength": 400},
+        "keywords": {
+            "type": "array",
+            "items": {"type": "string", "minLength": 2, "maxLength": 30},
+            "minItems": 3,
+            "maxItems": 8,
+        },
+    },
+    "required": ["title", "description", "keywords"],
+    "additionalProperties": False,
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One part of a caption. Its value is handled as text, and `kind` says how JSON holds it.
+
+    A "list" is keywords with commas between them, and "json" is any other value as JSON text.
+    """
+
+    name: str
+    kind: Kind = "text"
+
+    def to_json(self, text: str) -> Any:
+        if self.kind == "list":
+            return split_tags(text)
+        if self.kind == "text" or not text:
+            return text if self.kind == "text" else None
+        try:
+            value = json.loads(text) if self.kind == "json" else text
+            json.dumps(value, allow_nan=False)
+        except ValueError:  # A person typed it into a CSV cell.
+            return text
+        return value
+
+    def from_json(self, value: object) -> str:
+        if value is None or isinstance(value, str):
+            return value or ""
+        if self.kind == "list" and isinstance(value, list):
+            return ", ".join(map(str, value))
+        return json.dumps(value, ensure_ascii=False)
+
+
+TEXT = Column("")
+"""The whole caption. In a table, `--column` names it."""
+TITLE, DESCRIPTION, KEYWORDS = Column("title"), Column("description"), Column("keywords", "list")
+
+
+def split_tags(text: str) -> list[str]:
+    return [tag for item in text.replace("\n", ",").split(",") if (tag := item.strip())]
+
+
+def columns_of(schema: Mapping[str, Any]) -> list[Column]:
+    """A column for each property of the schema's object."""
+    properties = _resolved(schema, schema).get("properties")
+    if not properties:
+        raise InvalidInputError(
+            'The schema has no "properties", which would be the columns. Give an object such as '
+            '{"type": "object", "properties": {"species": {"type": "string"}}}.'
+        )
+    for name in properties:
+        if name.strip().casefold() in ("", NAME_COLUMN):
+            raise InvalidInputError(f"The schema's property '{name}' can't be a column. Rename it.")
+    return [Column(name, _kind(name, value, schema)) for name, value in properties.items()]
+
+
+def _kind(name: str, schema: Any, root: Mapping[str, Any]) -> Kind:
+    types = _types(schema, root)
+    if types - {"null"} == {"string"}:
+        return "optional text" if "null" in types else "text"
+    items = _resolved(schema, root).get("items")
+    is_keywords = name == KEYWORDS.name and types == {"array"} and _types(items, root) == {"string"}
+    return "list" if is_keywords else "json"
+
+
+def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    schema = _resolved(schema, root)
+    if sides := schema.get("anyOf") or schema.get("oneOf"):
+        return {name for side in sides for name in _types(side, root)}
+    if "enum" in schema:
+        names = {str: "string", type(None): "null"}
+        return {names.get(type(value), "other") for value in schema["enum"]}
+    given = schema.get("type", "other")
+    return {given} if isinstance(given, str) else set(given)
+
+
+def _resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(schema, Mapping) and "$ref" in schema:
+        steps, schema = schema["$ref"].split("/")[1:], root
+        for step in steps:
+            schema = schema.get(step) if isinstance(schema, Mapping) else None
+    return schema if isinstance(schema, Mapping) else {}

@@ -1,0 +1,99 @@
+"""The settings of one caption run, and which of them make a rerun the same job."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+
+from mlx_vischat.caption.files import digest
+from mlx_vischat.caption.fingerprint import fingerprint
+from mlx_vischat.caption.media_choice import MediaChoice
+from mlx_vischat.caption.outputs import Outputs
+from mlx_vischat.caption.walk import Shard
+from mlx_vischat.caption.wording import Wording
+from mlx_vischat.engine.engine import DEFAULT_SLOTS
+from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
+from mlx_vischat.engine.params import SamplingParams
+from mlx_vischat.errors import InvalidInputError, require_count
+from mlx_vischat.weights.gguf_file import GGUFFile
+
+ADDITION = "+"
+"""What the name of an appending or prepending job starts with."""
+# These came after the first journals, and are part of a job's name only where they are set.
+_LATER_FIELDS = ("presence_penalty", "frequency_penalty", "logit_bias", "schema")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """All that a run is asked, but its paths. The fields are those of `caption_pictures`.
+
+    `model_files` gives the decoder and mmproj. It may download them, so it is called late.
+    None stands for a run without a model.
+    """
+
+    model_files: Callable[[], Sequence[GGUFFile]] | None = tuple
+    wording: Wording = field(default_factory=Wording)
+    outputs: Outputs = field(default_factory=Outputs)
+    params: SamplingParams = field(default_factory=SamplingParams)
+    shard: Shard = field(default_factory=Shard)
+    root: str | os.PathLike[str] | None = None
+    restart: bool = False
+    redo: str | None = None
+    media: MediaChoice = field(default_factory=MediaChoice)
+    batch_size: int = DEFAULT_SLOTS
+    workers: int = DEFAULT_WORKERS
+
+    def __post_init__(self) -> None:
+        require_count("batch_size", self.batch_size)
+        require_count("workers", self.workers)
+        if self.redo not in (None, "flagged"):
+            raise InvalidInputError(f"--redo {self.redo}: the only choice is flagged.")
+        if self.redo and self.model_files is None:
+            raise InvalidInputError("--redo needs a model. Leave out --no-model.")
+        if self.adds and self.wording.json_schema:
+            raise InvalidInputError(
+                f"--existing {self.mode} joins texts, which a schema's columns are not. "
+                "Use skip, which fills the empty ones, or overwrite."
+            )
+
+    @cached_property
+    def mode(self) -> str:
+        """A choice of `--existing`, "redo", or "frame" for a run that has no model."""
+        if self.model_files is None:
+            return "frame"
+        return "redo" if self.redo else self.outputs.existing
+
+    @property
+    def adds(self) -> bool:
+        return self.mode in ("append", "prepend")
+
+    @cached_property
+    def job(self) -> str:
+        """The journal's name for this run and its reruns. Empty if they need none."""
+        if self.mode in ("skip", "frame"):
+            return ""
+        if self.mode == "redo":
+            return f"redo-{digest(self.identity)}"
+        return f"{ADDITION * self.adds}{digest(self.identity)}-{self.model_identity}"
+
+    @cached_property
+    def identity(self) -> str:
+        settings: list[object] = [self.outputs.existing, _set_fields(self.wording)]
+        # An append that ran out of memory and is rerun with lower limits must not land twice.
+        if not self.outputs.adds_to_existing:
+            settings.append(_set_fields(self.params))
+            if any(parts := (self.media.fps, self.media.max_frames, self.media.pages)):
+                settings.append(parts)
+        return json.dumps(settings, default=str)
+
+    @cached_property
+    def model_identity(self) -> str:
+        files = self.model_files() if self.model_files else ()
+        # Nor must an append land twice because the rerun takes a smaller mmproj.
+        files = files[:1] if self.outputs.adds_to_existing else files
+        return fingerprint(path for file in files for path in file.paths)
+
+
+def _set_fields(settings: Wording | SamplingParams) -> dict[str, object]:
+    return {k: v for k, v in asdict(settings).items() if v or k not in _LATER_FIELDS}
