@@ -16,8 +16,8 @@ from vischat_conformance.pairs.seeded import BLOCKS, matrix, stored_chunks
 
 TYPES = [*sorted(PACKED_TYPES), Type.TQ2_0]
 # Either side of each change of loop: one row, half and whole groups, and strips with a remainder.
-ROW_COUNTS = (1, 2, 5, 8, 11, 16, 17, 101)
-FEW_ROWS = 16
+ROW_COUNTS = (1, 2, 5, 8, 11, 17, 32, 33, 101)
+FEW_ROWS = 32  # Up to here, rows that meet quantised weights are rounded to bytes.
 FLOAT16_ROUNDING = 2.1e-4  # The mean relative error of rounding a value to float16.
 
 
@@ -85,9 +85,9 @@ def test_every_type_unpacks_exactly_and_multiplies_within_its_precision(loops, k
 def test_a_row_in_a_batch_gets_the_same_bits_as_alone(loops, kind, dtype):
     if loops == NO_LOOPS:
         pytest.skip("BLAS sums in another order for one row")
-    multiply, x = load(dtype, seeded(kind, 37, 512)), normal(FEW_ROWS, 512)
+    multiply, x = load(dtype, seeded(kind, 37, 512)), normal(16, 512)
     alone = np.vstack([multiply(row[None]) for row in x])
-    for rows in (2, 4, 7, FEW_ROWS):
+    for rows in (2, 4, 7, 16):
         assert np.array_equal(multiply(x[:rows]), alone[:rows])
 
 
@@ -117,15 +117,16 @@ def test_sums_do_not_overflow_when_extreme_quants_meet_equal_inputs(loops, kind,
         if at is not None:
             block[at : at + 2] = np.array([factor], np.float16).view(np.uint8)
     tensor = TensorInfo("w", (4, 512), Type[kind], np.tile(block, (4, 512 // values)))
-    for rows, value in ((1, 1e-12), (8, -1.0), (30, 1e12)):
+    for rows, value in ((1, 1e-12), (8, -1.0), (40, 1e12)):
         x = np.full((rows, 512), value, np.float32)
         expected = x @ unpacked(tensor).T
         assert np.allclose(load(None, tensor)(x), expected, FLOAT16_ROUNDING, 1e-2 * abs(value))
 
 
-@pytest.mark.parametrize("rows", [3, 30])
-def test_a_row_of_zeros_outliers_or_nan_affects_only_itself(loops, rows):
-    tensor, x = seeded(Type.Q4_K, 20, 512), normal(rows, 512)
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q8_0], ids=lambda kind: kind.name)
+def test_a_row_of_zeros_outliers_or_nan_affects_only_itself(loops, kind, rows):
+    tensor, x = seeded(kind, 20, 512), normal(rows, 512)
     x[0], x[1, 5], x[2, 300] = 0, 3e4, np.nan
     y, expected = load(None, tensor)(x), x @ unpacked(tensor).T
     assert not y[0].any() and np.isnan(y[2]).all()

@@ -23,7 +23,8 @@ static void rotate_head(float *head, const Rotation *rotation, long row) {
     const float *cosines = rotation->table + 2 * row * pairs, *sines = cosines + pairs;
     for (long i = 0; rotation->is_adjacent && i < pairs; i++) {
         float a = head[2 * i], b = head[2 * i + 1];
-        head[2 * i] = a * cosines[i] - b * sines[i], head[2 * i + 1] = b * cosines[i] + a * sines[i];
+        head[2 * i] = a * cosines[i] - b * sines[i],
+                 head[2 * i + 1] = b * cosines[i] + a * sines[i];
     }
     for (long i = 0; !rotation->is_adjacent && i < pairs; i += LANES) {
         Floats a = load_some(head + i, pairs - i), b = load_some(head + pairs + i, pairs - i);
@@ -34,9 +35,12 @@ static void rotate_head(float *head, const Rotation *rotation, long row) {
 }
 
 // Copies head `index` of the first projection, through its norm and rotation if there are any.
-static void prepare_head(float *y, const float *x, const Heads *heads, long index, const Rotation *rotation, long row) {
-    if (heads->gains) rms_norm_row(y, x, heads->size, heads->gains + index * heads->size, heads->eps);
-    else memcpy(y, x, heads->size * sizeof(float));
+static void prepare_head(float *y, const float *x, const Heads *heads, long index,
+                         const Rotation *rotation, long row) {
+    if (heads->gains)
+        rms_norm_row(y, x, heads->size, heads->gains + index * heads->size, heads->eps);
+    else
+        memcpy(y, x, heads->size * sizeof(float));
     if (rotation) rotate_head(y, rotation, row);
 }
 
@@ -54,14 +58,17 @@ static void rotate_heads(const void *job, long start, long stop, long thread) {
     for (long head = start; head < stop; head++)
         for (long row = 0; row < r->rows; row++) {
             float *y = r->y + (head * r->rows + row) * r->size;
-            rotate_head(memcpy(y, r->x + head * r->head_stride + row * r->row_stride, r->size * sizeof(float)), r->rotation, row);
+            rotate_head(memcpy(y, r->x + head * r->head_stride + row * r->row_stride,
+                               r->size * sizeof(float)),
+                        r->rotation, row);
         }
 }
 
 // x and y are [heads][rows][size].
 void rotate(const Rotation *rotation, const float *x, long head_stride, long row_stride, long heads,
             long rows, long size, float *y) {
-    parallel_for(rotate_heads, &(Rotate){rotation, x, rows, size, head_stride, row_stride, y}, heads, rows * size);
+    parallel_for(rotate_heads, &(Rotate){rotation, x, rows, size, head_stride, row_stride, y},
+                 heads, rows * size);
 }
 
 // ---- Attention
@@ -70,7 +77,7 @@ void rotate(const Rotation *rotation, const float *x, long head_stride, long row
 typedef struct {
     const Heads *heads;
     const Rotation *rotation;  // Or NULL.
-    const float *q;            // The first projection, which has the new keys after the queries.
+    const float *q;  // The first projection, which has the new keys after the queries.
     long head_stride, row_stride;
     const float *new_values;  // Or NULL, if the values are the keys.
     long value_stride;
@@ -78,7 +85,7 @@ typedef struct {
     float *keys, *values;  // [key heads][capacity][size]
     long key_heads, capacity, stored_rows, first_row, rows, columns, is_causal, window;
     const bool *mask;  // [rows][columns], or NULL.
-    long group;        // Query heads for each key head.
+    long group;  // Query heads for each key head.
     void *scratch;
 } Attention;
 
@@ -90,14 +97,18 @@ static void store_rows(const void *job, long start, long stop, long thread) {
         for (long head = 0, row = a->first_row + i; head < a->key_heads; head++) {
             long place = (head * a->capacity + a->columns - a->rows + i) * h->size;
             const float *key = a->q + row * a->row_stride + (first_key + head) * h->size;
-            const float *value = a->new_values ? a->new_values + row * a->value_stride + head * h->size : key;
+            const float *value =
+                a->new_values ? a->new_values + row * a->value_stride + head * h->size : key;
             prepare_head(a->keys + place, key, h, first_key + head, a->rotation, row);
-            if (h->normalises_values) rms_norm_row(a->values + place, value, h->size, NULL, h->eps);
-            else memcpy(a->values + place, value, h->size * sizeof(float));
+            if (h->normalises_values)
+                rms_norm_row(a->values + place, value, h->size, NULL, h->eps);
+            else
+                memcpy(a->values + place, value, h->size * sizeof(float));
         }
 }
 
-// The last query lines up with the last key. A query sees [first_key, last_key), unless there is a mask.
+// The last query lines up with the last key. A query sees [first_key, last_key), unless there is a
+// mask.
 static long first_key(const Attention *a, long query) {
     return a->window && !a->mask ? MAX(0, a->columns - a->rows + query + 1 - a->window) : 0;
 }
@@ -114,7 +125,8 @@ static float *output_at(const Attention *a, long query, long head) {
 
 static void prepare_query(float *y, const Attention *a, long query, long head) {
     const Heads *h = a->heads;
-    prepare_head(y, query_at(a, query, head), h, head << h->is_gated, a->rotation, a->first_row + query);
+    prepare_head(y, query_at(a, query, head), h, head << h->is_gated, a->rotation,
+                 a->first_row + query);
     scale_row(y, y, h->size, 0, h->scale, NULL, NULL);
 }
 
@@ -127,30 +139,37 @@ static void apply_gate(const Attention *a, long query, long head) {
     }
 }
 
-// One query. An item is a block of one head's keys, so that even a single key head fills every core.
-// The scratch holds the prepared queries, then each head's and block's {largest score, total, values}.
+// One query. An item is a block of one head's keys, so that even a single key head fills every
+// core. The scratch holds the prepared queries, then each head's and block's {largest score, total,
+// values}.
 static float *block_result(const Attention *a, long head, long block, long blocks) {
-    return (float *)a->scratch + a->heads->queries * a->heads->size + (head * blocks + block) * (2 + a->heads->size);
+    return (float *)a->scratch + a->heads->queries * a->heads->size +
+           (head * blocks + block) * (2 + a->heads->size);
 }
 
 static void attend_blocks(const void *job, long start, long stop, long thread) {
     const Attention *a = job;
-    long size = a->heads->size, first = first_key(a, 0), blocks = CEIL_DIV(a->columns - first, KEY_BLOCK);
+    long size = a->heads->size, first = first_key(a, 0),
+         blocks = CEIL_DIV(a->columns - first, KEY_BLOCK);
     for (long item = start; item < stop; item++) {
         long key_head = item / blocks, block = item % blocks, column = first + block * KEY_BLOCK;
-        long count = MIN(KEY_BLOCK, a->columns - column), place = (key_head * a->capacity + column) * size;
+        long count = MIN(KEY_BLOCK, a->columns - column),
+             place = (key_head * a->capacity + column) * size;
         for (long head = key_head * a->group; head < (key_head + 1) * a->group; head++) {
             float scores[KEY_BLOCK], *result = block_result(a, head, block, blocks);
             for (long k = 0; k < count; k++) {
                 for (long i = 0; head == key_head * a->group && i < size; i += 16)
-                    __builtin_prefetch(a->values + place + k * size + i), __builtin_prefetch(a->keys + place + (k + 8) * size + i);
-                scores[k] = dot((float *)a->scratch + head * size, a->keys + place + k * size, size);
+                    __builtin_prefetch(a->values + place + k * size + i),
+                        __builtin_prefetch(a->keys + place + (k + 8) * size + i);
+                scores[k] =
+                    dot((float *)a->scratch + head * size, a->keys + place + k * size, size);
             }
             for (long k = count; k < KEY_BLOCK; k++) scores[k] = -INFINITY;
             Floats largest = splat(-FLT_MAX), total = {0};
             for (long k = 0; k < count; k += LANES) largest = maximum(largest, FLOATS(scores + k));
             result[0] = max_lane(largest);
-            for (long k = 0; k < count; k += LANES) total += FLOATS(scores + k) = exponential(FLOATS(scores + k) - result[0]);
+            for (long k = 0; k < count; k += LANES)
+                total += FLOATS(scores + k) = exponential(FLOATS(scores + k) - result[0]);
             result[1] = sum_lanes(total);
             weighted_sum(result + 2, a->values + place, scores, count, size);
         }
@@ -158,13 +177,19 @@ static void attend_blocks(const void *job, long start, long stop, long thread) {
 }
 
 static bool attend_one(Attention *a) {
-    long heads = a->heads->queries, size = a->heads->size, blocks = CEIL_DIV(a->columns - first_key(a, 0), KEY_BLOCK);
-    if (!(a->scratch = allocate(heads * (size + blocks * (2 + size)) * sizeof(float)))) return false;
-    for (long head = 0; head < heads; head++) prepare_query((float *)a->scratch + head * size, a, 0, head);
-    parallel_for(attend_blocks, a, a->key_heads * blocks, MIN(KEY_BLOCK, a->columns) * a->group * size);
+    long heads = a->heads->queries, size = a->heads->size,
+         blocks = CEIL_DIV(a->columns - first_key(a, 0), KEY_BLOCK);
+    if (!(a->scratch = allocate(heads * (size + blocks * (2 + size)) * sizeof(float))))
+        return false;
+    for (long head = 0; head < heads; head++)
+        prepare_query((float *)a->scratch + head * size, a, 0, head);
+    parallel_for(attend_blocks, a, a->key_heads * blocks,
+                 MIN(KEY_BLOCK, a->columns) * a->group * size);
     for (long head = 0; head < heads; head++) {
-        float *y = memset(output_at(a, 0, head), 0, size * sizeof(float)), largest = -FLT_MAX, total = 0;
-        for (long block = 0; block < blocks; block++) largest = MAX(largest, block_result(a, head, block, blocks)[0]);
+        float *y = memset(output_at(a, 0, head), 0, size * sizeof(float)), largest = -FLT_MAX,
+              total = 0;
+        for (long block = 0; block < blocks; block++)
+            largest = MAX(largest, block_result(a, head, block, blocks)[0]);
         for (long block = 0; block < blocks; block++) {
             const float *result = block_result(a, head, block, blocks);
             float share = exponential(splat(result[0] - largest))[0];
@@ -179,22 +204,29 @@ static bool attend_one(Attention *a) {
 
 // Several queries. A key head's (query, head) pairs are numbered in that order, and an item is a
 // strip of them: each lane of a vector follows one pair through a running softmax.
-static void hide_keys(const Attention *a, Line *scores, long column, long count, long first_pair, long pairs) {
+static void hide_keys(const Attention *a, Line *scores, long column, long count, long first_pair,
+                      long pairs) {
     long first_query = first_pair / a->group, last_query = (first_pair + pairs - 1) / a->group;
-    if (!a->mask && column >= first_key(a, last_query) && column + count <= last_key(a, first_query)) return;
+    if (!a->mask && column >= first_key(a, last_query) &&
+        column + count <= last_key(a, first_query))
+        return;
     for (long lane = 0; lane < pairs; lane++) {
-        long query = (first_pair + lane) / a->group, first = first_key(a, query), last = last_key(a, query);
+        long query = (first_pair + lane) / a->group, first = first_key(a, query),
+             last = last_key(a, query);
         for (long k = column; k < column + count; k++)
             if (k < first || k >= last || (a->mask && !a->mask[query * a->columns + k]))
                 ((float *)(scores + k - column))[lane] = -INFINITY;
     }
 }
 
-// Turns a block's scores into shares, and rescales what earlier blocks left to the new largest score.
-static void update_softmax(Line *scores, long count, long v, Floats *largest, Floats *total, Line *mixed, long size) {
+// Turns a block's scores into shares, and rescales what earlier blocks left to the new largest
+// score.
+static void update_softmax(Line *scores, long count, long v, Floats *largest, Floats *total,
+                           Line *mixed, long size) {
     Floats next = *largest, sum = {0};
     for (long k = 0; k < count; k++) next = maximum(next, scores[k].vectors[v]);
-    for (long k = 0; k < count; k++) sum += scores[k].vectors[v] = exponential(scores[k].vectors[v] - next);
+    for (long k = 0; k < count; k++)
+        sum += scores[k].vectors[v] = exponential(scores[k].vectors[v] - next);
     Floats kept = exponential(*largest - next);
     for (long i = 0; i < size; i++) mixed[i].vectors[v] *= kept;
     *largest = next, *total = *total * kept + sum;
@@ -205,7 +237,8 @@ static long strip_scratch_lines(long size) { return 3 * size + TILE_ROWS; }
 static void attend_strips(const void *job, long start, long stop, long thread) {
     const Attention *a = job;
     long size = a->heads->size, strips = CEIL_DIV(a->rows * a->group, STRIP);
-    Line *queries = (Line *)a->scratch + thread * strip_scratch_lines(size), *mixed = queries + 2 * size;
+    Line *queries = (Line *)a->scratch + thread * strip_scratch_lines(size),
+         *mixed = queries + 2 * size;
     for (long item = start; item < stop; item++) {
         long key_head = item / strips, first_pair = item % strips * STRIP;
         long pairs = MIN(STRIP, a->rows * a->group - first_pair), vectors = CEIL_DIV(pairs, LANES);
@@ -221,13 +254,16 @@ static void attend_strips(const void *job, long start, long stop, long thread) {
         }
         memset(mixed, 0, (size + TILE_ROWS) * sizeof(Line));
         long last = last_key(a, (first_pair + pairs - 1) / a->group);
-        for (long column = first_key(a, first_pair / a->group); column < last; column += KEY_BLOCK) {
-            long count = MIN(KEY_BLOCK, last - column), place = (key_head * a->capacity + column) * size;
+        for (long column = first_key(a, first_pair / a->group); column < last;
+             column += KEY_BLOCK) {
+            long count = MIN(KEY_BLOCK, last - column),
+                 place = (key_head * a->capacity + column) * size;
             Line scores[KEY_BLOCK] = {0};
             add_float_products(scores, a->keys + place, count, size, 1, queries, size, vectors);
             hide_keys(a, scores, column, count, first_pair, pairs);
             for (long v = 0; v < vectors; v++)
-                update_softmax(scores, count, v, largest.vectors + v, total.vectors + v, mixed, size);
+                update_softmax(scores, count, v, largest.vectors + v, total.vectors + v, mixed,
+                               size);
             add_float_products(mixed, a->values + place, size, 1, size, scores, count, vectors);
         }
         for (long lane = 0, pair = first_pair; lane < pairs; lane++, pair++)
@@ -244,21 +280,24 @@ static void attend_strips(const void *job, long start, long stop, long thread) {
 
 static bool attend_many(Attention *a) {
     long size = a->heads->size, strips = CEIL_DIV(a->rows * a->group, STRIP);
-    if (!(a->scratch = allocate(thread_count * strip_scratch_lines(size) * sizeof(Line)))) return false;
+    if (!(a->scratch = allocate(thread_count * strip_scratch_lines(size) * sizeof(Line))))
+        return false;
     parallel_for(attend_strips, a, a->key_heads * strips, a->columns * size * STRIP_VECTORS);
     return true;
 }
 
-// Rows [first_row, first_row + rows) of q attend to the first `columns` keys, into the same rows of y.
-// Before that, `stored_rows` rows from first_row on are written to the cache, from that row's column on.
-// A window of 0 is none. False if memory ran out.
-bool attend(const Heads *heads, const Rotation *rotation, const float *q, long head_stride, long row_stride,
-            const float *new_values, long value_stride, float *y, float *keys, float *values, long key_heads,
-            long capacity, long stored_rows, long first_row, long rows, long columns, long is_causal, long window,
-            const bool *mask) {
-    Attention a = {heads, rotation, q, head_stride, row_stride, new_values, value_stride, y, keys, values,
-                   key_heads, capacity, stored_rows, first_row, rows, columns, is_causal, window, mask,
-                   heads->queries / key_heads, NULL};
+// Rows [first_row, first_row + rows) of q attend to the first `columns` keys, into the same rows of
+// y. Before that, `stored_rows` rows from first_row on are written to the cache, from that row's
+// column on. A window of 0 is none. False if memory ran out.
+bool attend(const Heads *heads, const Rotation *rotation, const float *q, long head_stride,
+            long row_stride, const float *new_values, long value_stride, float *y, float *keys,
+            float *values, long key_heads, long capacity, long stored_rows, long first_row,
+            long rows, long columns, long is_causal, long window, const bool *mask) {
+    Attention a = {heads,      rotation,     q,           head_stride, row_stride,
+                   new_values, value_stride, y,           keys,        values,
+                   key_heads,  capacity,     stored_rows, first_row,   rows,
+                   columns,    is_causal,    window,      mask,        heads->queries / key_heads,
+                   NULL};
     parallel_for(store_rows, &a, stored_rows, 2 * key_heads * heads->size);
     bool has_memory = rows == 0 || (rows == 1 && !mask ? attend_one(&a) : attend_many(&a));
     free(a.scratch);

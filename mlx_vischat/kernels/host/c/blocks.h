@@ -1,7 +1,7 @@
 // GGUF's block layouts. The macro that names a type, such as Q4_K, selects its section.
 //
-// A quantised value is  scale * (quant - ZERO) - offset,  with an unsigned quant of at most LARGEST.
-// A section reads a chunk, which is one block of 256 values or eight of 32. It gives:
+// A quantised value is  scale * (quant - ZERO) - offset,  with an unsigned quant of at most
+// LARGEST. A section reads a chunk, which is one block of 256 values or eight of 32. It gives:
 //   quants(chunk, n)        the quants of values [32 * n, 32 * n + 32)
 //   scales(chunk, groups)   in each lane, the scale of the group that `groups` names there
 //   offsets(chunk, groups)  the same, for types that have offsets
@@ -24,7 +24,10 @@ INLINE uint32_t word_at(const uint8_t *at) {
 INLINE uint16_t short_at(const uint8_t *at) { return at[0] | at[1] << 8; }
 
 #ifdef FLOATS_ONLY
-INLINE Bytes32 twice(Bytes16 x) { return (union { Bytes16 halves[2]; Bytes32 all; }){{x, x}}.all; }
+INLINE Bytes32 twice(Bytes16 x) {
+    Bytes16 halves[2] = {x, x};
+    return BYTES32(halves);
+}
 INLINE Bytes32 look_up(Bytes16 table, Bytes32 index) {
     for (int i = 0; i < 32; i++) index[i] = table[index[i]];
     return index;
@@ -38,17 +41,22 @@ INLINE Bytes32 twice(Bytes16 x) { return (Bytes32)_mm256_broadcastsi128_si256((_
 INLINE Bytes32 look_up(Bytes16 table, Bytes32 index) {
     return (Bytes32)_mm256_shuffle_epi8((__m256i)twice(table), (__m256i)index);
 }
-INLINE Bytes16 pick(Bytes16 table, Bytes16 index) { return (Bytes16)_mm_shuffle_epi8((__m128i)table, (__m128i)index); }
+INLINE Bytes16 pick(Bytes16 table, Bytes16 index) {
+    return (Bytes16)_mm_shuffle_epi8((__m128i)table, (__m128i)index);
+}
 #endif
 
 // Bits [shift, shift + count) of 32 bytes, moved to start at bit `to`.
 INLINE Bytes32 bit_field(const uint8_t *bytes, int shift, int count, int to) {
     Pairs16 pairs = (Pairs16)BYTES32(bytes);
-    return (Bytes32)(shift > to ? pairs >> (shift - to) : pairs << (to - shift)) & (uint8_t)(((1 << count) - 1) << to);
+    return (Bytes32)(shift > to ? pairs >> (shift - to) : pairs << (to - shift)) &
+           (uint8_t)(((1 << count) - 1) << to);
 }
 
 // 32 values in 16 bytes: the low halves of the bytes, then the high halves.
-INLINE Bytes32 nibbles(const uint8_t *bytes) { return (Bytes32)((Longs4)twice(BYTES16(bytes)) >> (Longs4){0, 0, 4, 4}) & 15; }
+INLINE Bytes32 nibbles(const uint8_t *bytes) {
+    return (Bytes32)((Longs4)twice(BYTES16(bytes)) >> (Longs4){0, 0, 4, 4}) & 15;
+}
 
 // 16 for each of 32 bits that is set.
 INLINE Bytes32 fifth_bits(const uint8_t *bits) {
@@ -57,13 +65,15 @@ INLINE Bytes32 fifth_bits(const uint8_t *bits) {
 #else
     const Bytes32 own_bit = (Bytes32)((Longs4){0} + 0x8040201008040201);
     const Bytes32 own_byte = (Bytes32)((Longs4){0, 1, 2, 3} * 0x0101010101010101);
-    return (Bytes32)((look_up((Bytes16)((Words4){0} + word_at(bits)), own_byte) & own_bit) == own_bit) & 16;
+    Bytes32 spread = look_up((Bytes16)((Words4){0} + word_at(bits)), own_byte);
+    return (Bytes32)((spread & own_bit) == own_bit) & 16;
 #endif
 }
 
 // The float16 at an address, times entries of a table of signed bytes.
 INLINE Floats scaled_entries(const uint8_t *half, Bytes16 table, Bytes16 index) {
-    return widen_halves((Shorts){0} + (int16_t)short_at(half)) * to_floats(widen_bytes(pick(table, index)));
+    return widen_halves((Shorts){0} + (int16_t)short_at(half)) *
+           to_floats(widen_bytes(pick(table, index)));
 }
 
 // The float16 of each group's block of 32, given where the first block has it.
@@ -73,26 +83,30 @@ INLINE Floats block_halves(const uint8_t *first, int block_bytes, Bytes16 groups
     return permute(widen_halves(halves), (Ints){EACH_LANE(BLOCK_OF_GROUP)});
 }
 
-// Q4_K and Q5_K start with two halves, and a table of eight scales and eight offsets in six bits each.
-// This gives the scales if `first` is 0, and the offsets if it is 8.
+// Q4_K and Q5_K start with two halves, and a table of eight scales and eight offsets in six bits
+// each. This gives the scales if `first` is 0, and the offsets if it is 8.
 INLINE Floats six_bit_factors(const uint8_t *chunk, int first, Bytes16 groups) {
     const Bytes16 low_from = {4, 5, 6, 7, 12, 13, 14, 15, 8, 9, 10, 11, 12, 13, 14, 15};
     const Bytes16 high_from = {4, 5, 6, 7, 4, 5, 6, 7, 8, 9, 10, 11, 8, 9, 10, 11};
     Words4 low = (Words4)pick(BYTES16(chunk), low_from) >> (Words4){0, 0, 0, 4};
     Words4 high = (Words4)pick(BYTES16(chunk), high_from) >> (Words4){0, 2, 0, 2};
     Bytes16 table = (Bytes16)((low & 0x0f0f0f0f) | (high & 0x30303030));
-    // Where a vector holds all sixteen, both calls compute the same `factors`, and so only one does.
+    // Where a vector holds all sixteen, both calls compute the same `factors`, and so only one
+    // does.
     if (first == LANES) table = (Bytes16)(Words4){((Words4)table)[2], ((Words4)table)[3]};
 #define HALF_BYTES(lane) (first / LANES * 8 + lane < 8 ? 0x0100 : 0x0302)
-    union { Bytes32 bytes; Shorts lanes; } halves = {look_up(BYTES16(chunk), (Bytes32)(Pairs16){EACH_LANE(HALF_BYTES)})};
-    Floats factors = widen_halves(halves.lanes) * to_floats(widen_bytes(table));
+    Bytes32 halves = look_up(BYTES16(chunk), (Bytes32)(Pairs16){EACH_LANE(HALF_BYTES)});
+    Floats factors = widen_halves(*(Shorts *)&halves) * to_floats(widen_bytes(table));
     return permute(factors, (Ints){EACH_LANE(BLOCK_OF_GROUP)} + first);
 }
 
-#define IQ4_VALUES ((Bytes16){1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241})
-#define FP4_VALUES ((Bytes16){12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0})  // Twice them, plus 12.
+// What a nibble stands for, plus ZERO. FP4's values are doubled, and its scales halved.
+#define IQ4_VALUES \
+    ((Bytes16){1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241})
+#define FP4_VALUES ((Bytes16){12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0})
 
-#define LAYOUT(values, bytes, zero, largest) enum { BLOCK = values, BLOCK_BYTES = bytes, ZERO = zero, LARGEST = largest };
+#define LAYOUT(values, bytes, zero, largest) \
+    enum { BLOCK = values, BLOCK_BYTES = bytes, ZERO = zero, LARGEST = largest };
 #define QUANTS INLINE Bytes32 quants(const uint8_t *chunk, int n)
 #define SCALES INLINE Floats scales(const uint8_t *chunk, Bytes16 groups)
 #define OFFSETS INLINE Floats offsets(const uint8_t *chunk, Bytes16 groups)
@@ -151,7 +165,8 @@ SCALES { return block_halves(chunk, 18, groups); }
 #elif defined(MXFP4)
 LAYOUT(32, 17, 12, 24)
 QUANTS { return look_up(FP4_VALUES, nibbles(chunk + 17 * n + 1)); }
-SCALES {  // 2 ^ (exponent - 128). An exponent of 0 would read as 0, and not as the subnormal that it is.
+// 2 ^ (exponent - 128), which is subnormal for exponents 0 and 1.
+SCALES {
     Bytes16 exponents = {0};
     UNROLL for (int n = 0; n < 8; n++) exponents[n] = chunk[17 * n];
     Ints bits = (widen_bytes(pick(exponents, groups >> 1)) & 0xff) << 23;
@@ -185,7 +200,9 @@ OFFSETS { return six_bit_factors(chunk, 8, groups); }
 #elif defined(Q5_K)
 #define HAS_OFFSETS
 LAYOUT(256, 176, 0, 31)
-QUANTS { return bit_field(chunk + 48 + n / 2 * 32, n % 2 * 4, 4, 0) | bit_field(chunk + 16, n, 1, 4); }
+QUANTS {
+    return bit_field(chunk + 48 + n / 2 * 32, n % 2 * 4, 4, 0) | bit_field(chunk + 16, n, 1, 4);
+}
 SCALES { return six_bit_factors(chunk, 0, groups); }
 OFFSETS { return six_bit_factors(chunk, 8, groups); }
 
@@ -200,7 +217,8 @@ SCALES { return scaled_entries(chunk + 208, BYTES16(chunk + 192), groups); }
 #elif defined(IQ4_XS)
 LAYOUT(256, 136, 128, 255)
 QUANTS { return look_up(IQ4_VALUES, nibbles(chunk + 8 + 16 * n)); }
-SCALES {  // Scale n has its low bits in nibble n of bytes 4 to 7, and its high ones in pair n of bytes 2 and 3.
+// Scale n's low bits are nibble n of bytes 4 to 7, and its high ones pair n of bytes 2 and 3.
+SCALES {
     Ints n = {EACH_LANE(BLOCK_OF_GROUP)};
     Ints low = ((Ints){0} + (int32_t)word_at(chunk + 4)) >> 4 * n & 15;
     Ints high = ((Ints){0} + short_at(chunk + 2)) >> 2 * n & 3;

@@ -37,12 +37,14 @@ static void convolve_rows(const void *job, long start, long stop, long thread) {
         for (long i = 0; i < d->channels; i += LANES) {
             Floats sum = {0};
             for (long at = i; at < rule->tap_count * d->channels; at += d->channels)
-                sum += load_some(x + at, d->channels - i) * load_some(rule->taps + at, d->channels - i);
+                sum += load_some(x + at, d->channels - i) *
+                       load_some(rule->taps + at, d->channels - i);
             store_some(y + i, sum * sigmoid(sum), d->channels - i);
         }
         for (long head = 0; head < 2 * rule->key_heads; head++, y += rule->size) {
             float scale = head < rule->key_heads ? 1 / sqrtf(rule->size) : 1;
-            scale_row(y, y, rule->size, 0, scale / sqrtf(dot(y, y, rule->size) + rule->eps), NULL, NULL);
+            scale_row(y, y, rule->size, 0, scale / sqrtf(dot(y, y, rule->size) + rule->eps), NULL,
+                      NULL);
         }
     }
 }
@@ -50,22 +52,27 @@ static void convolve_rows(const void *job, long start, long stop, long thread) {
 static float softplus(float x) { return MAX(x, 0) + log1pf(expf(-fabsf(x))); }
 
 // Takes one slab, which starts at `column` of a head, through a sequence's rows.
-static void run_slab(const DeltaJob *d, long sequence, long head, long column, const SlabRow *before, SlabRow *state) {
+static void run_slab(const DeltaJob *d, long sequence, long head, long column,
+                     const SlabRow *before, SlabRow *state) {
     const DeltaRule *rule = d->rule;
     long size = rule->size, first = sequence * d->rows, keys = rule->key_heads * size;
     const float *q = d->convolved + first * d->channels + head % rule->key_heads * size;
     SlabRow recalled = {0};  // What the state holds for the next row's key.
     for (long i = 0; i < size; i++)
-        UNROLL for (int v = 0; v < SLAB_VECTORS; v++) recalled.vectors[v] += before[i].vectors[v] * q[keys + i];
+        UNROLL for (int v = 0; v < SLAB_VECTORS; v++)
+            recalled.vectors[v] += before[i].vectors[v] * q[keys + i];
     for (long row = first; row < first + d->rows; row++, q += d->channels, before = state) {
         const float *k = q + keys, *next_k = row + 1 < first + d->rows ? k + d->channels : k;
         const float *value = d->convolved + row * d->channels + 2 * keys + head * size + column;
         long at = row * rule->value_heads + head;
-        float decay = expf(rule->decay_rates[head] * softplus(d->alphas[at] + rule->decay_biases[head]));
+        float decay =
+            expf(rule->decay_rates[head] * softplus(d->alphas[at] + rule->decay_biases[head]));
         float strength = 1 / (1 + expf(-d->betas[at]));
         SlabRow update, output = {0};
         UNROLL for (int v = 0; v < SLAB_VECTORS; v++) {
-            update.vectors[v] = (load_some(value + v * LANES, size - column - v * LANES) - recalled.vectors[v] * decay) * strength;
+            update.vectors[v] = (load_some(value + v * LANES, size - column - v * LANES) -
+                                 recalled.vectors[v] * decay) *
+                                strength;
             recalled.vectors[v] = splat(0);
         }
         for (long i = 0; i < size; i++)
@@ -75,7 +82,8 @@ static void run_slab(const DeltaJob *d, long sequence, long head, long column, c
                 state[i].vectors[v] = entry;
             }
         UNROLL for (int v = 0; v < SLAB_VECTORS; v++)
-            store_some(d->y + at * size + column + v * LANES, output.vectors[v], size - column - v * LANES);
+            store_some(d->y + at * size + column + v * LANES, output.vectors[v],
+                       size - column - v * LANES);
     }
 }
 
@@ -94,18 +102,20 @@ static void run_heads(const void *job, long start, long stop, long thread) {
             rms_norm_row(d->y + at, d->y + at, size, d->rule->output_gains, d->rule->eps);
             for (long i = 0; i < size; i += LANES) {
                 Floats gate = load_some(d->gates + at + i, size - i);
-                store_some(d->y + at + i, load_some(d->y + at + i, size - i) * gate * sigmoid(gate), size - i);
+                store_some(d->y + at + i, load_some(d->y + at + i, size - i) * gate * sigmoid(gate),
+                           size - i);
             }
         }
     }
 }
 
 // `convolved` is scratch of [sequences * rows][channels]. `before` is only read.
-void delta_rule(const DeltaRule *rule, long sequences, long rows, const float *inputs, const float *gates,
-                const float *betas, const float *alphas, const SlabRow *before, SlabRow *after, float *convolved,
-                float *y) {
+void delta_rule(const DeltaRule *rule, long sequences, long rows, const float *inputs,
+                const float *gates, const float *betas, const float *alphas, const SlabRow *before,
+                SlabRow *after, float *convolved, float *y) {
     long channels = (2 * rule->key_heads + rule->value_heads) * rule->size;
-    DeltaJob job = {rule, rows, channels, inputs, gates, betas, alphas, before, after, convolved, y};
+    DeltaJob job = {rule,   rows,   channels, inputs,    gates, betas,
+                    alphas, before, after,    convolved, y};
     parallel_for(convolve_rows, &job, sequences * rows, channels * rule->tap_count);
     parallel_for(run_heads, &job, sequences * rule->value_heads, rows * rule->size * rule->size);
 }

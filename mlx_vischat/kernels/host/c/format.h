@@ -1,4 +1,4 @@
-// What products.c needs from a weight type. format.c provides it, compiled once for each type.
+// What a product needs from a weight type. format.c provides it, compiled once for each type.
 #pragma once
 
 #include "simd.h"
@@ -19,21 +19,23 @@ typedef struct {
     Floats steps, sums;  // The sums are of the rounded values.
 } Span;
 
-// A chunk of an input row. Inputs are stored as [chunks of the width][DOT_ROWS]. For a quantised type
-// the last chunk is the row's last CHUNK values, with zeros for those that the chunk before it has.
+// A chunk of an input row. Inputs are stored as [chunks of the width][DOT_ROWS]. For a quantised
+// type the last chunk is the row's last CHUNK values, with zeros for those that the chunk before it
+// has.
 typedef union {
-    float floats[CHUNK + 16];  // The spare cache line keeps the rows out of each other's cache sets.
+    float floats[CHUNK + 16];  // A spare cache line keeps rows out of each other's cache sets.
     Span spans[GROUPS / LANES];
 } __attribute__((aligned(64))) Chunk;
 
-// y[row][output] = inputs[row] . weights[output], for up to DOT_ROWS rows and outputs [start, stop).
-typedef void Dot(const uint8_t *weights, long width, const Chunk *inputs, long rows, float *const *y,
-                 long start, long stop);
+// y[row][output] = inputs[row] . weights[output], for up to DOT_ROWS rows and outputs [start,
+// stop).
+typedef void Dot(const uint8_t *weights, long width, const Chunk *inputs, long rows,
+                 float *const *y, long start, long stop);
 
 typedef struct {
     // Writes `count` values of a row, at most a chunk, from the start of a chunk on.
     void (*decode)(const uint8_t *row, long first, long count, float *values);
     Dot *dot_floats;  // The width must be a multiple of 32, and at least a chunk.
-    Dot *dot_bytes;   // Or NULL.
+    Dot *dot_bytes;  // Or NULL.
     bool is_quantised;
 } Format;

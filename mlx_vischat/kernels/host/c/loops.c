@@ -1,6 +1,8 @@
 // Every loop that does not depend on a weight type, as one library. Later files use earlier ones.
 #include "pool.c"
 #include "tiles.c"
+#include "few_rows.c"
+#include "many_rows.c"
 #include "products.c"
 #include "rows.c"
 #include "sublayer.c"

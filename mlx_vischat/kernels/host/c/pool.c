@@ -47,7 +47,8 @@ void set_up_pool(long threads) {
 static void take_items(long thread) {
     long start = pool.next;
     while (start < pool.count) {
-        long stop = MIN(pool.count, start + MAX(pool.grain, (pool.count - start) / (2 * thread_count)));
+        long stop =
+            MIN(pool.count, start + MAX(pool.grain, (pool.count - start) / (2 * thread_count)));
         if (atomic_compare_exchange_weak(&pool.next, &start, stop)) {
             pool.task(pool.job, start, stop, thread);
             start = pool.next;
@@ -88,7 +89,8 @@ static void start_workers(void) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);  // Signals are for Python's threads.
     pthread_t worker;
-    while (pool.workers + 1 < thread_count) pthread_create(&worker, NULL, work, (void *)++pool.workers);
+    while (pool.workers + 1 < thread_count)
+        pthread_create(&worker, NULL, work, (void *)++pool.workers);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 

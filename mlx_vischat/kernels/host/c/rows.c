@@ -2,8 +2,8 @@
 #include "simd.h"
 
 // y = (x - mean) * factor * gains + offsets. Either array may be NULL.
-INLINE void scale_row(float *y, const float *x, long size, float mean, float factor, const float *gains,
-                      const float *offsets) {
+INLINE void scale_row(float *y, const float *x, long size, float mean, float factor,
+                      const float *gains, const float *offsets) {
     for (long i = 0; i < size; i += LANES) {
         Floats value = (load_some(x + i, size - i) - mean) * factor;
         if (gains) value *= load_some(gains + i, size - i);
@@ -35,14 +35,16 @@ static void normalise_rows(const void *job, long start, long stop, long thread) 
             scale_row(y, x, n->size, sum_lanes(sum) / n->size, 1, NULL, NULL);
             x = y;
         }
-        scale_row(y, x, n->size, 0, 1 / sqrtf(dot(x, x, n->size) / n->size + n->eps), n->gains, n->offsets);
+        scale_row(y, x, n->size, 0, 1 / sqrtf(dot(x, x, n->size) / n->size + n->eps), n->gains,
+                  n->offsets);
     }
 }
 
 // An RMS norm, or a layer norm if it is centred.
-void normalise(const float *x, long stride, long rows, long size, const float *gains, const float *offsets,
-               float eps, long is_centred, float *y) {
-    parallel_for(normalise_rows, &(Norm){x, gains, offsets, size, stride, eps, is_centred, y}, rows, size);
+void normalise(const float *x, long stride, long rows, long size, const float *gains,
+               const float *offsets, float eps, long is_centred, float *y) {
+    parallel_for(normalise_rows, &(Norm){x, gains, offsets, size, stride, eps, is_centred, y}, rows,
+                 size);
 }
 
 typedef struct {
@@ -64,8 +66,8 @@ static void activate_rows(const void *job, long start, long stop, long thread) {
 }
 
 // y = x * sigmoid(linear * x + cubic * x^3) * scale * times. `times` may be NULL.
-void activate(const float *x, long stride, long rows, long size, const float *times, long times_stride,
-              float linear, float cubic, float scale, float *y) {
+void activate(const float *x, long stride, long rows, long size, const float *times,
+              long times_stride, float linear, float cubic, float scale, float *y) {
     Activation job = {x, times, size, stride, times_stride, linear, cubic, scale, y};
     parallel_for(activate_rows, &job, rows, size);
 }

@@ -10,6 +10,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_4 _Pragma("GCC unroll 4")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -20,15 +21,17 @@
 
 #ifdef AVX512
 #define LANES 16
-#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), \
-                     f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f)                                                                               \
+    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), \
+        f(15)
 #else
 #define LANES 8
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #endif
 
 // Any address may be read or written as one of these.
-#define VECTOR(type, count) type __attribute__((vector_size(sizeof(type) * (count)), aligned(1), may_alias))
+#define VECTOR(type, count) \
+    type __attribute__((vector_size(sizeof(type) * (count)), aligned(1), may_alias))
 typedef VECTOR(float, LANES) Floats;
 typedef VECTOR(int32_t, LANES) Ints;  // Also as many pairs of shorts, or fours of bytes.
 typedef VECTOR(int16_t, LANES) Shorts;
@@ -81,7 +84,9 @@ INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
 #define FLOATS_ONLY
 
 INLINE Floats maximum(Floats a, Floats b) { return blend(a > b, a, b); }
-INLINE float sum_lanes(Floats x) { return (x[0] + x[4]) + (x[1] + x[5]) + ((x[2] + x[6]) + (x[3] + x[7])); }
+INLINE float sum_lanes(Floats x) {
+    return (x[0] + x[4]) + (x[1] + x[5]) + ((x[2] + x[6]) + (x[3] + x[7]));
+}
 INLINE Ints widen_shorts(Shorts x) { return __builtin_convertvector(x, Ints); }
 INLINE Floats widen_halves(Shorts x) {
     Ints bits = widen_shorts(x), shifted = (bits & 0x7fff) << 13;
@@ -179,7 +184,8 @@ INLINE void weighted_sum(float *y, const float *rows, const float *weights, long
     }
     for (; column < size; column += LANES) {
         Floats sum = {0};
-        for (long i = 0; i < count; i++) sum += load_some(rows + i * size + column, size - column) * weights[i];
+        for (long i = 0; i < count; i++)
+            sum += load_some(rows + i * size + column, size - column) * weights[i];
         store_some(y + column, sum, size - column);
     }
 }
