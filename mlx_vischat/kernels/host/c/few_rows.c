@@ -22,13 +22,16 @@ static void round_span(const float *values, Span *span) {
     span->sums = total * span->steps;
 }
 
+static Chunk *input_chunk(const Product *p, long row, long c) {
+    long chunks = CEIL_DIV(p->width, CHUNK);
+    return (Chunk *)p->inputs + (row / DOT_ROWS * chunks + c) * DOT_ROWS + row % DOT_ROWS;
+}
+
 static void prepare_chunks(const void *job, long start, long stop, long thread) {
     const Product *p = job;
-    long chunks = CEIL_DIV(p->width, CHUNK);
     for (long row = start; row < stop; row++)
-        for (long c = 0; c < chunks; c++) {
-            Chunk *chunk =
-                (Chunk *)p->inputs + (row / DOT_ROWS * chunks + c) * DOT_ROWS + row % DOT_ROWS;
+        for (long c = 0; c * CHUNK < p->width; c++) {
+            Chunk *chunk = input_chunk(p, row, c);
             float padded[CHUNK];
             long count = row < p->rows ? MIN(CHUNK, p->width - c * CHUNK) : 0;
             const float *values =
@@ -51,8 +54,8 @@ static void multiply_chunks(const void *job, long start, long stop, long thread)
     for (long first = start * LANES; first < end; first += step) {
         long last = MIN(first + step, end);
         for (long row = 0; row < p->rows; row += DOT_ROWS)
-            dot(p->matrix.weights, p->width, (Chunk *)p->inputs + row * CEIL_DIV(p->width, CHUNK),
-                MIN(DOT_ROWS, p->rows - row), p->y + row, first, last);
+            dot(p->matrix.weights, p->width, input_chunk(p, row, 0), MIN(DOT_ROWS, p->rows - row),
+                p->y + row, first, last);
         for (long row = 0; p->bias && row < p->rows; row++)
             for (long i = first; i < last; i++) p->y[row][i] += p->bias[i];
     }

@@ -69,18 +69,18 @@ static void decode(const uint8_t *row, long first, long count, float *values) {
     }
 }
 
-// Adds the products of STEP values of some weight rows with `rows` inputs, from value `at` of their
+// Adds the products of STEP values of two weight rows with `rows` inputs, from value `at` of their
 // chunks on.
-INLINE void add_floats(const uint8_t *weights[], int together, const Chunk *x, long at, int rows,
+INLINE void add_floats(const uint8_t *weights[], const Chunk *x, long at, int rows,
                        Floats sums[][DOT_ROWS]) {
     Unpacked unpacked[2];
-    UNROLL for (int w = 0; w < together; w++) unpack(weights[w], unpacked + w);
+    UNROLL for (int w = 0; w < 2; w++) unpack(weights[w], unpacked + w);
     UNROLL_4 for (int i = 0; i < STEP; i += LANES) {
         Floats values[2];
-        UNROLL for (int w = 0; w < together; w++) values[w] = values_at(unpacked + w, i);
+        UNROLL for (int w = 0; w < 2; w++) values[w] = values_at(unpacked + w, i);
         UNROLL for (int r = 0; r < rows; r++) {
             Floats input = FLOATS(x[r].floats + at + i);
-            UNROLL for (int w = 0; w < together; w++) sums[w][r] += values[w] * input;
+            UNROLL for (int w = 0; w < 2; w++) sums[w][r] += values[w] * input;
         }
     }
 }
@@ -96,15 +96,14 @@ INLINE void add_floats(const uint8_t *weights[], int together, const Chunk *x, l
 
 // ---- Whole rows
 
-// Computes `rows` inputs' products, and stores `kept` of them. Where the registers allow, two
-// weight rows go together. They come from the two halves of the range, since two long streams
-// arrive from memory faster than one.
+// Computes `rows` inputs' products, and stores `kept` of them. A row's result does not depend on
+// `rows`. Two weight rows go together, and so read the inputs while they are at hand. They come
+// from the two halves of the range, since two long streams arrive from memory faster than one.
 INLINE void dot_rows(bool is_rounded, int rows, const uint8_t *matrix, long width,
                      const Chunk *inputs, long kept, float *const *y, long start, long stop) {
-    const int together = rows <= LANES / (is_rounded ? 4 : 2) ? 2 : 1;
-    long share = CEIL_DIV(stop - start, together);
-    for (long first = start; first < start + share; first++) {
-        long outputs[2] = {first, MIN(first + share, stop - 1)};
+    long half = CEIL_DIV(stop - start, 2);
+    for (long first = start; first < start + half; first++) {
+        long outputs[2] = {first, MIN(first + half, stop - 1)};
         Floats sums[2][DOT_ROWS];
         UNROLL for (int r = 0; r < rows; r++) sums[0][r] = sums[1][r] = splat(0);
         for (size_t i = 0; i < (size_t)width; i += STEP) {
@@ -112,15 +111,17 @@ INLINE void dot_rows(bool is_rounded, int rows, const uint8_t *matrix, long widt
             size_t column = STEP == CHUNK ? MIN(i, (size_t)width - CHUNK) : i;
             const uint8_t *weights[2];
             const Chunk *x = inputs + i / CHUNK * DOT_ROWS;
-            UNROLL for (int w = 0; w < together; w++) {
+            UNROLL for (int w = 0; w < 2; w++) {
                 weights[w] = matrix + outputs[w] * BYTES_OF(width) + BYTES_OF(column);
                 prefetch(weights[w], STEP);
+                // GCC would otherwise keep all the inputs for the second row, on the stack.
+                if (rows > LANES / 4) __asm__ volatile("" : "+r"(x));
                 if (is_rounded) add_bytes(weights[w], x, rows, sums[w]);
             }
-            if (!is_rounded) add_floats(weights, together, x, i % CHUNK, rows, sums);
+            if (!is_rounded) add_floats(weights, x, i % CHUNK, rows, sums);
         }
-        UNROLL for (int w = 0; w < together; w++)
-            UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int w = 0; w < 2; w++)
                 if (r < kept) y[r][outputs[w]] = sum_lanes(sums[w][r]);
     }
 }
