@@ -7,10 +7,10 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char, c_float, c_long, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -45,7 +45,7 @@ _ARGUMENTS = {
 _ALLOCATING = ("multiply", "run_sublayer", "attend")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _FLOAT32 = np.dtype(np.float32)
-_AnyBytes = c_char * 0
+_as_bytes: Callable[[np.ndarray], Any] = cast(Any, c_char * 0).from_buffer
 
 
 class _Structure(ctypes.Structure):
@@ -132,7 +132,7 @@ def format_address(kind: Type, instruction_set: str) -> int:
 
 def pointer(x: np.ndarray) -> Any:
     """An array's first value as an argument, which keeps the array alive."""
-    return _AnyBytes.from_buffer(x) if x.flags.carray else x.ctypes  # The first is quicker.
+    return _as_bytes(x) if x.flags.carray else x.ctypes  # The first is quicker.
 
 
 def floats(x: Array | None) -> Any:

@@ -32,13 +32,11 @@ class Sublayer:
             CLinear([m.parts, linear.bias], len(m.parts), m.width, m.outputs)
             for linear, m in zip(linears, self._matrices, strict=True)
         )
-        self._structure = ctypes.byref(
-            CSublayer(
-                [*(n and n.weight for n in (norm, post_norm)), first, *(down or [None])],
-                *(n.eps if n else 0 for n in (norm, post_norm)),
-                *(SIGMOID_TERMS[layer.activation] if isinstance(layer, GatedFeedForward) else ()),
-            )
-        )
+        gains = [None if one is None else one.weight for one in (norm, post_norm)]
+        epsilons = [0 if one is None else one.eps for one in (norm, post_norm)]
+        terms = SIGMOID_TERMS[layer.activation] if isinstance(layer, GatedFeedForward) else ()
+        structure = CSublayer([*gains, first, down[0] if down else None], *epsilons, *terms)
+        self._structure = ctypes.byref(structure)
         edges = pairwise(accumulate(getattr(layer, "sizes", ()), initial=0))
         self.pieces = [np.s_[:, start:stop] for start, stop in edges]
         """Where each of a joined projection's outputs lies."""

@@ -38,9 +38,7 @@ def seeded(kind, *shape):
 
 def load(dtype, *tensors):
     kernels = select_kernels("host", dtype)
-    return kernels.join(
-        [kernels.plan(t.type, t.shape, mx.float32).load(t) for t in tensors]
-    )
+    return kernels.join([kernels.plan(t.type, t.shape, mx.float32).load(t) for t in tensors])
 
 
 def unpacked(tensor):
