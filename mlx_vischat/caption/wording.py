@@ -43,7 +43,7 @@ PRESETS = {
     "tags": Preset("List the main things in this image as keywords, separated by commas.", 96),
     "transcription": Preset("Transcribe the text in this image exactly as it is written.", 1024),
     "catalogue": Preset(
-        "Catalogue this image as JSON, with a title of a few words, a description of one "
+        "Describe this image as JSON, with a title of a few words, a description of one "
         "sentence, and keywords for the main things in it.",
         384,
     ),
