@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel
@@ -162,10 +163,18 @@ class Pair:
             )
         params, engine = _limited(params, max_tokens), self.model.create_engine(batch_size)
 
-        def request(entry: _Media) -> GenerateRequest:
-            return replace(self._question(entry, question, params, system, thinking), one_off=True)
+        # If `pictures` itself raises, the replies that are under way come out first.
+        failures: list[Failed] = []
 
-        return map(_finished_reply, InOrder.of(engine.run(map(request, pictures))))
+        def requests() -> Iterator[GenerateRequest]:
+            try:
+                for entry in pictures:
+                    request = self._question(entry, question, params, system, thinking)
+                    yield replace(request, one_off=True)
+            except Exception as error:
+                failures.append(Failed(error))
+
+        return map(_finished_reply, chain(InOrder.of(engine.run(requests())), failures))
 
     def complete(
         self,

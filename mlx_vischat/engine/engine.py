@@ -145,7 +145,9 @@ class Engine:
         if not segments:
             return
         outputs = self._outputs(segments, stages[next(iter(segments))])
-        mx.async_eval([stages[job].queue(outputs.get(job)) for job in segments])
+        queued = [stages[job].queue(outputs.get(job)) for job in segments]
+        # The caches too: what is left lazy can be evaluated by this thread alone.
+        mx.async_eval(queued, [stages[job].state.cache.arrays for job in segments])
         for job in segments:
             ticket = self._scheduler.running[job]
             with self._failing([job]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,9 @@ from mlx_vischat.engine.sequence import End, SequenceState
 from mlx_vischat.engine.stages import Wait
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.grammar import reply_constraint
-from mlx_vischat.text.message import Message
+from mlx_vischat.text.message import Message, ToolCall
 from mlx_vischat.text.stream import ReplyStream
+from mlx_vischat.text.tools import ToolUse
 from mlx_vischat.vision.soft_tokens import Part
 
 # Text longer than this for each token of the context is refused without being tokenised.
@@ -59,18 +61,20 @@ def _generate(job: Job, request: GenerateRequest) -> Steps[None]:
             "A schema or a required tool call shapes the whole reply, so the reply can't have a "
             "given opening. Leave out one of the two."
         )
-    _refuse_endless_text(job, request.messages, request.opening)
+    characters = _characters(request.messages, tools) + len(request.opening)
+    job.resources.require_room(characters // MOST_CHARACTERS_PER_TOKEN, at_least=True)
     messages = yield from encode_messages(job, request.messages, request.embedder)
 
     def render() -> tuple[list[Part], list[int]]:
         parts = prompter.render(messages, opening=request.opening, **options)
+        job.resources.require_room(sum(map(len, parts)) + 1)
         if request.one_off or not SequenceState(job.resources.decoder).needs_checkpoints:
             return parts, reuse.media_bounds(parts)[:1]
         return parts, reuse.branch_points(prompter, messages, parts, **options)
 
-    parts, checkpoints = yield from _off_thread(job, render, bool(tools) or _is_long(messages))
+    is_slow = bool(tools) or _is_long(messages, characters)
+    parts, checkpoints = yield from _off_thread(job, render, is_slow, messages)
     prompt = prompter.prompt(parts)
-    job.resources.require_room(len(prompt) + 1)
     reader = yield from _reply_reader(job, request, End().after(prompt))
     kept = prompt.split(checkpoints[0])[0] if request.one_off and checkpoints else None
     prefill = yield from reuse.resume(job, prompt, row_keys(parts), checkpoints, request.pinned)
@@ -82,9 +86,11 @@ def _generate(job: Job, request: GenerateRequest) -> Steps[None]:
 
 
 def _score(job: Job, request: ScoreRequest) -> Steps[None]:
-    _refuse_endless_text(job, request.messages, name=request.name)
+    characters = _characters(request.messages)
+    job.resources.require_room(characters // MOST_CHARACTERS_PER_TOKEN, request.name, at_least=True)
     messages = yield from encode_messages(job, request.messages, request.embedder)
-    parts = yield from _off_thread(job, lambda: request.render(messages), _is_long(messages))
+    is_slow = _is_long(messages, characters)
+    parts = yield from _off_thread(job, lambda: request.render(messages), is_slow, messages)
     prompt, tree = job.resources.prompter.prompt(parts), request.queries
     job.resources.require_room(len(prompt) + tree.depth, request.name)
     checkpoints = [request.shared_rows, *reuse.media_bounds(parts)[1:]]
@@ -133,7 +139,7 @@ def _reply_reader(job: Job, request: GenerateRequest, end: End) -> Steps[ReplyRe
         tools=tools,
         prompt_tail=end.recent,
         thinking=request.thinking,
-        after_result=any(message.role == "tool" for message in request.messages[-1:]),
+        ask_for_tool=not request.opening and not _follows_result(request.messages),
     )
     constraint = yield from _off_thread(job, constrain, bool(tools or params.json_schema))
     stream = ReplyStream(
@@ -155,25 +161,36 @@ def _decode(job: Job, state: SequenceState, reader: ReplyReader) -> Steps[None]:
     yield decode
 
 
-def _characters(messages: Sequence[Message]) -> int:
-    return sum(len(part) for m in messages for part in m.parts() if isinstance(part, str))
+def _follows_result(messages: Sequence[Message]) -> bool:
+    """Some clients send a tool's pictures in a user message after its result."""
+    unanswered = takewhile(lambda message: message.role != "assistant", reversed(messages))
+    return any(message.role == "tool" for message in unanswered)
 
 
-def _refuse_endless_text(
-    job: Job, messages: Sequence[Message], opening: str = "", name: str = ""
-) -> None:
-    rows = (_characters(messages) + len(opening)) // MOST_CHARACTERS_PER_TOKEN
-    job.resources.require_room(rows, name, at_least=True)
+def _characters(messages: Sequence[Message], tools: ToolUse | None = None) -> int:
+    """About how much text the prompt has, with its tools and calls."""
+    texts: list[object] = [tool.definition() for tool in tools.tools] if tools else []
+    texts += [part for one in messages for part in one.parts() if isinstance(part, str | ToolCall)]
+    return sum(len(str(text)) for text in texts)
 
 
-def _is_long(messages: Sequence[Message]) -> bool:
-    return _characters(messages) > _LONG_TEXT or sum(len(m.content) for m in messages) > _MANY_PARTS
+def _is_long(messages: Sequence[Message], characters: int) -> bool:
+    parts = sum(1 for message in messages for _ in message.parts())
+    return characters > _LONG_TEXT or len(messages) + parts > _MANY_PARTS
 
 
-def _off_thread(job: Job, compute: Callable[[], Result], is_slow: bool) -> Steps[Result]:
+def _off_thread(
+    job: Job, compute: Callable[[], Result], is_slow: bool, messages: Sequence[Message] = ()
+) -> Steps[Result]:
     """Slow work on text goes to a worker thread, as it would hold up other jobs."""
     if not is_slow:
         return compute()
+    for soft in (soft for message in messages for soft in message.media):
+        if soft.tile_grid is not None or soft.is_stamped:
+            _ = soft.views  # Cut and kept here, so that the worker has no use for MLX.
     future = job.resources.media.threads.submit(compute)
-    yield Wait.for_future(future)
+    try:
+        yield Wait.for_future(future)
+    finally:
+        future.cancel()  # If the job has ended, work that has not begun is dropped.
     return future.result()

@@ -50,7 +50,7 @@ class Prefill(DecoderStage):
 
     def queue(self, output: mx.array | None) -> list[mx.array]:
         self._logits = output
-        return self.state.cache.arrays + ([] if output is None else [output])
+        return [] if output is None else [output]
 
     def settle(self) -> Sequence[Event]:
         state = self.state

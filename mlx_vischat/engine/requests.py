@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +13,14 @@ import numpy as np
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.query_tree import Query, QueryTree
 from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.errors import ImageError
+from mlx_vischat.media import Pages, VisionVideo, load_image_rgb
+from mlx_vischat.media.files import MediaFile, is_file_source
 from mlx_vischat.prompt.layout import Prompt
 from mlx_vischat.text.message import Message
 from mlx_vischat.text.tools import ToolUse
 from mlx_vischat.vision.embedder import VisionEmbedder
-from mlx_vischat.vision.soft_tokens import Part
+from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
 Scores = Mapping[Query, np.ndarray]
 """For each query, the log-probability of each of its candidates."""
@@ -23,7 +28,11 @@ Scores = Mapping[Query, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """A picture, a clip or a document that is not encoded yet, as a part of a message."""
+    """A picture, a clip or a document that is not encoded yet, as a part of a message.
+
+    Worker threads read it later. So an open file, a PIL image or an array is copied at once, before
+    its owner can close or change it.
+    """
 
     source: Any
     """Whatever `VisionEmbedder.prepare` takes, Pages, or SoftTokens."""
@@ -32,6 +41,17 @@ class Attachment:
     max_rows: int | None = None
     is_clip: bool = False
     """Whether to take it as a clip even if it is an animated picture."""
+
+    def __post_init__(self) -> None:
+        source = self.source
+        if isinstance(source, str | os.PathLike | bytes | Pages | VisionVideo | SoftTokens):
+            return
+        with suppress(ImageError):  # The request meets it again, and fails on its own.
+            if is_file_source(source):
+                noun = "clip" if self.is_clip else "picture"
+                object.__setattr__(self, "source", MediaFile.of(source, noun))
+            elif not self.is_clip:
+                object.__setattr__(self, "source", load_image_rgb(source))
 
 
 @dataclass(frozen=True, eq=False)

@@ -118,14 +118,6 @@ def lay_out(runs: Sequence[Run]) -> Prompt:
     return Prompt(kept, np.hstack(positions), advance)
 
 
-def row_keys(parts: Sequence[Part]) -> tuple[Hashable, ...]:
-    """What identifies each row's content: its token, or the hash of its picture."""
-    keys: list[Hashable] = []
-    for part in parts:
-        keys += [part.digest] * len(part) if isinstance(part, SoftTokens) else part
-    return tuple(keys)
-
-
 def join_text(parts: Sequence[Part]) -> list[Part]:
     """The same prompt with neighbouring token lists joined and empty ones dropped."""
     joined: list[Part] = []

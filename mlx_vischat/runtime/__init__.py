@@ -1,1 +1,1 @@
-"""Prompts, sessions, sampling, chats and batches. Nothing here knows a family by name."""
+"""Models, chats, sessions and replies: the Python API over the engine."""

@@ -100,9 +100,9 @@ def read_chat(path: str | os.PathLike[str], model: Model) -> SavedChat:
             f"{path} can't be read: {error.strerror}. Check the path."
         ) from None
     except (ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        cause = str(error).partition("\n")[0][:200] or "it is cut off"
         raise InvalidInputError(
-            f"{path} is not a saved chat, or is damaged ({str(error).splitlines()[0][:200]}). "
-            "Give a file from Chat.save."
+            f"{path} is not a saved chat, or is damaged ({cause}). Give a file from Chat.save."
         ) from None
     raise InvalidInputError(
         f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "

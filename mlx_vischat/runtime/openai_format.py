@@ -12,6 +12,7 @@ from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.runtime.inline_media import decode_inline
 from mlx_vischat.text.message import Message, ToolCall, ToolResult
+from mlx_vischat.text.rules import Deadline
 from mlx_vischat.text.tools import MAX_TOOLS, Tool, ToolUse
 from mlx_vischat.validation import Strict
 
@@ -63,7 +64,23 @@ class VideoUrlPart(Part):
         return inline_attachment(self.video_url, f"{name}.video_url", is_clip=True)
 
 
-ContentPart = Annotated[TextPart | ImageUrlPart | VideoUrlPart, Field(discriminator="type")]
+class InlineFile(Strict):
+    hints = frozenset({"filename", "format"})
+    unsupported: ClassVar = dict.fromkeys(("file_id", "file_url"), ([], "Send file_data instead"))
+
+    file_data: str = Field(description="A PDF, a picture or a clip, as a data URL.")
+
+
+class FilePart(Part):
+    type: Literal["file"]
+    file: InlineFile
+
+    def content(self, name: str) -> Attachment:
+        return inline_attachment(self.file.file_data, f"{name}.file.file_data")
+
+
+InlinePart = TextPart | ImageUrlPart | VideoUrlPart | FilePart
+ContentPart = Annotated[InlinePart, Field(discriminator="type")]
 
 
 class FunctionCall(Strict):
@@ -85,11 +102,13 @@ class ChatMessage(Strict):
     # Earlier reasoning is never shown to a model again, and `parsed` is a client's copy of content.
     hints = frozenset(
         {"name", "cache_control", "id", "annotations", "provider_specific_fields"}
-        | {"reasoning_content", "reasoning", "reasoning_details", "parsed", "refusal"}
+        | {"reasoning_content", "reasoning", "reasoning_details", "thinking_blocks"}
+        | {"parsed", "refusal"}
     )
     unsupported: ClassVar = {
         "function_call": ([], "Send tool_calls instead"),
         "audio": ([], "Send its transcript as text"),
+        "images": ([[]], "Send each one as an image_url part of content"),
     }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -98,7 +117,7 @@ class ChatMessage(Strict):
     tool_call_id: str | None = None
 
     def message(self, name: str) -> Message:
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "tool"):
             raise InvalidInputError(f"{name}.content is missing. Give text, or a list of parts.")
         if self.tool_calls and self.role != "assistant":
             raise InvalidInputError(f"{name} has tool_calls, so its role must be assistant.")
@@ -223,7 +242,10 @@ def tool_use(
 ) -> ToolUse | None:
     if not functions and choice != "required":
         return None
-    tools = [Tool(one.name, one.description, one.parameters) for one in functions]
+    tools, deadline = [], Deadline("tools")
+    for one in functions:
+        tools.append(Tool(one.name, one.description, one.parameters))
+        deadline.check()
     return ToolUse(tools, choice, name, parallel)
 
 

@@ -14,10 +14,8 @@ from mlx_vischat.runtime.openai_format import (
     ChatMessage,
     Conversation,
     Detail,
-    ImageUrlPart,
+    InlinePart,
     Part,
-    TextPart,
-    VideoUrlPart,
 )
 from mlx_vischat.validation import validated
 
@@ -40,7 +38,7 @@ class VideoPart(Part):
         return Attachment(self.video, f"{name}.video", is_clip=True)
 
 
-_AnyPart = TextPart | ImageUrlPart | VideoUrlPart | ImagePart | VideoPart
+_AnyPart = InlinePart | ImagePart | VideoPart
 
 
 class PythonMessage(ChatMessage):

@@ -55,6 +55,11 @@ class ChatBody(Conversation, ReplyOptions):
         "grammar": ([""], "Send a JSON schema in response_format instead"),
         "json_schema": ([], "Send it in response_format instead"),
         "guided_json": ([], "Send it in response_format instead"),
+        "reasoning": ([{}], "Send reasoning_effort instead"),
+        "think": ([False], "Send reasoning_effort instead"),
+        "enable_thinking": ([False], "Send it in chat_template_kwargs instead"),
+        "extra_body": ([{}], "Send its keys in the body itself"),
+        "options": ([{}], "Send its keys in the body itself"),
         "best_of": ([1], "Send n, and choose among the replies"),
         "repeat_last_n": ([64], "The penalty covers 64 tokens: leave it out"),
     }

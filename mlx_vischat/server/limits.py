@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from mlx_vischat.engine.attachments import no_mmproj
 from mlx_vischat.engine.requests import Attachment, GenerateRequest, ScoreRequest
 from mlx_vischat.errors import ImageError, InvalidInputError
-from mlx_vischat.media import media_count, media_kind
+from mlx_vischat.media import load_video, media_count, media_kind
 from mlx_vischat.media.decode import open_picture
 from mlx_vischat.media.files import MediaFile
+from mlx_vischat.media.formats import is_picture, tiff_pages
+from mlx_vischat.media.signatures import is_pdf
 from mlx_vischat.server.service import Service
 
 
@@ -31,14 +33,22 @@ def check_media(requests: Sequence[GenerateRequest | ScoreRequest], service: Ser
 
 def _checked_count(attachment: Attachment, most_pixels: int) -> int:
     file = MediaFile(attachment.name, attachment.source)
-    kind = "video" if attachment.is_clip else media_kind(file)
-    if kind != "picture":
-        return media_count(file) if kind == "document" else 1
-    with open_picture(file) as image:
-        if image.width * image.height > most_pixels:
+    kind = media_kind(file)
+    if is_pdf(file.head()):  # Its pages are rendered at the size that the model takes.
+        return media_count(file)
+    if kind == "video" or (attachment.is_clip and not is_picture(file.head())):
+        clip = load_video(file)
+        sizes = [(clip.width, clip.height)]
+    else:
+        with open_picture(file) as image:
+            sizes = [image.size]
+            for frame in tiff_pages(image, file.name)[1:] if kind == "document" else ():
+                image.seek(frame)
+                sizes.append(image.size)
+    for width, height in sizes:
+        if width * height > most_pixels:
             raise ImageError(
-                f"{attachment.name}: {image.width}x{image.height} is over the limit of "
-                f"{most_pixels:,} pixels. Scale it down, or start the server with a larger "
-                "--max-pixels."
+                f"{file.name}: {width}x{height} is over the limit of {most_pixels:,} pixels. "
+                "Scale it down, or start the server with a larger --max-pixels."
             )
-    return 1
+    return len(sizes)

@@ -20,7 +20,7 @@ TokenLimit = Annotated[
     Field(description="The longest reply. -1 leaves it to the context."),
 ]
 Effort = Annotated[
-    Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None,
+    Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None,
     Field(description="Any level but `none` switches reasoning on."),
 ]
 _Penalty = Annotated[float | None, Field(ge=0.01, le=100)]
@@ -37,6 +37,7 @@ class ReplyOptions(Strict):
         {"user", "metadata", "store", "service_tier", "safety_identifier", "cache_control"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
         | {"keep_alive", "ttl", "id_slot", "timings_per_token", "priority", "request_id"}
+        | {"session_id", "chat_id"}
     )
 
     model: str | None = Field(None, description="Any name: the server has one model.")

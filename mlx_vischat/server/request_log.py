@@ -16,8 +16,11 @@ from mlx_vischat.engine.scheduler import Work
 from mlx_vischat.server.worker import Subscription
 
 LOGGER = logging.getLogger("mlx_vischat.server")
-# Errors quote what was sent, so a cause ends at its first quotation, bracket or full stop.
-_CAUSE = re.compile(r"(?:[^'\"({.]|(?<=\w)'(?=\w)|\.(?=\S))*")
+_QUOTED_NAME = re.compile(r"(?<!\w)'[\w.:/-]+'")
+_VALUE = re.compile(r"(?<= is )(?:[-\d\[{'\"]|\.\.\.).*", re.DOTALL)
+# Errors quote what was sent, so a cause ends at a quotation, a bracket, a full stop, or the
+# grammar compiler's words.
+_CAUSE = re.compile(r"(?:[^'\"({.:]|(?<=\w)'(?=\w)|(?<!enforced):|\.\.\.|\.(?=\S))*")
 _CLIENT_LEFT = 499
 
 
@@ -73,6 +76,12 @@ class RequestLog:
             cause = record.cause or ("" if is_whole else "The client left")
             words = [scope["method"], scope["path"][:200], str(record.status), *record.details()]
             words.append(f"total_ms={1000 * (time.perf_counter() - started):.0f}")
-            if cause and (start := _CAUSE.match(cause)):
-                words.append(f'cause="{start[0].strip()[:200]}"')
+            if cause:
+                words.append(f'cause="{_without_content(cause)}"')
             LOGGER.info(" ".join(words).encode("unicode_escape").decode())
+
+
+def _without_content(message: str) -> str:
+    masked = _VALUE.sub("not valid", _QUOTED_NAME.sub("...", message[:1000]))
+    start = _CAUSE.match(masked)
+    return start[0].strip()[:200] if start else ""

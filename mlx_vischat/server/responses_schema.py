@@ -15,6 +15,7 @@ from mlx_vischat.runtime.openai_format import (
     Detail,
     Function,
     FunctionCall,
+    InlineFile,
     MediaUrl,
     Part,
     content_parts,
@@ -29,6 +30,16 @@ from mlx_vischat.validation import Strict
 _EXAMPLE: Any = {"input": "Name three colours.", "max_output_tokens": 32}
 _NO_STATE = "This server keeps no state, so send the whole conversation in input"
 _ITEM_HINTS = frozenset({"id", "status", "phase"})
+# A reply has none of these to include.
+_IdleInclude = Literal[
+    "reasoning.encrypted_content",
+    "message.input_image.image_url",
+    "file_search_call.results",
+    "web_search_call.results",
+    "web_search_call.action.sources",
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+]
 
 
 class InputText(Part):
@@ -53,15 +64,15 @@ class InputImage(Part):
         return inline_attachment(given, f"{name}.image_url")
 
 
-class InputFile(Part):
-    hints = Part.hints | {"filename"}
-    unsupported: ClassVar = dict.fromkeys(("file_id", "file_url"), ([], "Send file_data instead"))
+class InputFile(Part, InlineFile):
+    hints = Part.hints | InlineFile.hints
 
     type: Literal["input_file"]
-    file_data: str = Field(description="A PDF, a picture or a clip, as a data URL.")
+    detail: Detail = "auto"
 
     def content(self, name: str) -> Attachment:
-        return inline_attachment(self.file_data, f"{name}.file_data")
+        given = MediaUrl(url=self.file_data, detail=self.detail)
+        return inline_attachment(given, f"{name}.file_data")
 
 
 _Parts = list[Annotated[InputText | InputImage | InputFile, Field(discriminator="type")]]
@@ -84,7 +95,7 @@ class CallItem(FunctionCall):
 
 
 class ResultItem(Strict):
-    hints = _ITEM_HINTS
+    hints = _ITEM_HINTS | {"name"}
 
     type: Literal["function_call_output"]
     call_id: str
@@ -99,6 +110,14 @@ class ReasoningItem(Strict):
     type: Literal["reasoning"]
 
 
+class ReferenceItem(Strict):
+    """Always refused. Some clients send one in place of an earlier reply, unless store is false."""
+
+    unsupported: ClassVar = {"id": ([], f"{_NO_STATE}, as clients do when store is false")}
+
+    type: Literal["item_reference"]
+
+
 def _item_type(item: Any) -> str:
     return str(item.get("type") or "message") if isinstance(item, dict) else "message"
 
@@ -107,12 +126,15 @@ Item = Annotated[
     Annotated[MessageItem, Tag("message")]
     | Annotated[CallItem, Tag("function_call")]
     | Annotated[ResultItem, Tag("function_call_output")]
-    | Annotated[ReasoningItem, Tag("reasoning")],
+    | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[ReferenceItem, Tag("item_reference")],
     Discriminator(_item_type),
 ]
 
 
 class FunctionTool(Function):
+    hints = Function.hints | {"output_schema", "defer_loading"}
+
     type: Literal["function"]
 
 
@@ -149,12 +171,13 @@ class ResponsesBody(ReplyOptions):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     # max_tool_calls counts only built-in tools, of which there are none.
-    hints = ReplyOptions.hints | {"max_tool_calls"}
+    hints = ReplyOptions.hints | {"max_tool_calls", "client_metadata"}
     unsupported: ClassVar = {
         "previous_response_id": ([], _NO_STATE),
         "conversation": ([], _NO_STATE),
         "prompt": ([], "This server keeps no prompts, so send instructions"),
         "background": ([False], "This server keeps no state, so send stream instead"),
+        "context_management": ([[]], "Leave out the oldest items of input instead"),
         "truncation": (["disabled"], "Leave out the oldest items of input instead"),
         "top_logprobs": ([0], "Use /v1/chat/completions for log-probabilities"),
     }
@@ -173,9 +196,7 @@ class ResponsesBody(ReplyOptions):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     stream_options: StreamOptions = StreamOptions()
-    include: list[Literal["reasoning.encrypted_content", "message.input_image.image_url"]] = Field(
-        []
-    )
+    include: list[_IdleInclude] = Field([])
 
     @property
     def json_schema(self) -> dict[str, Any] | None:

@@ -15,15 +15,32 @@ from mlx_vischat.server.errors import as_http_error, error_body
 
 ObjectHook = Callable[[list[tuple[str, Any]]], Any]
 
+MAX_VALUES = 500_000
+
 
 def read_json(body: bytes, make_object: ObjectHook | None = None) -> Any:
     """Whatever the Content-Type says, since `curl -d` calls JSON a form."""
+    if _has_too_many_values(body):
+        raise InvalidInputError(f"The body has more than {MAX_VALUES:,} JSON values. Send less.")
     try:
         return json.loads(body, parse_constant=_refuse_constant, object_pairs_hook=make_object)
     except InvalidInputError:
         raise
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"The body is not JSON ({error}). Send a JSON object.") from None
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Parsing millions of tiny values would hold every thread up for seconds."""
+
+    def is_over(text: bytes) -> bool:
+        return sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES
+
+    if not is_over(body):
+        return False
+    # Leave out the strings. A value has four quotes at most: its own and its key's.
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return is_over(b"".join(unescaped.split(b'"', 4 * MAX_VALUES)[::2]))
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -51,14 +51,13 @@ def reply_constraint(
     tools: ToolUse | None = None,
     prompt_tail: Sequence[int] = (),
     thinking: bool = False,
-    after_result: bool = False,
+    ask_for_tool: bool = True,
 ) -> Constraint | None:
     """The constraint for one reply, or None if the reply is free.
 
     Reasoning is free if `prompt_tail` has opened it, or if `thinking` lets the model open it. The
     answer is then calls of `tools`, a value of `json_schema` or text, as far as each is allowed.
-    In the plain format the model must first pick a tool or none, except `after_result`, that is,
-    when the last message is a tool's result.
+    With `ask_for_tool`, a reply in the plain format must begin by naming a tool or none.
 
     Raises InvalidInputError if the schema or the tools can't be enforced.
     """
@@ -79,7 +78,7 @@ def reply_constraint(
         text = rules.terminal(rf"/\s*\S(?s:.*)/ & {without(tool_format.open)}")
         choice = f"({calls} | {literal(tool_format.no_call)} {text})"
         free = _free_answer(rules, tool_format.open, choice, markers)
-        answers = [free if after_result else f"{opener} {choice}"]
+        answers = [f"{opener} {choice}" if ask_for_tool else free]
     else:
         thinking = True  # Free text may begin with a reasoning block in any case.
         answers = [_free_answer(rules, tool_format.open, calls, markers)]

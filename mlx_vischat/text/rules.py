@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -12,6 +13,7 @@ from mlx_vischat.text.schema import CheckedSchema, Schema, unenforceable
 ANY_TEXT = "/(?s:.*)/"
 PARSER_LIMITS = LLParserLimits(verbose_errors=False)
 MAX_GRAMMAR_CHARACTERS = 2_000_000
+MAX_SECONDS = 10
 
 # Unbounded whitespace would let a model pad for ever.
 FREE_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
@@ -64,6 +66,17 @@ def bare_string(node: Schema, end: str) -> str | None:
     return None if is_costly else terminal
 
 
+class Deadline:
+    """Bounds the CPU time that this thread spends on schemas, each of which may be slow."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject, self._end = subject, time.thread_time() + MAX_SECONDS
+
+    def check(self) -> None:
+        if time.thread_time() > self._end:
+            raise unenforceable(self._subject, f"compiling takes more than {MAX_SECONDS} seconds")
+
+
 class Rules:
     """A grammar being written. Each method takes a definition and returns the name given to it."""
 
@@ -71,7 +84,7 @@ class Rules:
         self._subject = subject
         self._lines: dict[str, str] = {}
         self._names: dict[object, str] = {}
-        self._size = 0
+        self._size, self._deadline = 0, Deadline(subject)
 
     def rule(self, body: str, *, lazy: bool = False) -> str:
         """`lazy` makes a rule of terminals end at its first match."""
@@ -89,6 +102,7 @@ class Rules:
         return self._names.setdefault(key, f"r{len(self._names)}"), is_new
 
     def define(self, name: str, body: str) -> None:
+        self._deadline.check()
         self._lines[name] = body
         self._size += len(body)
         if self._size > MAX_GRAMMAR_CHARACTERS:

@@ -6,6 +6,7 @@ So every limit is checked here first.
 
 import json
 from collections.abc import Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
 
@@ -36,6 +37,12 @@ _IGNORED = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
     | {"$comment", "$schema", "$id", "$anchor", "$defs", "definitions", "x-guidance"}
 )
+# Nor do these keywords with these values, which llguidance would refuse.
+_IDLE: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "propertyNames": [True, {}, {"type": "string"}],
+    "format": ["binary", "directory-path", "file-path", "password", "path"],
+}
 
 
 def unenforceable(subject: str, cause: str) -> InvalidInputError:
@@ -78,15 +85,14 @@ class CheckedSchema:
         self._references: list[str] = []
         self._parts: list[dict[str, Any]] = []
         self._patterns: set[str] = set()
-        self._deepest_reference = levels = 0
+        # For the root and then each definition: the definitions that it names, and how deep down.
+        self._links: list[dict[int, int]] = [{}]
         self.root = self._copy(self._source, 1)
         self._definitions: list[Schema] = []
         for reference in self._references:  # Copying a definition can add references.
-            # A chain of references passes through each definition once at most.
-            levels += self._deepest_reference
-            self._limit(levels, MAX_REFERENCE_LEVELS, "levels of $ref")
-            self._deepest_reference = 0
+            self._links.append({})
             self._definitions.append(self._copy(self._look_up(reference), 1))
+        self._limit(_reference_levels(self._links), MAX_REFERENCE_LEVELS, "levels of $ref")
         self._close_objects()
 
     def target(self, reference: str) -> Schema:
@@ -132,7 +138,9 @@ class CheckedSchema:
             return [self._copy(item, level) for item in node]
         if not isinstance(node, dict):
             return node
-        copy = {key: value for key, value in node.items() if key not in _IGNORED}
+        copy = {k: v for k, v in node.items() if k not in _IGNORED and v not in _IDLE.get(k, ())}
+        if level > 1 and copy == {"not": {}}:  # How Zod writes that a value may be left out.
+            return False
         self._parts.append(copy)
         self._limit(len(self._parts), MAX_PARTS, "subschemas")
         self._check_sizes(copy)
@@ -144,8 +152,9 @@ class CheckedSchema:
             elif key == "$ref":
                 if value not in self._references:
                     self._references.append(value)
-                self._deepest_reference = max(self._deepest_reference, level)
-                copy[key] = f"#/$defs/{self._references.index(value)}"
+                number, links = self._references.index(value), self._links[-1]
+                links[number + 1] = max(level, links.get(number + 1, 0))
+                copy[key] = f"#/$defs/{number}"
         return copy
 
     def _check_sizes(self, node: dict[str, Any]) -> None:
@@ -185,20 +194,40 @@ class CheckedSchema:
         return node
 
     def _close_objects(self) -> None:
-        # Where several schemas describe one object, each must leave room for the others' keys.
-        for part in self._parts:
-            combined = part.keys() & {*_COMBINES, "$ref"}
-            if "allOf" in part or (combined and part.keys() - {"type", "discriminator"} > combined):
-                return
+        if any(map(_needs_open_objects, self._parts)):
+            return
         for part in self._parts:
             listed, required = part.get("properties"), part.get("required", [])
             if (
                 isinstance(listed, dict)
+                and listed
                 and isinstance(required, list)
                 and all(str(key) in listed for key in required)
-                and "minProperties" not in part
+                and not part.keys() & {"minProperties", "const", "enum"}
             ):
                 part.setdefault("additionalProperties", False)
+
+
+def _needs_open_objects(node: dict[str, Any]) -> bool:
+    """Whether closing the objects that this combines would change what it means."""
+    # Closed alternatives can exclude each other where the open ones overlap.
+    if "allOf" in node or ("oneOf" in node and "discriminator" not in node):
+        return True
+    # Where several schemas describe one object, each must leave room for the others' keys.
+    combined = node.keys() & {*_COMBINES, "$ref"}
+    return bool(combined) and node.keys() - {"type", "discriminator"} > combined
+
+
+def _reference_levels(links: list[dict[int, int]]) -> int:
+    """How deep a chain of references from the root can go, passing each definition once at most."""
+    others = {number: named.keys() - {number} for number, named in enumerate(links)}
+    levels: dict[int, int] = {}
+    try:
+        for number in TopologicalSorter(others).static_order():
+            levels[number] = max((links[number][n] + levels[n] for n in others[number]), default=0)
+    except CycleError:
+        return sum(max(named.values(), default=0) for named in links)
+    return levels[0]
 
 
 def _children(node: dict[str, Any]) -> Iterator[Schema]:

@@ -32,7 +32,7 @@ class Tool:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
             raise InvalidInputError(
-                f"{self.name!r:.140} can't be a tool's name. "
+                f"A tool's name can't be {self.name!r:.140}. "
                 "Use 1 to 128 letters, digits and the characters _ - . : /"
             )
         object.__setattr__(self, "description", self.description or "")
@@ -41,6 +41,10 @@ class Tool:
         if self.parameters is not None:
             object.__setattr__(self, "parameters", json.loads(json_text(self.parameters, subject)))
         schema = CheckedSchema(self.parameters or {"properties": {}}, subject)
+        # An empty list of properties is how clients write a tool without arguments.
+        stated = {key for key, value in schema.root.items() if value}
+        if "properties" in schema.root and stated <= {"type"}:
+            schema.root.setdefault("additionalProperties", False)
         if schema.root.get("type", "object") != "object":
             raise unenforceable(subject, "arguments are an object, so its type must be 'object'")
         check_enforceable(schema)

@@ -167,7 +167,7 @@ def test_forks_and_sessions_leave_each_other_alone(tiny, kernels):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("name", ["gemma4e", "qwen3vlmoe", "smolvlm"])
+@pytest.mark.parametrize("name", ["gemma4e", "qwen3vlmoe", "qwen35", "smolvlm"])
 def test_a_chat_moves_between_threads(pair_files, name, kernels):
     pair = vc.load(*pair_files(name), kernels=kernels, max_tokens=24)
     chat, replies = pair.create_chat(max_tokens=3), []
@@ -183,3 +183,17 @@ def test_a_chat_moves_between_threads(pair_files, name, kernels):
         thread.join()
     turn()
     assert len(replies) == 3
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("name", ["gemma4e", "qwen35"])
+def test_an_open_reply_moves_between_threads(tiny, name, kernels):
+    pair, params = tiny(name, kernels), vc.SamplingParams(max_tokens=4, logit_bias={100: 99})
+    chat, pieces = pair.create_chat(), []
+    chat.add_user("Hello")
+    reply = chat.respond(params)
+    for _ in range(4):
+        thread = threading.Thread(target=lambda: pieces.append(next(reply)))
+        thread.start()
+        thread.join()
+    assert pieces == [pair.model.tokenizer.decode([100])] * 4

@@ -1,11 +1,16 @@
 """The one-line calls: complete, ask_many and typed answers."""
 
 import inspect
+import io
 import itertools
 import json
+import threading
 from typing import Literal
 
+import mlx.core as mx
+import numpy as np
 import pytest
+from PIL import Image
 from pydantic import BaseModel, Field
 
 import mlx_vischat as vc
@@ -159,3 +164,61 @@ def test_every_public_call_has_a_docstring():
         name for name, one in public.items() if (one.__doc__ or "").startswith(f"{name}(")
     ]
     assert [name for name, one in public.items() if not one.__doc__] + signature_only == []
+
+
+def test_ask_many_takes_a_picture_before_its_owner_closes_or_changes_it(pair):
+    def pictures():
+        with Image.open(io.BytesIO(png(1))) as image:
+            yield image
+        with io.BytesIO(png(2)) as file:
+            yield file
+        frame = np.array(vc.load_image_rgb(png(3)).pixels)
+        yield frame
+        frame[:] = vc.load_image_rgb(png(4)).pixels
+        yield mx.array(frame)[::-1][::-1]  # Lazy, so no other thread could read it.
+        frame[:] = 0
+
+    expected = [pair.complete(asking(png(seed)), SHORT).tokens for seed in (1, 2, 3, 4)]
+    assert [reply.tokens for reply in pair.ask_many(pictures(), "What?", SHORT)] == expected
+    assert len(set(map(tuple, expected))) > 2
+
+
+def asking(image):
+    content = [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]
+    return [{"role": "user", "content": content}]
+
+
+def test_ask_many_gives_the_replies_before_an_error_of_its_input(pair):
+    def pictures():
+        yield from (picture(), picture())
+        raise OSError("The camera is gone")
+
+    replies = pair.ask_many(pictures(), "What?", SHORT)
+    assert all(reply.finish_reason for reply in itertools.islice(replies, 2))
+    with pytest.raises(OSError, match="camera"):
+        next(replies)
+
+
+def test_a_prompt_that_a_worker_renders_uses_mlx_on_the_callers_thread_only(tiny, monkeypatch):
+    threads, check = set(), vc.SoftTokens.__post_init__
+    monkeypatch.setattr(
+        vc.SoftTokens, "__post_init__", lambda s: threads.add(threading.get_ident()) or check(s)
+    )
+    tiny("smolvlm").complete(asking(png(1)), SHORT, [WEATHER])
+    assert threads == {threading.get_ident()}
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        [{"role": "assistant", "content": "It is"}],
+        [
+            {"role": "assistant", "tool_calls": [{"function": {"name": "weather"}}]},
+            {"role": "tool", "content": None},
+            {"role": "user", "content": "This is the tool's picture."},
+        ],
+    ],
+)
+def test_a_reply_need_not_name_a_tool_after_an_opening_or_a_result(tiny, later):
+    pair, params = tiny("smolvlm"), vc.SamplingParams(max_tokens=2, logit_bias={100: 99})
+    assert pair.complete([*HELLO, *later], params, [WEATHER]).tokens == [100, 100]

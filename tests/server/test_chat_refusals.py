@@ -101,3 +101,21 @@ def test_the_context_limits_prompts_and_replies(tiny):
         assert "content[2].image_url: The prompt needs" in call(url, CHAT, crowded).refusal()
         reply = call(url, CHAT, long_chat(100)).json
     assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", 40)
+
+
+def test_tools_and_calls_count_as_text_before_they_are_tokenised(url):
+    long = "a" * 300_000
+    tools = [{"type": "function", "function": {"name": "f", "description": long}}]
+    called = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": {long: 1}}}],
+    }
+    for options in ({"tools": tools}, {"messages": [user("a"), called, user("b")]}):
+        assert "needs at least 9,3" in call(url, CHAT, chat_body(**options)).refusal()
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/decision"])
+def test_a_body_of_countless_values_is_refused_unparsed(url, path):
+    for value in (b"[],", b'"\\\\",', b'{"a":"\\""},'):
+        assert "500,000 JSON values" in call(url, path, b"[" + value * 600_000).refusal()
+    assert "JSON values" not in call(url, path, {"user": '",[{' * 600_000}).refusal()

@@ -23,6 +23,11 @@ from support.serving import (
 NEVER_STOP = {"logit_bias": {str(token): 30 for token in range(100, 110)}, "max_tokens": 12}
 
 
+def tool(name, argument):
+    parameters = {"properties": {"a": {"type": "string", **argument}}, "required": ["a"]}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
 @pytest.mark.parametrize(
     ("sent", "field"),
     [
@@ -116,10 +121,32 @@ def test_each_request_logs_one_line_without_its_content(url, caplog):
     patterns = [
         *[rf"POST {CHAT} {counts}12 prefill_ms=\d+ decode_ms=\d+ total_ms=\d+"] * 2,
         rf"POST /decision {counts}0 prefill_ms=\d+ score_ms=\d+ total_ms=\d+",
-        rf'POST {CHAT} 400 total_ms=\d+ cause="messages\[0\].role is"',
+        rf'POST {CHAT} 400 total_ms=\d+ cause="messages\[0\].role is not valid"',
         rf'POST {CHAT} 400 total_ms=\d+ cause="web_search_options is not supported"',
         r"GET /no\\npe 404 .*",
     ]
     for pattern, line in zip(patterns, caplog.messages, strict=True):
         assert re.fullmatch(pattern, line)
     assert secret not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"messages": [{"role": "user", "content": 4711}]}, "messages[0].content is not valid"),
+        ({"stop": [[4711]]}, "stop[0] is not valid"),
+        (
+            {"tools": [tool("f", {"format": "4711"})]},
+            "The schema of the tool ... can't be enforced",
+        ),
+        ({"tools": [tool("47 11", {})]}, "A tool's name can't be"),
+        ({"messages": [user(b"4711")]}, "messages[0].content[0].image_url: not a picture"),
+    ],
+)
+def test_a_refusal_logs_its_cause_without_what_was_sent(url, caplog, options, cause):
+    with caplog.at_level(logging.INFO, "mlx_vischat.server"):
+        call(url, CHAT, chat_body() | options).refusal()
+        wait_until(lambda: caplog.messages)
+    logged = caplog.messages[-1].partition("cause=")[2]
+    assert logged.startswith(f'"{cause}')
+    assert "47" not in logged

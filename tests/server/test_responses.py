@@ -109,3 +109,8 @@ def test_a_model_is_found_by_its_id(client, url):
     (listed,) = client.models.list()
     assert client.models.retrieve(listed.id) == listed
     assert listed.id in call(url, "/v1/models/org/other").refusal(404)
+
+
+def test_a_reference_to_an_earlier_item_is_told_that_no_state_is_kept(url):
+    body = {"input": [{"type": "item_reference", "id": "msg_1"}]}
+    assert "keeps no state" in call(url, RESPONSES, body).refusal()

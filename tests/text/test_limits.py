@@ -1,11 +1,14 @@
 """Schemas, templates and messages that would crash the process or take time out of proportion."""
 
+import itertools
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
 from mlx_vischat.errors import InvalidInputError, TemplateError
-from mlx_vischat.text import budget
+from mlx_vischat.runtime.openai_format import Function, tool_use
+from mlx_vischat.text import budget, rules
 from mlx_vischat.text.fragments import MediaSlot, Plain
 from mlx_vischat.text.grammar import check_schema
 from mlx_vischat.text.message import Message, ToolCall
@@ -76,6 +79,46 @@ def test_a_schema_past_a_limit_is_refused(cause):
 )
 def test_a_schema_within_the_limits_is_accepted(schema):
     assert check_schema(schema).root is not None
+
+
+def test_references_side_by_side_do_not_add_up():
+    schema = properties(300, lambda number: {"$ref": f"#/$defs/d{number}"})
+    tree = properties(1, lambda _: {"$ref": "#/$defs/tree"})
+    schema["$defs"] = {f"d{number}": tree for number in range(300)} | {"tree": tree}
+    assert len(check_schema(schema).root["properties"]) == 300
+
+
+def test_tools_that_take_too_long_together_are_refused(monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr(rules, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    functions = [Function(name=f"f{number}") for number in range(100)]
+    assert tool_use(functions[:1], "auto", parallel=True)
+    with pytest.raises(InvalidInputError, match="more than 10 seconds"):
+        tool_use(functions, "auto", parallel=True)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"type": "object", "propertyNames": STRING, "additionalProperties": STRING},
+        {"type": "array", "uniqueItems": False},
+        {"type": "string", "format": "path"},
+        {"anyOf": [{"not": {}}, STRING]},
+        {**properties(1), "const": {"p0": "a", "p1": "b"}},
+    ],
+)
+def test_what_zod_and_pydantic_write_without_limiting_a_value_is_accepted(value):
+    assert check_schema(properties(1, lambda _: value) | {"required": ["p0"]}).root["required"]
+
+
+def test_objects_are_closed_only_where_that_keeps_the_schemas_meaning():
+    assert check_schema(properties(1)).root["additionalProperties"] is False
+    assert "additionalProperties" not in check_schema(properties(0)).root
+    assert Tool("now", "", properties(0)).schema.root["additionalProperties"] is False
+    # {"p0": "a"} fits both, so it does not fit the whole.
+    overlapping = [properties(1) | {"required": ["p0"]}, {**properties(0), "properties": {"b": {}}}]
+    with pytest.raises(InvalidInputError, match="oneOf"):
+        check_schema({"oneOf": overlapping})
 
 
 def render(source, *messages):

@@ -204,7 +204,7 @@ def test_calls_come_apart_from_text_and_reasoning(form, kind):
     call = WRITTEN[form]
     calls = FORMATS[form].separator.join([call, call])
     reply = f"<think>Maybe {FORMATS[form].open}?</think>\n\nLet me see.\n\n{calls}"
-    assert allows(form, USE, reply, kind, thinking=True, after_result=True)
+    assert allows(form, USE, reply, kind, thinking=True, ask_for_tool=False)
     assert read(form, USE, reply, kind) == ("Let me see.", [CALL, CALL])
 
 
@@ -212,7 +212,7 @@ def test_calls_come_apart_from_text_and_reasoning(form, kind):
 def test_each_choice(form):
     call, required = WRITTEN[form], replace(USE, choice="required")
     wrong = call.replace("days", "years")
-    verdicts = [allows(form, USE, text, after_result=True) for text in ("Hi {<", call, wrong)]
+    verdicts = [allows(form, USE, text, ask_for_tool=False) for text in ("Hi {<", call, wrong)]
     assert verdicts == [True, True, False]
     assert [allows(form, required, text) for text in ("Hi", "", call)] == [False, False, True]
     assert allows(form, required, call * MAX_CALLS)
@@ -232,7 +232,7 @@ def test_the_plain_format_makes_the_model_choose_except_after_a_result():
     declined = ' {"tool": "none"}\nAnswer: Hi'
     replies = ("Hi", WRITTEN["plain"], declined, declined.removesuffix("Hi"))
     assert [allows("plain", USE, text) for text in replies] == [False, True, True, False]
-    assert all(allows("plain", USE, text, after_result=True) for text in replies[:3])
+    assert all(allows("plain", USE, text, ask_for_tool=False) for text in replies[:3])
     assert not allows("plain", replace(USE, choice="required"), declined)
     assert read("plain", USE, declined) == ("Hi", [])
 
@@ -299,7 +299,7 @@ def test_stop_strings_apply_to_text_and_not_to_calls(form):
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda: Tool("a b"), "can't be a tool's name"),
+        (lambda: Tool("a b"), "tool's name can't be 'a b'"),
         (lambda: Tool("a", 5), "description"),
         (lambda: Tool("a", "", "{}"), "tool 'a' is a str"),
         (lambda: Tool("a", "", {"type": "string"}), "must be 'object'"),

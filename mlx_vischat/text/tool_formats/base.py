@@ -70,7 +70,7 @@ def listed_members(node: Schema) -> list[tuple[str, Schema, bool]] | None:
         return None
     properties, required = node["properties"], set(node.get("required", ()))
     if (
-        node.get("additionalProperties", False) is not False
+        node.get("additionalProperties", not properties) is not False
         or not required <= properties.keys()
         or not all(map(_BARE_KEY.fullmatch, properties))
     ):
