@@ -1,4 +1,4 @@
-"""Runs every backend on every family, and prints the table of docs/backends.md.
+"""Runs every backend on the base pair of every family, and prints the table of docs/backends.md.
 
 `table.py transformers mlx-vlm` runs only those. It exits with 1 if a backend fails in a way that
 its file in conformance/known-differences does not list.
@@ -8,6 +8,7 @@ import os
 import shlex
 import shutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from vischat_conformance import check_backend
@@ -36,7 +37,7 @@ def run(name):
     backend, known = load_backend(*BACKENDS[name]), KNOWN / f"{name}.txt"
     if name == "vischat-serve":
         backend.deviations = DEVIATIONS
-    pairs = [pattern for spec in FAMILIES for pattern in (spec.name,)]
+    pairs = [spec.name for spec in FAMILIES]
     report = check_backend(backend, pairs, expected_failures=known if known.exists() else None)
     problems = [each.describe() for each in report.outcomes if each.status == Status.FAILED]
     print(f"{report.backend}: {report.summary}", *problems, *report.stale, sep="\n", flush=True)
@@ -60,7 +61,9 @@ def main(names):
     if "llama-server" in names and not shutil.which(LLAMA_SERVER):
         print("llama-server is not on PATH and LLAMA_SERVER does not name it, so it is left out.")
         names.remove("llama-server")
-    reports = [run(name) for name in names]
+    # A process for each, since mlx-vlm replaces transformers' processors as it loads.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
+        reports = list(processes.map(run, names))
     rows = [["Pair", *names], ["---"] * (len(names) + 1)]
     rows += [[f"`{s.name}`", *(cell(report, s.name) for report in reports)] for s in FAMILIES]
     print("", *(f"| {' | '.join(row)} |" for row in rows), sep="\n")

@@ -56,7 +56,9 @@ def test_the_tensors_come_back(name, both):
         if name == "gemma3" and tensor == "mm.input_projection.weight":
             values = values.astype(np.float16).astype(np.float32)  # the converter insists
         if tensor.endswith(("norm.weight", "ssm_a")):  # through w - 1 + 1, or exp(log(a))
-            np.testing.assert_allclose(got[tensor], values, 3e-7, 1.2e-7, err_msg=tensor, strict=True)
+            np.testing.assert_allclose(
+                got[tensor], values, 3e-7, 1.2e-7, err_msg=tensor, strict=True
+            )
         else:
             np.testing.assert_array_equal(got[tensor], values, err_msg=tensor, strict=True)
 

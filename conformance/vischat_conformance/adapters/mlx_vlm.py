@@ -49,6 +49,7 @@ class MlxVlmPair(CheckpointPair):
         config = self.model.config
         self.image_token = getattr(config, "image_token_index", None) or config.image_token_id
         self.row_token = self.image_token
+        self._rows: dict[bytes, np.ndarray] = {}
 
     def open_picture(self, path: Path) -> Image.Image:
         return load_image(path)
@@ -61,6 +62,13 @@ class MlxVlmPair(CheckpointPair):
         return {name: np.array(inputs[name]) for name in names if name in inputs}
 
     def tower(self, inputs: Inputs, trace: Trace) -> np.ndarray:
+        """Cases share their pictures, and on MLX's CPU backend one can take several seconds."""
+        key = b"".join(array.tobytes() for array in inputs.values())
+        if key not in self._rows:
+            self._rows[key] = self._run_tower(inputs)
+        return self._rows[key]
+
+    def _run_tower(self, inputs: Inputs) -> np.ndarray:
         model, pixels = self.model, mx.array(inputs["pixel_values"])
         deepstack = []
         match model.config.model_type:
