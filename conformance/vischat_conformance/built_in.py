@@ -23,15 +23,15 @@ THOROUGH = {spec.name for spec in FAMILIES} | {
 }
 # llama.cpp gives video to these as they were trained to see it.
 WITH_VIDEO = {"qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"}
-# Between them these have sliding windows, M-RoPE and a recurrent state.
-QUICK_AT_FULL_SIZE = {"gemma3-full/long-reply", "qwen35-full/long-reply"}
+# It has a 256-row span, a window that fills and a long reply, so gross faults fail `--quick` too.
+QUICK_AT_FULL_SIZE = "gemma3-full/long-reply"
 # No two of these merge in any built-in vocabulary, so each character is one token.
 _UNMERGED = ".,bdfgjklnqrvwxzBCEFGHJKLMNPQRTVXZ0123456789"
 
 
 def built_in_cases(spec: PairSpec) -> list[Case]:
     if spec in FULL_SIZE:
-        cases = [replace(c, quick=c.id in QUICK_AT_FULL_SIZE) for c in _full_size_cases(spec)]
+        cases = [replace(c, quick=c.id == QUICK_AT_FULL_SIZE) for c in _full_size_cases(spec)]
     else:
         cases = [*_small_cases(spec), *(chat_cases(spec) if spec in FAMILIES else ())]
     return with_family_deviations(cases, spec.tower.projector)
@@ -78,7 +78,7 @@ def _small_cases(spec: PairSpec) -> Iterator[Case]:
 
 
 def _full_size_cases(spec: PairSpec) -> Iterator[Case]:
-    """The lengths put each usual threshold (256, 512, 1024, 2048 and 4096 rows) inside a case."""
+    """A wrong row shows only when a later token attends to it, so each case has many of those."""
     prompt, name = FORMATS[spec.tower.projector], spec.name
     stream = np.random.PCG64(0)
 
@@ -87,18 +87,19 @@ def _full_size_cases(spec: PairSpec) -> Iterator[Case]:
         return "".join(_UNMERGED[n] for n in stream.random_raw(tokens) % len(_UNMERGED))
 
     # The picture is beyond every family's limit, so it gets the most rows or tiles.
-    photo = prompt.turn(text(800), ["photo.png"])
-    yield Case(name, "full-picture", (photo,), reply=text(40))
+    photo = prompt.turn(QUESTION, ["photo.png"], before=text(800))
+    yield Case(name, "full-picture", (photo,), reply=text(120))
 
-    # Rows 512 and 1024 are decoded, so windows fill and caches grow during the reply.
-    opening = prompt.turn(text(60), [CARDS[0]], before=text(40))
+    # The window fills early in the reply, so most of its tokens have a key at the window's edge.
+    rows_of_a_card = {"gemma3": 256, "idefics3": 320}.get(spec.tower.projector, 70)
+    lead = (spec.decoder.window or 1024) - rows_of_a_card - 120
+    opening = prompt.turn(text(40), [CARDS[0]], before=text(lead))
     follow_up = prompt.turn(text(300), [CARDS[1]], first=False)
-    rows_of_a_card = {"gemma3": 256, "idefics3": 320}.get(spec.tower.projector, 0)
-    yield Case(name, "long-reply", (opening, follow_up), reply=text(950 - rows_of_a_card))
+    yield Case(name, "long-reply", (opening, follow_up), reply=text(640))
 
-    # The picture lies across row 2048, where a chunk of any usual size ends.
-    panorama = prompt.turn(text(2200), ["panorama.png"], before=text(1950))
-    yield Case(name, "long-prompt", (panorama,), reply=text(60))
+    # The picture lies across rows 4000 and 4096, where a chunk of any usual size ends.
+    panorama = prompt.turn(QUESTION, ["panorama.png"], before=text(3970))
+    yield Case(name, "long-prompt", (panorama,), reply=text(120))
 
     later = (
         prompt.turn(text(20), [CARDS[turn // 4]] * (turn % 4 == 3), first=False)

@@ -115,7 +115,7 @@ def _drafting(target: Path) -> Iterator[Draft]:
         from vischat_conformance.adapters.llama_cpp import LlamaCpp
     except ImportError as error:
         raise ConformanceError(
-            f"`dump` needs llama.cpp ({error}). Run: pip install 'mlx-vischat[reference]'"
+            f"`dump` needs llama.cpp ({error}). In a clone, run: pip install '.[reference]'"
         ) from error
     target.mkdir(parents=True, exist_ok=True)
     # Beside the target, since an F32 twin may not fit in the system's temporary folder.

@@ -31,7 +31,8 @@ def failures_in(family, stage, fault):
         return run_planted(fault, case, stages=LOGIT_STAGES if stage in LOGIT_STAGES else [stage])[
             0
         ]
-    probe = f"{family}/second-turn"  # it goes through every stage
+    is_own = family == family_of(fault.case.partition("/")[0])
+    probe = fault.case if is_own else f"{family}/second-turn"  # which goes through every stage
     failed, checks = run_planted(fault, probe)
     if failed:
         return failed
@@ -48,6 +49,7 @@ def test_fault_is_caught_in_every_family_that_it_reaches(stage, fault):
     reached = {family: failed for family, failed in found.items() if failed is not None}
     print(f"{fault.name}: {len(reached)} families")
     assert [family for family, failed in reached.items() if not failed] == []
+    assert [f for f, failed in reached.items() if "Traceback" in failed[0].message] == []
     assert {f: w for f, failed in reached.items() if (w := wrong_causes(fault, failed))} == {}
 
 

@@ -118,7 +118,7 @@ for words in (["export", "new", "gemma3"], ["check", {str(export)!r}], ["run"], 
     codes = [line for line in done.stdout.splitlines() if line.startswith("exit")]
     assert codes == ["exit 0", "exit 0", "exit 1", "exit 1"]
     assert "use `export` and `check`" in done.stderr
-    assert "mlx-vischat[reference]" in done.stderr
+    assert "pip install '.[reference]'" in done.stderr
 
 
 def test_the_pytest_entry_gives_each_case_its_outcome(adapter_folder):

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from vischat_conformance.pictures import draw
-from vischat_conformance.tolerances import LOSSY_WEIGHTS, PROFILES
+from vischat_conformance.tolerances import LOSSY_WEIGHTS, PROFILES, RESIZED
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,7 +43,7 @@ def test_both_ways_in_reach_a_report(tmp_path):
     assert "my runtime, CPU, float32" in (tmp_path / "report.html").read_text(encoding="utf-8")
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
     stages = [stage for case in cases for stage in case["stages"]]
-    assert len(stages) == 17
+    assert len(stages) == 16
     assert {s["message"].partition(":")[0] for s in stages if s["message"]} == {"no positions"}
 
 
@@ -56,9 +56,14 @@ def test_pairs_can_be_built_as_shown(tmp_path, monkeypatch):
 
 def test_the_limits_are_those_in_force():
     page = (ROOT / "docs" / "conformance-tolerances.md").read_text(encoding="utf-8")
-    for limits in (*PROFILES.values(), LOSSY_WEIGHTS):
-        assert f"| **{limits.rows * 100:g}%** |" in page
-        assert f"| **{limits.logits * 100:g}%** |" in page
+    table = re.findall(r"^\| ([^|]+) \|.*\| (rows|logits) \|.*\*\*(.+)%\*\*", page, re.MULTILINE)
+    in_force = {f"`{name}`": limits for name, limits in PROFILES.items()}
+    in_force |= {"`float32`, lossy pairs": LOSSY_WEIGHTS, "Any, after another resizer": RESIZED}
+    assert sorted(table) == sorted(
+        (name, measure, f"{getattr(limits, measure) * 100:g}")
+        for name, limits in in_force.items()
+        for measure in ("rows", "logits")
+    )
 
 
 @pytest.mark.reference

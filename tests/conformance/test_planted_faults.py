@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from support.conformance_runs import run_cases
-from support.faults.runs import PLANTED, ROW_STAGES, SUITE, run_planted, wrong_causes
+from support.faults.runs import LOGIT_STAGES, PLANTED, ROW_STAGES, SUITE, run_planted, wrong_causes
 from support.patching import architecture, around
 from vischat_conformance.adapters.mlx_vischat import MlxVischat
 from vischat_conformance.outcome import Stage
@@ -32,7 +32,8 @@ def test_fault_is_caught_at_its_stage(stage, fault):
     assert "Traceback" not in found.message, "the patch no longer fits the engine"
     if found.error is not None and stage != Stage.GEOMETRY:
         half = limits_for("half", SUITE.pairs[SUITE.case(fault.case).pair].weights)
-        assert found.error > (half.rows if stage in ROW_STAGES else half.logits)
+        measure, limit = (ROW_STAGES, half.rows) if stage in ROW_STAGES else (LOGIT_STAGES, half.logits)
+        assert max(check.error or 0 for check in failed if check.stage in measure) > limit
     if fault.cause:
         assert fault.cause in found.cause
     if fault.layer:

@@ -74,3 +74,14 @@ def misreading(key, value=None):
 
 def architecture(name, **changes):
     return lambda patch: patch.setitem(ARCHITECTURES, name, replace(ARCHITECTURES[name], **changes))
+
+
+def sliding_window(change):
+    """Read `change(rows)` for the sliding window of any architecture that has one."""
+
+    def misread(file):
+        key = f"{file.metadata['general.architecture']}.attention.sliding_window"
+        if key in file.metadata:
+            file.metadata = {**file.metadata, key: change(file.metadata[key])}
+
+    return built("weights.gguf_file.GGUFFile", misread)

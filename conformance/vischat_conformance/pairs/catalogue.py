@@ -139,7 +139,7 @@ VARIANTS = (
         replace(QWEN3_TOWER, layers=2, deepstack=())),
     PairSpec(
         "qwen3omni-routing", "Qwen3-Omni: few experts of many",
-        replace(QWEN3MOE, layers=2, deepstack=0, experts=8, experts_used=2, expert_ffn=32,
+        replace(QWEN3MOE, layers=2, deepstack=0, experts=9, experts_used=2, expert_ffn=32,
                 router_gain=1, metadata={"qwen3vlmoe.expert_shared_feed_forward_length": 0}),
         replace(QWEN3_TOWER, layers=2, deepstack=(), audio="qwen3a")),
     PairSpec(

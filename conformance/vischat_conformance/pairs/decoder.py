@@ -122,7 +122,7 @@ def _attention(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
         yield matrix(f"attn_{name}.weight", size, spec.width, gain=math.sqrt(spec.score_std))
         if spec.arch.startswith("qwen2"):
             yield bias(f"attn_{name}.bias", size)
-    yield matrix("attn_output.weight", spec.width, queries, gain=gating)
+    yield matrix("attn_output.weight", spec.width, queries, gain=gating * spec.attention_gain)
     if spec.arch.startswith(("gemma", "qwen3")):
         # Gemma 4 does not scale its scores, so its query norm has to.
         gain = spec.score_std / (math.sqrt(head) if spec.arch == "gemma4" else 1)
@@ -161,7 +161,7 @@ def _gemma_extras(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
         return
     # Each branch is normalised, so smaller ones keep a deep stack from amplifying noise.
     branch = min(0.35, 1.5 / math.sqrt(spec.layers))
-    attention_gain = spec.residual_gain if layer else 1
+    attention_gain = spec.attention_gain * (spec.residual_gain if layer else 1)
     if spec.arch == "gemma3" and not spec.is_sliding(layer):
         attention_gain *= 3  # global layers are few, and a wrong mask in them must still show
     yield scale("post_attention_norm.weight", spec.width, branch * attention_gain)

@@ -9,15 +9,17 @@ from typing import Any
 from vischat_conformance.pairs.catalogue import FAMILIES
 from vischat_conformance.pairs.spec import PairSpec
 
-# Among thousands of keys, soft attention would average a few wrong ones away.
-_DECODER = {"layers": 2, "heads": 2, "kv_heads": 1, "context": 32768, "score_std": 3.0}
+# Among thousands of keys, soft attention would average a few wrong ones away. With several sharp
+# heads, some token of a long reply is sure to lean on any one of them.
+_DECODER = {"layers": 2, "heads": 4, "kv_heads": 1, "context": 32768, "score_std": 3.0}
 _TOWER = {"layers": 1, "heads": 1, "width": 16, "ffn": 24}
 
-_GEMMA = {"layers": 4, "global_every": 2, "window": 1024}
-_GEMMA4 = {**_GEMMA, "rope_base": 1e6}
-_QWEN25 = {"width": 32, "rope_base": 1e4}
-_QWEN3 = {"rope_base": 1e4}
-_QWEN35 = {"layers": 4, "global_every": 2, "rope_base": 1e4, "key_heads": 2, "value_heads": 4}
+_GEMMA = {"layers": 4, "global_every": 2, "window": 1024, "attention_gain": 3.0}
+_GEMMA4 = {**_GEMMA, "rope_base": 1e6, "attention_gain": 1.5}
+# Small RoPE bases let the x axis, which has the slowest pairs, turn across one picture.
+_QWEN25 = {"rope_base": 100}
+_QWEN3 = {"rope_base": 1000}
+_QWEN35 = {**_QWEN3, "layers": 4, "global_every": 2, "key_heads": 2, "value_heads": 4}
 
 # Changes to each family's decoder, and to its tower.
 _CHANGES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {

@@ -63,6 +63,7 @@ class DecoderSpec:
     mtp_blocks: int = 0  # multi-token prediction blocks after the `layers`
 
     embedding_gain: float = 1.0
+    attention_gain: float = 1.0  # size of what attention adds to the residual
     residual_gain: float = 1.0  # Gemma: size of the residual from the first FFN onward
 
     types: TypeRules = ()

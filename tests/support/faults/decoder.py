@@ -15,6 +15,7 @@ from support.patching import (
     misreading,
     result,
     setting,
+    sliding_window,
 )
 
 DECODER = "decoder.model.Decoder"
@@ -61,7 +62,7 @@ FAULTS = {
               visibility(lambda _, rule: rule if rule.causal else replace(rule, window=None)),
               layer="layer 0"),
         Fault("window one too long", "gemma3/wide",
-              misreading("gemma3.attention.sliding_window", 21)),
+              sliding_window(lambda rows: rows + 1)),
         Fault("sectioned for interleaved M-RoPE", "qwen3vl/wide",
               architecture("qwen3vl", mrope="sectioned"), layer="layer 0"),
         Fault("interleaved for sectioned M-RoPE", "qwen25vl/wide",

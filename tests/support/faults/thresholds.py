@@ -13,7 +13,7 @@ from PIL import Image
 
 from mlx_vischat.media.resize import stretch
 from support.faults.fault import Fault
-from support.patching import around, built, in_adapter, result, setting
+from support.patching import around, built, in_adapter, result, setting, sliding_window
 from vischat_conformance import View
 from vischat_conformance.pairs.catalogue import FAMILIES
 
@@ -23,6 +23,7 @@ QWEN = tuple(name for name in ALL if name.startswith("qwen"))
 BIDIRECTIONAL = ("gemma3", "gemma4moe", "gemma4uv")
 RECURRENT = ("qwen35", "qwen35moe")
 EXPERTS = tuple(spec.name for spec in FAMILIES if spec.decoder.experts)
+MASK = ("wrong span mask",)
 DYNAMIC_SIZE = tuple(name for name in ALL if name not in ("gemma3", "smolvlm"))
 
 
@@ -62,17 +63,6 @@ def spans_cut(cuts):
         return replace(segment, spans=tuple(pieces))
 
     return segments(cut)
-
-
-def window(change):
-    """`change` alters a published sliding window, and leaves the small pairs' alone."""
-
-    def misread(file):
-        key = f"{file.metadata['general.architecture']}.attention.sliding_window"
-        if file.metadata.get(key, 0) >= 512:
-            file.metadata = {**file.metadata, key: change(file.metadata[key])}
-
-    return built("weights.gguf_file.GGUFFile", misread)
 
 
 def on_growth(rows):
@@ -216,18 +206,19 @@ FAULTS = {
     "decoder": [
         fault("span cut every 128 rows", "full-picture",
               spans_cut(lambda span, _: range(span.start, span.stop, 128)), BIDIRECTIONAL,
-              cause="wrong span mask"),
-        fault("span cut where a chunk ends at row 2048", "long-prompt",
-              spans_cut(lambda _, first: [2048 - first]), BIDIRECTIONAL, cause="wrong span mask"),
+              also=MASK),
+        fault("span cut where a chunk ends at row 4096", "long-prompt",
+              spans_cut(lambda _, first: [4096 - first]), BIDIRECTIONAL, also=MASK),
         fault("positions held in float16", "long-prompt",
               positions(lambda axes: axes.astype(np.float16))),
         fault("positions wrap at 4096", "long-prompt", positions(lambda axes: axes % 4096)),
-        fault("window capped at 512", "full-picture", window(lambda _: 512), BIDIRECTIONAL),
+        fault("window capped at 512", "full-picture",
+              sliding_window(lambda rows: min(rows, 512)), BIDIRECTIONAL),
     ],
     "end-to-end": [
         fault("span cut every 512 rows", "full-picture",
               spans_cut(lambda span, _: range(span.start, span.stop, 512)), BIDIRECTIONAL[1:],
-              cause="wrong span mask"),
+              also=MASK),
         fault("grid coordinates held in int8", "long-prompt", positions(_grid_in_int8), QWEN),
         fault("only the newest 4096 keys are kept", "long-prompt",
               result("decoder.segment.Segment.attention_calls", _newest_4096_keys)),
@@ -241,7 +232,8 @@ FAULTS = {
     "steps": [
         fault("position frozen after five tokens", "long-reply", frozen_after(5)),
         fault("position frozen after 512 tokens", "long-reply", frozen_after(512)),
-        fault("window one short", "long-reply", window(lambda rows: rows - 1), GEMMA),
+        fault("published window one short", "long-reply",
+              sliding_window(lambda rows: rows - (rows >= 512)), GEMMA),
         fault("cache zeroed on growth", "long-reply", on_growth(lambda end: slice(0, end))),
         fault("growth loses the newest row", "long-reply",
               on_growth(lambda end: slice(end - 1, end))),

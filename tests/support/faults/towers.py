@@ -30,6 +30,14 @@ def _cell_centres(table, length):
     return table[mx.array(places)]
 
 
+def _by_column(rows, grid):
+    return rows.reshape(*grid[::-1], -1).swapaxes(0, 1).reshape(rows.shape)
+
+
+def _last_slice_zero(rows, _):
+    return rows * (np.arange(192) < 144) if rows.shape[1] == 192 else rows
+
+
 # fmt: off
 FAULTS = {
     "tower": [
@@ -60,7 +68,7 @@ FAULTS = {
               around("vision.tower.Tower.patches", lambda f, t, v, side: f(t, v[..., ::-1], side)),
               "swapped channels"),
         Fault("rows by column", "qwen3vl/wide",
-              soft_rows(lambda r, g: r.reshape(*g[::-1], -1).swapaxes(0, 1).reshape(r.shape)),
+              soft_rows(lambda r, g: _by_column(r, g) if all(g) else r),
               "transposed grid"),
         Fault("overview first", "smolvlm/wide",
               soft_rows(lambda rows, _: np.roll(rows, 4, axis=0)), "permuted rows"),
@@ -69,7 +77,7 @@ FAULTS = {
         Fault("deepstack mergers ignored", "qwen3vl/wide",
               ignoring_tensors("v.deepstack.*"), "missing deepstack slice"),
         Fault("last deepstack slice zero", "qwen3vl/wide",
-              soft_rows(lambda rows, _: rows * (np.arange(192) < 144)), "slices [3] are zero"),
+              soft_rows(_last_slice_zero), "slices [3] are zero"),
     ],
 }
 # fmt: on
