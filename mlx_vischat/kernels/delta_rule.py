@@ -15,8 +15,9 @@ def delta_rule(
 ) -> tuple[mx.array, DeltaState]:
     """See `DecoderOperations.delta_rule`. All but the inputs and the output is float32."""
     weights = [rule.taps, rule.decay_rates, rule.decay_biases, rule.output_gains]
+    qkv, z, beta, alpha = projected
     y, history, matrices = _layer(
-        *projected, weights, rule.key_heads, rule.eps, sequences, *(state or (None, None))
+        qkv, z, beta, alpha, weights, rule.key_heads, rule.eps, sequences, *(state or (None, None))
     )
     return y, (history, matrices)
 
@@ -44,7 +45,7 @@ def _layer(
     gate_inputs = beta, alpha, rates[None, None], biases[None, None]
     decay, strength = chains.delta_gates(*(_group_by_key_head(x, key_heads) for x in gate_inputs))
     y, matrices = mx.fast.gated_delta_update(
-        q, k, *(x.flatten(2, 3) for x in (v, decay, strength)), matrices
+        q, k, v.flatten(2, 3), decay.flatten(2, 3), strength.flatten(2, 3), matrices
     )
     # The outputs lack their factor of 1 / sqrt(size), which the norm's epsilon makes up for.
     y = mx.fast.rms_norm(y, gains, eps * size).reshape(v.shape).swapaxes(2, 3)

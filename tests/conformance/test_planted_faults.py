@@ -32,7 +32,9 @@ def test_fault_is_caught_at_its_stage(stage, fault):
     assert "Traceback" not in found.message, "the patch no longer fits the engine"
     if found.error is not None and stage != Stage.GEOMETRY:
         half = limits_for("half", SUITE.pairs[SUITE.case(fault.case).pair].weights)
-        measure, limit = (ROW_STAGES, half.rows) if stage in ROW_STAGES else (LOGIT_STAGES, half.logits)
+        measure, limit = (
+            (ROW_STAGES, half.rows) if stage in ROW_STAGES else (LOGIT_STAGES, half.logits)
+        )
         assert max(check.error or 0 for check in failed if check.stage in measure) > limit
     if fault.cause:
         assert fault.cause in found.cause

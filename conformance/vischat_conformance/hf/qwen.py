@@ -95,7 +95,9 @@ def qwen25_omni(text: GgufFile, vision: GgufFile) -> Checkpoint:
         **_omni_config(text, vision, tower, "qwen2_5_omni"),
     }
     tensors = rename(decoder_tensors(text) | tower, prefixed("", "thinker.", names))
-    return _checkpoint(vision, config, tensors, "Qwen2_5OmniProcessor", _or_spare(text, OMNI25_TOKENS))
+    return _checkpoint(
+        vision, config, tensors, "Qwen2_5OmniProcessor", _or_spare(text, OMNI25_TOKENS)
+    )
 
 
 def qwen3(text: GgufFile, vision: GgufFile) -> Checkpoint:
@@ -145,7 +147,9 @@ def _qwen3_omni(text: GgufFile, vision: GgufFile) -> Checkpoint:
         **_omni_config(text, vision, tower, "qwen3_omni_moe"),
     }
     tensors = rename(decoder | tower, prefixed("", "thinker.", names))
-    return _checkpoint(vision, config, tensors, "Qwen3OmniMoeProcessor", _or_spare(text, OMNI3_TOKENS))
+    return _checkpoint(
+        vision, config, tensors, "Qwen3OmniMoeProcessor", _or_spare(text, OMNI3_TOKENS)
+    )
 
 
 def _tower(vision: GgufFile) -> Tensors:

@@ -32,7 +32,7 @@ def tokenizer_files(text: GgufFile, named_tokens: Mapping[str, str]) -> dict[str
         "version": "1.0",
         "added_tokens": [{"id": number, **token} for number, token in added.items()],
         **steps,
-        "post_processor": _adding_bos(text.tokens[ids["bos"]], ids["bos"]) if is_gemma else None,
+        "post_processor": _adding_bos(text) if is_gemma else None,
         "model": {
             "type": "BPE",
             "unk_token": roles["unk_token"] if is_gemma else None,
@@ -83,7 +83,10 @@ def _byte_level_steps(text: GgufFile) -> tuple[str, Config]:
     }
 
 
-def _adding_bos(token: str, number: int) -> Config:
+def _adding_bos(text: GgufFile) -> Config:
+    number = text.keys["tokenizer.ggml.bos_token_id"]
+    token = text.tokens[number]
+
     def sequence(name: str, type_id: int) -> list[Config]:
         return [
             {"SpecialToken": {"id": token, "type_id": type_id}},
@@ -115,7 +118,7 @@ def _merges(text: GgufFile) -> list[Any]:
 
 def sentencepiece_model(text: GgufFile) -> bytes:
     """The content of tokenizer.model. GGUF numbers its token types as SentencePiece does."""
-    model = sentencepiece_model_pb2.ModelProto()
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     model.trainer_spec.model_type = model.trainer_spec.BPE
     model.trainer_spec.byte_fallback = True
     model.normalizer_spec.name = "identity"

@@ -9,10 +9,12 @@ from typing import Any
 from vischat_conformance.pairs.catalogue import FAMILIES
 from vischat_conformance.pairs.spec import PairSpec
 
+Changes = dict[str, Any]
+
 # Among thousands of keys, soft attention would average a few wrong ones away. With several sharp
 # heads, some token of a long reply is sure to lean on any one of them.
-_DECODER = {"layers": 2, "heads": 4, "kv_heads": 1, "context": 32768, "score_std": 3.0}
-_TOWER = {"layers": 1, "heads": 1, "width": 16, "ffn": 24}
+_DECODER: Changes = {"layers": 2, "heads": 4, "kv_heads": 1, "context": 32768, "score_std": 3.0}
+_TOWER: Changes = {"layers": 1, "heads": 1, "width": 16, "ffn": 24}
 
 _GEMMA = {"layers": 4, "global_every": 2, "window": 1024, "attention_gain": 3.0}
 _GEMMA4 = {**_GEMMA, "rope_base": 1e6, "attention_gain": 1.5}
@@ -22,7 +24,7 @@ _QWEN3 = {"rope_base": 1000}
 _QWEN35 = {**_QWEN3, "layers": 4, "global_every": 2, "key_heads": 2, "value_heads": 4}
 
 # Changes to each family's decoder, and to its tower.
-_CHANGES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+_CHANGES: dict[str, tuple[Changes, Changes]] = {
     "gemma3": (
         {**_GEMMA, "metadata": {"gemma3.attention.sliding_window_pattern": 2}},
         {"image_size": 896},
