@@ -17,7 +17,7 @@ $(error MLX needs macOS 14 or newer)
 endif
 endif
 
-.PHONY: demo test test-metal test-real test-tools test-slow test-faults test-reference test-backends test-clients bench lint
+.PHONY: demo test test-metal test-real test-tools test-slow test-faults test-reference test-backends test-clients test-ray bench lint
 
 demo: .venv/.product
 	$(BIN)/vischat ask mlx_vischat/assets/cat.jpg "Describe this photograph briefly." --max-image-tokens 320
@@ -50,6 +50,9 @@ test-backends: .backends/.installed $(LLAMA_CPP_SOURCE)
 
 test-clients: .clients/.installed
 	.clients/bin/pytest -q -m clients tests/clients
+
+test-ray: .ray/.installed
+	.ray/bin/pytest -q tests/caption/examples.py
 
 bench: .venv/.dev
 	LLAMA_CPP_SOURCE=$(wildcard $(LLAMA_CPP_SOURCE)) $(BIN)/pytest -m bench -rP tests/benchmarks
@@ -88,6 +91,12 @@ $(BIN)/python:
 .clients/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m venv .clients
 	.clients/bin/pip install --quiet --editable ".[clients]" hypothesis
+	@touch $@
+
+# Ray and datasets stay out of the other environments, where no test may come to need them.
+.ray/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m venv .ray
+	.ray/bin/pip install --quiet --constraint constraints.txt --editable ".[ray]" hypothesis
 	@touch $@
 
 .reference/vendor/llama.cpp: | .venv/.reference

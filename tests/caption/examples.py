@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,6 @@ def expected(tmp_path, monkeypatch, pair_files):
     """Each picture's caption and whether it failed, from one process."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VISCHAT_MODEL", str(pair_files("qwen3vl")[0]))
-    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     paths = make_pictures(tmp_path / "photos", *NAMES)
     batch = vc.Captioner(wording=vc.Wording("alt"))({"image": paths})
@@ -42,12 +42,20 @@ def test_datasets_gives_each_picture_its_caption(expected, monkeypatch):
     assert list(photos["text"]) == list(expected.values())
 
 
-def test_ray_ends_with_one_row_a_picture_though_a_worker_is_killed(expected, tmp_path, monkeypatch):
-    # Ray stays on loopback. Without this file it asks cloud metadata addresses where it runs,
-    # even with its usage statistics off.
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+@pytest.fixture
+def loopback_only(tmp_path, monkeypatch):
+    """Switch off all that Ray does beyond this computer."""
+    assert "ray" not in sys.modules  # It reads these as it is imported.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # no probe for the node's address
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_DATA_USAGE_CLUSTER_METRICS_DISABLED", "1")  # no query to Prometheus
+    # Without this file it asks cloud metadata addresses where it runs, even with statistics off.
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+
+
+@pytest.mark.usefixtures("loopback_only")
+def test_ray_ends_with_one_row_a_picture_though_a_worker_is_killed(expected, tmp_path, monkeypatch):
     import ray
 
     class KilledOnce(vc.Captioner):
@@ -61,7 +69,13 @@ def test_ray_ends_with_one_row_a_picture_though_a_worker_is_killed(expected, tmp
             os.kill(os.getpid(), signal.SIGKILL)
 
     monkeypatch.setattr(vc, "Captioner", KilledOnce)
-    ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 << 20)
+    ray.init(
+        address="local",
+        num_cpus=4,
+        resources={"TPU": 0},  # It would ask a metadata address about one that it found.
+        include_dashboard=False,
+        object_store_memory=200 << 20,
+    )
     try:
         run_example("ray")
     finally:
