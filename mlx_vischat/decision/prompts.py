@@ -36,7 +36,7 @@ class Prompts:
     def __init__(self, model: Model, request: DecisionRequest) -> None:
         self._model = model
         self._wording = WORDINGS[request.wording](request.fields, request.instructions)
-        self._replying = cache(partial(self._tokens, _ANY_TURN))
+        self._replying = cache(partial(_tokens, model, _ANY_TURN))
         self._header = self._replying("")
         asked = self._asked(_STAND_IN)
         # The last shared token is left to the contexts, whose text may merge with it.
@@ -97,14 +97,9 @@ class Prompts:
         messages = self._wording.conversation([context], question)
         characters = sum(len(text) for message in messages for text in message.content)
         self._require_room(characters // MOST_CHARACTERS_PER_TOKEN)
-        tokens = self._tokens(messages)
+        tokens = _tokens(self._model, messages)
         self._require_room(len(tokens))
         return tokens
-
-    def _tokens(self, messages: Sequence[Message], opening: str = "") -> Tokens:
-        (tokens,) = self._model.prompter.render(messages, opening=opening)
-        assert isinstance(tokens, list)
-        return tuple(tokens)
 
     def _require_room(self, rows: int) -> None:
         if rows > self._model.context_length:
@@ -112,6 +107,12 @@ class Prompts:
                 f"{_SHARED} needs a prompt of at least {rows:,} tokens, and the model's context "
                 f"holds {self._model.context_length:,}. Shorten it."
             )
+
+
+def _tokens(model: Model, messages: Sequence[Message], opening: str = "") -> Tokens:
+    (tokens,) = model.prompter.render(messages, opening=opening)
+    assert isinstance(tokens, list)
+    return tuple(tokens)
 
 
 def _reply_texts(form: Form) -> dict[str, int]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
+from functools import partial
 
 import mlx.core as mx
 
@@ -41,8 +43,10 @@ class Block:
             self.input_projection = Linear(weights, f"{block}.proj", width, size)
             self.input_norm = norms.required("post_norm")
         self.scale = weights.optional(f"{block}.layer_output_scale.weight", (1,), norms.dtype)
-        self._before_mixer = self.kernels.compile(self._project)
-        self._after_mixer = self.kernels.compile(self._finish)
+        # Bound methods would make a cycle, and a dropped model would keep its weights for a while.
+        this = weakref.proxy(self)
+        self._before_mixer = self.kernels.compile(partial(Block._project, this))
+        self._after_mixer = self.kernels.compile(partial(Block._finish, this))
 
     def __call__(
         self, x: Array, layout: Layout, states: States, per_layer_input: Array | None = None

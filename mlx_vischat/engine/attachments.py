@@ -38,18 +38,18 @@ def encode_messages(
     yield Wait.for_future(opening)
     groups = opening.result()
     encoded = iter((yield from encode_attachments(job, list(chain(*groups)), embedder, rows)))
-    counts = map(len, groups)
+    replacements = (islice(encoded, len(group)) for group in groups)
+    return [replace(one, content=list(_swapped(one.content, replacements))) for one in messages]
 
-    def swapped(parts: Sequence[Any]) -> Iterator[Any]:
-        for part in parts:
-            if isinstance(part, Attachment):
-                yield from islice(encoded, next(counts))
-            elif isinstance(part, ToolResult):
-                yield replace(part, content=list(swapped(part.content)))
-            else:
-                yield part
 
-    return [replace(message, content=list(swapped(message.content))) for message in messages]
+def _swapped(parts: Sequence[Any], replacements: Iterator[Iterator[SoftTokens]]) -> Iterator[Any]:
+    for part in parts:
+        if isinstance(part, Attachment):
+            yield from next(replacements)
+        elif isinstance(part, ToolResult):
+            yield replace(part, content=list(_swapped(part.content, replacements)))
+        else:
+            yield part
 
 
 def _opened(attachment: Attachment, embedder: VisionEmbedder | None) -> list[Attachment]:

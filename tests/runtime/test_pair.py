@@ -1,10 +1,12 @@
 """The one-line calls: complete, ask_many and typed answers."""
 
+import gc
 import inspect
 import io
 import itertools
 import json
 import threading
+import weakref
 from typing import Literal
 
 import mlx.core as mx
@@ -222,3 +224,21 @@ def test_a_prompt_that_a_worker_renders_uses_mlx_on_the_callers_thread_only(tiny
 def test_a_reply_need_not_name_a_tool_after_an_opening_or_a_result(tiny, later):
     pair, params = tiny("smolvlm"), vc.SamplingParams(max_tokens=2, logit_bias={100: 99})
     assert pair.complete([*HELLO, *later], params, [WEATHER]).tokens == [100, 100]
+
+
+@pytest.mark.parametrize("kernels", ["host", "mlx"])
+@pytest.mark.parametrize("name", ["smolvlm", "gemma4e", "qwen35moe"])
+def test_a_dropped_pair_is_freed_at_once(pair_files, name, kernels):
+    """Two large models may not fit together, so none may wait for the cycle collector."""
+    gc.disable()
+    try:
+        pair = vc.load(*pair_files(name), kernels=kernels, max_image_tokens=16)
+        pair.ask(png(1), "What?", SHORT)
+        pair.decide(Pet, images=png(2))
+        list(pair.ask_many([png(3)], "What?", SHORT))
+        decoder = pair.model.decoder
+        held = list(map(weakref.ref, (pair.model, pair.embedder, decoder, *decoder.blocks)))
+        del pair, decoder
+        assert [one() for one in held if one() is not None] == []
+    finally:
+        gc.enable()
