@@ -203,7 +203,8 @@ def _av() -> ModuleType:
         import av
     except ImportError:
         raise ImageError(
-            "Reading a video file needs PyAV. Install it with: pip install 'mlx-vischat[video]'"
+            "Reading a video file needs PyAV, the extra `video`. Install it with: pip install av "
+            "(or, in a clone, pip install '.[video]')"
         ) from None
     return av
 

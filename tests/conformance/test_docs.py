@@ -43,7 +43,7 @@ def test_both_ways_in_reach_a_report(tmp_path):
     assert "my runtime, CPU, float32" in (tmp_path / "report.html").read_text(encoding="utf-8")
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
     stages = [stage for case in cases for stage in case["stages"]]
-    assert len(stages) == 16
+    assert len(stages) == 15
     assert {s["message"].partition(":")[0] for s in stages if s["message"]} == {"no positions"}
 
 

@@ -199,7 +199,7 @@ def test_an_animation_plays_by_its_own_times_without_pyav(kind, monkeypatch):
 
 def test_without_pyav_the_error_says_how_to_install_it(clip, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(vc.ImageError, match=r"pip install 'mlx-vischat\[video\]'"):
+    with pytest.raises(vc.ImageError, match=r"pip install av .* '\.\[video\]'"):
         vc.load_video(clip)
 
 

@@ -41,7 +41,7 @@ def with_part(part):
         ({"response_format": schema_format({"uniqueItems": True})}, "uniqueItems"),
         ({"response_format": schema_format({"$ref": "#"})}, "json_schema"),
         ({"messages": None}, "messages is missing"),
-        ({"messages": []}, "messages is []"),
+        ({"messages": []}, "messages has 0 entries"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "no earlier message makes that"),
         ({"messages": [{"role": "user"}]}, "messages[0].content is missing"),
         ({"messages": [{"role": "assistant", "content": "a"}]}, "messages[0] is the last"),
@@ -69,7 +69,7 @@ def test_requests_that_could_crash_or_stall_the_server_are_refused(url):
         "can't be enforced"
         in call(url, CHAT, chat_body(response_format=schema_format(schema))).refusal()
     )
-    assert "at most 4096 items" in call(url, CHAT, chat_body(*"a" * 100_000)).refusal()
+    assert "Give at most 4,096" in call(url, CHAT, chat_body(*"a" * 100_000)).refusal()
     assert call(url, CHAT, chat_body()).status == 200
 
 
