@@ -84,13 +84,18 @@ INLINE Floats block_halves(const uint8_t *first, int block_bytes, Bytes16 groups
 }
 
 // Q4_K and Q5_K start with two halves, and a table of eight scales and eight offsets in six bits
-// each. This gives the scales if `first` is 0, and the offsets if it is 8.
-INLINE Floats six_bit_factors(const uint8_t *chunk, int first, Bytes16 groups) {
+// each.
+INLINE Bytes16 six_bit_table(const uint8_t *chunk) {
     const Bytes16 low_from = {4, 5, 6, 7, 12, 13, 14, 15, 8, 9, 10, 11, 12, 13, 14, 15};
     const Bytes16 high_from = {4, 5, 6, 7, 4, 5, 6, 7, 8, 9, 10, 11, 8, 9, 10, 11};
     Words4 low = (Words4)pick(BYTES16(chunk), low_from) >> (Words4){0, 0, 0, 4};
     Words4 high = (Words4)pick(BYTES16(chunk), high_from) >> (Words4){0, 2, 0, 2};
-    Bytes16 table = (Bytes16)((low & 0x0f0f0f0f) | (high & 0x30303030));
+    return (Bytes16)((low & 0x0f0f0f0f) | (high & 0x30303030));
+}
+
+// The scales if `first` is 0, and the offsets if it is 8.
+INLINE Floats six_bit_factors(const uint8_t *chunk, int first, Bytes16 groups) {
+    Bytes16 table = six_bit_table(chunk);
     // Where a vector holds all sixteen, both calls compute the same `factors`, and so only one
     // does.
     if (first == LANES) table = (Bytes16)(Words4){((Words4)table)[2], ((Words4)table)[3]};

@@ -60,14 +60,23 @@ INLINE Ints group_products(const Register weights[4], const Register inputs[4]) 
 }
 #endif
 
-// `load_groups` gives LANES groups from value i on, each in one lane of four vectors: see
-// LANE_GROUP. It returns what the scales must be multiplied by.
+INLINE void transpose_words(Register a, Register b, Register c, Register d, Register groups[4]) {
+    Register ab_low = SIMD(unpacklo_epi32)(a, b), ab_high = SIMD(unpackhi_epi32)(a, b);
+    Register cd_low = SIMD(unpacklo_epi32)(c, d), cd_high = SIMD(unpackhi_epi32)(c, d);
+    groups[0] = SIMD(unpacklo_epi64)(ab_low, cd_low);
+    groups[1] = SIMD(unpackhi_epi64)(ab_low, cd_low);
+    groups[2] = SIMD(unpacklo_epi64)(ab_high, cd_high);
+    groups[3] = SIMD(unpackhi_epi64)(ab_high, cd_high);
+}
+
+// `load_groups` gives the groups of span s, each in one lane of four vectors: see LANE_GROUP. It
+// returns what the scales must be multiplied by.
 #if defined(AVX512) && defined(Q4_K)
 // The commonest type, in half the instructions: every lane picks its own four bytes, and high
 // nibbles are not shifted down.
-INLINE Floats load_groups(const uint8_t *chunk, int i, Register groups[4]) {
-#define FIRST_WORD(lane) (LANE_GROUP(lane) / 4 * 8 + LANE_GROUP(lane) % 2 * 4)
-#define NIBBLE_UNIT(lane) (LANE_GROUP(lane) % 4 < 2 ? 1 : 16)
+INLINE Floats load_groups(const uint8_t *chunk, int s, Register groups[4]) {
+#define FIRST_WORD(lane) (LANE_GROUP(0, lane) / 4 * 8 + LANE_GROUP(0, lane) % 2 * 4)
+#define NIBBLE_UNIT(lane) (LANE_GROUP(0, lane) % 4 < 2 ? 1 : 16)
     const Ints words = {EACH_LANE(FIRST_WORD)}, units = {EACH_LANE(NIBBLE_UNIT)};
     Register a = _mm512_loadu_si512(chunk + 16), b = _mm512_loadu_si512(chunk + 80);
     __asm__("" : "+v"(a), "+v"(b));  // Or GCC loads them four times.
@@ -77,28 +86,55 @@ INLINE Floats load_groups(const uint8_t *chunk, int i, Register groups[4]) {
     return 1 / to_floats(units);
 }
 #else
-INLINE Floats load_groups(const uint8_t *chunk, int i, Register groups[4]) {
-    Register a = load_quants(chunk, i), b = load_quants(chunk, i + 4 * LANES);
-    Register c = load_quants(chunk, i + 8 * LANES), d = load_quants(chunk, i + 12 * LANES);
-    Register ab_low = SIMD(unpacklo_epi32)(a, b), ab_high = SIMD(unpackhi_epi32)(a, b);
-    Register cd_low = SIMD(unpacklo_epi32)(c, d), cd_high = SIMD(unpackhi_epi32)(c, d);
-    groups[0] = SIMD(unpacklo_epi64)(ab_low, cd_low),
-    groups[1] = SIMD(unpackhi_epi64)(ab_low, cd_low);
-    groups[2] = SIMD(unpacklo_epi64)(ab_high, cd_high),
-    groups[3] = SIMD(unpackhi_epi64)(ab_high, cd_high);
+INLINE Floats load_groups(const uint8_t *chunk, int s, Register groups[4]) {
+    transpose_words(load_quants(chunk, 32 * s), load_quants(chunk, 32 * s + 64),
+                    load_quants(chunk, 32 * s + 128), load_quants(chunk, 32 * s + 192), groups);
     return splat(1);
 }
 #endif
 
-// Adds the products of one weight row's chunk with `rows` inputs.
+// `add_bytes` adds the products of one weight row's chunk with `rows` inputs.
+#if defined(AVX2) && defined(Q4_K)
+// The commonest type, in fewer instructions: both spans come from one transposition, and a group's
+// scale is applied by the instruction that widens its sum.
+INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats sums[DOT_ROWS]) {
+    const Bytes16 table = six_bit_table(chunk);
+    const __m128 halves = _mm_cvtph_ps((__m128i)BYTES16(chunk));
+    const Floats scale = splat(halves[0]), offset = splat(halves[1]);
+    const Bytes32 *packed = (const Bytes32 *)(chunk + 16);
+    Register words[4];
+    transpose_words((Register)packed[0], (Register)packed[1], (Register)packed[2],
+                    (Register)packed[3], words);
+    UNROLL for (int s = 0; s < 2; s++) {
+        // In an index, 0x80 picks a zero.
+#define SCALE_TWICE(lane) (int32_t)(0x80008000 + 0x10001 * (LANE_GROUP(s, lane) / 2))
+#define OFFSET_ONCE(lane) (int32_t)(0x80808008 + LANE_GROUP(s, lane) / 2)
+        Register scales = (Register)look_up(table, (Bytes32)(Ints){EACH_LANE(SCALE_TWICE)});
+        Floats offsets =
+            offset * to_floats((Ints)look_up(table, (Bytes32)(Ints){EACH_LANE(OFFSET_ONCE)}));
+        Register weights[4];
+        UNROLL for (int t = 0; t < 4; t++)
+            weights[t] = _mm256_srli_epi16(words[t], 4 * s) & _mm256_set1_epi8(15);
+        UNROLL for (int r = 0; r < rows; r++) {
+            const Span *span = x[r].spans + s;
+            Register pairs = {0};
+            UNROLL for (int t = 0; t < 4; t++)
+                pairs = _mm256_add_epi16(
+                    pairs, _mm256_maddubs_epi16(weights[t], (Register)span->bytes[t]));
+            sums[r] += to_floats((Ints)_mm256_madd_epi16(pairs, scales)) * span->steps * scale;
+            sums[r] -= span->sums * offsets;
+        }
+    }
+}
+#else
 INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats sums[DOT_ROWS]) {
     UNROLL for (int s = 0; s < GROUPS / LANES; s++) {
-#define GROUP_BY_LANE(lane) (s * LANES + LANE_GROUP(lane))
+#define GROUP_BY_LANE(lane) LANE_GROUP(s, lane)
         const Bytes16 groups = {EACH_LANE(GROUP_BY_LANE)};
         Floats scale = scales(chunk, groups), offset = offsets(chunk, groups);
         if (ZERO) offset = scale * (float)BIAS;
         Register weights[4];
-        scale *= load_groups(chunk, s * LANES * GROUP, weights);
+        scale *= load_groups(chunk, s, weights);
         UNROLL for (int r = 0; r < rows; r++) {
             const Span *span = x[r].spans + s;
             Floats products =
@@ -108,3 +144,4 @@ INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats sum
         }
     }
 }
+#endif

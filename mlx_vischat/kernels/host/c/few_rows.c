@@ -1,12 +1,12 @@
 // Products of a few rows, as in decoding. The weight type's own loops (format.c) read the blocks.
 #include "product.h"
 
-// Rounds LANES groups to signed bytes, each group with its own step.
-static void round_span(const float *values, Span *span) {
+// Rounds span `s` of a chunk to signed bytes, each group with its own step.
+static void round_span(const float *values, int s, Span *span) {
     Floats columns[GROUP], largest = {0}, total = {0};
     UNROLL for (int i = 0; i < GROUP; i += LANES) {
         UNROLL for (int lane = 0; lane < LANES; lane++)
-            columns[i + lane] = FLOATS(values + LANE_GROUP(lane) * GROUP + i);
+            columns[i + lane] = FLOATS(values + LANE_GROUP(s, lane) * GROUP + i);
         transpose(columns + i);
     }
     UNROLL for (int i = 0; i < GROUP; i++)
@@ -41,7 +41,7 @@ static void prepare_chunks(const void *job, long start, long stop, long thread) 
                        p->x[row] + c * CHUNK, count * sizeof(float));
             if (!p->is_rounded) memcpy(chunk->floats, values, sizeof padded);
             for (int s = 0; p->is_rounded && s < GROUPS / LANES; s++)
-                round_span(values + s * LANES * GROUP, chunk->spans + s);
+                round_span(values, s, chunk->spans + s);
         }
 }
 

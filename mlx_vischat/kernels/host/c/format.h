@@ -10,8 +10,9 @@
 // How many input rows share one reading of the weights.
 #define DOT_ROWS 8
 
-// To multiply bytes, each lane of four vectors holds one group. This is a lane's group, of LANES.
-#define LANE_GROUP(lane) (lane % 4 * (LANES / 4) + lane / 4)
+// To multiply bytes, each lane of four vectors holds one group. This is a lane's group. Where a
+// chunk takes two spans, they alternate every 32 values, as the nibbles of a Q4_K byte do.
+#define LANE_GROUP(span, lane) (lane % 4 * 4 + lane / 4 + 2 * (span))
 
 // LANES groups of an input row, rounded to signed bytes.
 typedef struct {
