@@ -109,3 +109,5 @@ def _full_size_cases(spec: PairSpec) -> Iterator[Case]:
 
     if name.removesuffix("-full") in WITH_VIDEO:
         yield Case(name, "long-video", (prompt.turn(QUESTION, ["long-clip.json"]),), reply=text(20))
+
+    yield Case(name, "long-text", (prompt.turn(text(8300)),), reply=text(40))

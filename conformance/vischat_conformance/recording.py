@@ -138,8 +138,8 @@ def shorten(golden: Arrays) -> Arrays:
     index = samples.spread(len(golden["logits"]), SAMPLED_STEP_LOGITS)
     kept = golden | {"step_logit_index": index, "step_logits": golden["step_logits"][:, index]}
     kept["step_logit_stds"] = golden["step_logits"].std(axis=1, keepdims=True)
-    rows = golden["rows"]
-    if rows.size > MOST_ROW_VALUES:
+    rows = golden.get("rows")
+    if rows is not None and rows.size > MOST_ROW_VALUES:
         kept |= _row_samples(rows, min(SAMPLED_ROWS, MOST_ROW_VALUES // 4 // rows.shape[1]))
         kept["row_sketches"] = samples.row_sketches(rows).astype(np.float16)
     return kept

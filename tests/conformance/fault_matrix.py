@@ -24,13 +24,14 @@ def errors_without_a_fault(case, kernels):
 
 def failures_in(family, stage, fault):
     """What the family's cases make of a fault; None if it changes none of their results."""
+    if family in fault.cancelled_in:
+        return None
     if fault.families:
         if family not in fault.families:
             return None
         case = fault.case.replace(family_of(fault.case.partition("/")[0]), family, 1)
-        return run_planted(fault, case, stages=LOGIT_STAGES if stage in LOGIT_STAGES else [stage])[
-            0
-        ]
+        stages = LOGIT_STAGES if stage in LOGIT_STAGES else [stage]
+        return run_planted(fault, case, stages=stages)[0]
     is_own = family == family_of(fault.case.partition("/")[0])
     probe = fault.case if is_own else f"{family}/second-turn"  # which goes through every stage
     failed, checks = run_planted(fault, probe)

@@ -14,3 +14,4 @@ class Fault:
     kernels: str = "host"
     also: tuple[str, ...] = ()  # parts of other true causes, for other stages or families
     families: tuple[str, ...] = ()  # those it reaches, if only a case like its own can show that
+    cancelled_in: tuple[str, ...] = ()  # families whose mathematics undoes it

@@ -180,7 +180,7 @@ def fault(name, case, plant, families=ALL, **details):
 # fmt: off
 FAULTS = {
     "tokens": [
-        fault("prompt cut off at 4096 tokens", "long-prompt",
+        fault("prompt cut off at 4096 tokens", "long-text",
               in_adapter("MlxPair.tokenize", lambda tokenize, *args: tokenize(*args)[:4096])),
         fault("at most three tiles a side", "full-picture",
               built("weights.gguf_file.GGUFFile", _at_most_three_tiles_a_side), ("smolvlm",),
@@ -220,6 +220,7 @@ FAULTS = {
               spans_cut(lambda span, _: range(span.start, span.stop, 512)), BIDIRECTIONAL[1:],
               also=MASK),
         fault("grid coordinates held in int8", "long-prompt", positions(_grid_in_int8), QWEN),
+        fault("positions wrap at 8192", "long-text", positions(lambda axes: axes % 8192)),
         fault("only the newest 4096 keys are kept", "long-prompt",
               result("decoder.segment.Segment.attention_calls", _newest_4096_keys)),
         fault("deepstack for the first 1024 rows only", "full-picture",

@@ -63,7 +63,8 @@ FAULTS = {
               around("vision.tower.Tower.patch_embedding", lambda f, *args, **_: f(*args[:3]))),
         Fault("position table corners not aligned", "qwen3vl/wide",
               setting("vision.qwen._resample", _cell_centres)),
-        Fault("image_std ignored", "qwen25vl/wide", misreading("clip.vision.image_std", 0.5)),
+        Fault("image_std ignored", "qwen25vl/wide", misreading("clip.vision.image_std", 0.5),
+              cancelled_in=("gemma4uv",)),  # by the layer norm that its pixels meet first
         Fault("BGR inside the tower", "gemma4uv/wide",
               around("vision.tower.Tower.patches", lambda f, t, v, side: f(t, v[..., ::-1], side)),
               "swapped channels"),
