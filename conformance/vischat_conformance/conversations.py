@@ -31,14 +31,6 @@ CONVERSATIONS: Mapping[str, Conversation] = {
 }
 # Servers disagree on whether to think by default, so every request says.
 TEMPLATE_ARGUMENTS = {"enable_thinking": False}
-# What each family's template writes for a picture. The runtime puts its own markers there.
-PLACEHOLDERS = (
-    "<start_of_image>",
-    "<|image|>",
-    "<|vision_start|><|image_pad|><|vision_end|>",
-    "<|vision_bos|><|IMAGE|><|vision_eos|>",
-    "<image>",
-)
 
 
 def chat_cases(spec: PairSpec) -> list[Case]:
@@ -59,11 +51,10 @@ def _render(template: str, conversation: Conversation) -> Turn:
     text = environment.from_string(template).render(
         messages=messages, add_generation_prompt=True, bos_token="", **TEMPLATE_ARGUMENTS
     )
-    for placeholder in PLACEHOLDERS:
-        text = text.replace(placeholder, MEDIA_MARKER)
     pictures = (p.name for _, parts in conversation for p in parts if isinstance(p, Picture))
     return Turn(text, tuple(pictures))
 
 
 def _template_part(part: str | Picture) -> dict[str, Any]:
-    return {"type": "image"} if isinstance(part, Picture) else {"type": "text", "text": part}
+    """llama.cpp's server hands a template each picture as a marker in the text."""
+    return {"type": "text", "text": MEDIA_MARKER if isinstance(part, Picture) else part}

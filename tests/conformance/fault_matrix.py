@@ -54,18 +54,28 @@ def test_fault_is_caught_in_every_family_that_it_reaches(stage, fault):
     assert {f: w for f, failed in reached.items() if (w := wrong_causes(fault, failed))} == {}
 
 
+def size_of(fault, cases, stages):
+    """The largest error. A result of the wrong shape has none, and fails under any limit."""
+    failed, _ = run_planted(fault, cases, stages=stages)
+    assert failed, f"{fault.name} passed"
+    errors = [check.error for check in failed]
+    return None if None in errors else max(errors)
+
+
 @pytest.mark.parametrize(("limit", "stages"), [("rows", ROW_STAGES), ("logits", LOGIT_STAGES)])
 def test_the_widest_profile_is_below_the_smallest_fault(limit, stages):
     """A fault's size is its largest error over its pair's cases. Run with -s for the figures."""
-    sizes = {}
-    for stage, fault in PLANTED:
-        if stage in stages:
-            cases = fault.case if fault.families else fault.case.partition("/")[0]
-            failed, _ = run_planted(fault, cases, stages=stages)
-            assert failed, f"{fault.name} passed"
-            # A result of the wrong shape has no size, and fails under any limit.
-            if all(check.error is not None for check in failed):
-                sizes[fault.name] = max(check.error for check in failed)
-    smallest = sorted(sizes, key=sizes.get)
-    print(limit, *(f"{name}: {sizes[name]:.1%}" for name in smallest[:5]), sep="\n  ")
-    assert sizes[smallest[0]] > getattr(PROFILES["quantised"], limit)
+    faults = {fault.name: fault for stage, fault in PLANTED if stage in stages}
+    sizes = {name: size_of(fault, fault.case, stages) for name, fault in faults.items()}
+    sizes = {name: size for name, size in sizes.items() if size is not None}
+    # A whole pair takes long, and only the smallest faults need it.
+    measured = []
+    while len(measured) < 3:
+        name = min(sizes, key=sizes.get)
+        if faults[name] is None:
+            measured.append((name, sizes.pop(name)))
+        else:
+            sizes[name] = size_of(faults[name], faults[name].case.partition("/")[0], stages)
+            faults[name] = None
+    print(limit, *(f"{name}: {size:.1%}" for name, size in measured), sep="\n  ")
+    assert measured[0][1] > getattr(PROFILES["quantised"], limit)

@@ -14,7 +14,6 @@ import numpy as np
 from PIL import Image
 
 from vischat_conformance.backend import MEDIA_MARKER, VIEW_TOKEN, Part, Trace, View
-from vischat_conformance.conversations import PLACEHOLDERS
 from vischat_conformance.hf import write_checkpoint
 
 Inputs = Mapping[str, np.ndarray]  # what an image processor returns
@@ -27,6 +26,15 @@ NO_RESIZING = {
     "max_pixels": 1 << 30,
     "max_soft_tokens": 1120,
 }
+
+# What each family's template writes for a picture. The runtime puts its own markers there.
+PLACEHOLDERS = (
+    "<start_of_image>",
+    "<|image|>",
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    "<|vision_bos|><|IMAGE|><|vision_eos|>",
+    "<image>",
+)
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,8 @@ def _gate_before_the_norm(original, projected, rule, *rest):
 
 
 def _queries_then_gates(attention, projected):
+    if not attention.heads.is_gated:
+        return projected
     x, count = projected[0], attention.heads.queries
     heads = x.reshape(len(x), -1, attention.heads.size)
     order = [*np.arange(2 * count).reshape(2, -1).T.flatten(), *range(2 * count, heads.shape[1])]
