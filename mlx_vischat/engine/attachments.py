@@ -32,9 +32,7 @@ def encode_messages(
     rows = sum(len(part) for part in media if isinstance(part, SoftTokens))
     if not attachments:
         return list(messages)
-    opening = job.resources.media.threads.submit(
-        lambda: [_opened(a, embedder) for a in attachments]
-    )
+    opening = job.resources.media.submit(lambda: [_opened(a, embedder) for a in attachments])
     yield Wait.for_future(opening)
     groups = opening.result()
     encoded = iter((yield from encode_attachments(job, list(chain(*groups)), embedder, rows)))

@@ -188,7 +188,7 @@ def _off_thread(
     for soft in (soft for message in messages for soft in message.media):
         if soft.tile_grid is not None or soft.is_stamped:
             _ = soft.views  # Cut and kept here, so that the worker has no use for MLX.
-    future = job.resources.media.threads.submit(compute)
+    future = job.resources.media.submit(compute)
     try:
         yield Wait.for_future(future)
     finally:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import OrderedDict
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from threading import Lock
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.engine.scheduler import Demand, Work
@@ -23,6 +24,8 @@ from mlx_vischat.vision.soft_tokens import SoftTokens
 # Each holds one picture at full size.
 DEFAULT_WORKERS = min(4, os.cpu_count() or 1)
 _REMEMBERED_FILES = 4096
+
+_Result = TypeVar("_Result")
 
 
 class _Key(NamedTuple):
@@ -75,13 +78,27 @@ class MediaEncoder:
         self._encoded: OrderedDict[_Key, SoftTokens] = OrderedDict()
         self._keys_of_bytes: OrderedDict[object, _Key] = OrderedDict()
         self._lock = Lock()
-        self.threads = ThreadPoolExecutor(workers, "vischat-media")
+        self._threads = ThreadPoolExecutor(workers, "vischat-media")
+
+    def submit(self, compute: Callable[[], _Result]) -> Future[_Result]:
+        """Run on a worker thread, or on this one if Python has stopped its pools.
+
+        It does that when the main thread ends, though other threads may still use the model.
+        """
+        with suppress(RuntimeError):
+            return self._threads.submit(compute)
+        done: Future[_Result] = Future()
+        try:
+            done.set_result(compute())
+        except Exception as error:
+            done.set_exception(error)
+        return done
 
     def read(
         self, attachment: Attachment, embedder: VisionEmbedder, room: int
     ) -> Future[Resized | SoftTokens]:
         """Decode and resize on a worker thread, unless the result is known."""
-        return self.threads.submit(self._read, attachment, embedder, room)
+        return self.submit(lambda: self._read(attachment, embedder, room))
 
     def step(self, chosen: Sequence[Encode], everyone: Sequence[Encode]) -> None:
         """One piece of tower work for the first chosen stage, which the others may share."""

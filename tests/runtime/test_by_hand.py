@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import mlx.core as mx
@@ -197,3 +199,23 @@ def test_an_open_reply_moves_between_threads(tiny, name, kernels):
         thread.start()
         thread.join()
     assert pieces == [pair.model.tokenizer.decode([100])] * 4
+
+
+LATE_THREAD = """
+import sys, threading
+import numpy as np
+import mlx_vischat as vc
+
+def work():
+    threading.main_thread().join()
+    print(next(pair.ask_many([np.zeros((9, 9, 3), np.uint8)], max_tokens=1)).usage.image_tokens)
+
+pair = vc.load(*sys.argv[1:], max_image_tokens=16)
+threading.Thread(target=work).start()
+"""
+
+
+def test_a_thread_may_use_a_model_after_the_main_thread_has_ended(pair_files):
+    command = [sys.executable, "-c", LATE_THREAD, *pair_files("qwen35")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert int(done.stdout or 0) > 0, done.stderr
