@@ -59,7 +59,7 @@ class Service:
 def _default_budget(pair: Pair) -> int:
     """Half of the memory that remains is left to the requests that run."""
     files = [pair.model.file, *([pair.embedder.file] if pair.embedder else [])]
-    size = sum(file.path.stat().st_size for file in files)
+    size = sum(path.stat().st_size for file in files for path in file.paths)
     spare = memory_budget(files, pair.model.kernels).spare
     return max(min(size, spare // 2, _LARGEST_CACHE), _SMALLEST_CACHE)
 
