@@ -1,6 +1,7 @@
 """Turn a file, bytes, a PIL image or an array into upright 8-bit sRGB pixels."""
 
 import hashlib
+import io
 import logging
 import os
 from collections.abc import Iterator
@@ -134,7 +135,7 @@ def open_picture(
         if file.head(4) == PSD_SIGNATURE:
             content = plain_psd(stream, name, lambda w, h: check_size(w, h, name, max_pixels))
         try:
-            image = Image.open(content, formats=readable_formats())
+            image = _read_header(content, file.head())
         except UnidentifiedImageError:
             raise ImageError(f"{name}: {_why_unread(file.head(), stream)}") from None
         if frame:
@@ -157,10 +158,23 @@ def as_shown(image: Image.Image) -> VisionImage:
     return VisionImage(_frozen_pixels(image))
 
 
+def _read_header(content: IO[bytes], head: bytes) -> Image.Image:
+    try:
+        return Image.open(content, formats=readable_formats())
+    except Image.DecompressionBombError:
+        raise
+    except Exception:
+        content.seek(0)
+        for data in mended_copies(content.read()) if can_mend(head) else ():
+            with suppress(Exception):
+                return Image.open(io.BytesIO(data), formats=readable_formats())
+        raise
+
+
 def _load_file(file: MediaFile, max_pixels: int, draft_side: int = 0) -> VisionImage:
     try:
         return _first_frame(file, max_pixels, draft_side)
-    except ImageError:
+    except ImageError:  # Damage after the header shows only once the pixels are read.
         if can_mend(file.head()):
             with file.open() as stream:
                 for data in mended_copies(stream.read()):
@@ -174,10 +188,12 @@ def _first_frame(file: MediaFile, max_pixels: int, draft_side: int) -> VisionIma
         if draft_side and image.format in ("JPEG", "MPO"):
             image.draft(None, (draft_side, draft_side))
         picture = as_shown(image)
-        with suppress(Exception):  # Damage further on must not cost the first frame.
+        unit = "pages" if image.format in ("TIFF", "HEIF") else "frames"
+        try:
             if not draft_side and (count := count_frames(image, file.name)) > 1:
-                unit = "pages" if image.format in ("TIFF", "HEIF") else "frames"
                 _log.warning("%s: only the first of its %d %s is used.", file.name, count, unit)
+        except Exception:  # Damage further on must not cost the first frame.
+            _log.warning("%s: only the first of its %s can be read.", file.name, unit)
         return picture
 
 

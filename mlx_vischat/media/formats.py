@@ -77,14 +77,23 @@ def count_frames(image: Image.Image, name: str) -> int:
 
 def tiff_pages(image: Image.Image, name: str) -> list[int]:
     """Pillow's frame number for each page. Thumbnails and masks are frames too, but no pages."""
-    pages = [0]
-    with suppress(EOFError):
-        for frame in range(1, MAX_PAGES + 1):
+    assert isinstance(image, TiffImagePlugin.TiffImageFile)
+    pages, tag = [0], ExifTags.Base
+    for frame in range(1, MAX_PAGES + 1):
+        try:
             image.seek(frame)
-            if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
-                pages.append(frame)
-        raise ImageError(f"{name}: it is over the limit of {MAX_PAGES:,} pages. Split it.")
-    return pages
+        except EOFError:
+            return pages
+        except Exception:  # Pillow has the tags even of a frame that it can't decode.
+            if not image.tag_v2:
+                raise ImageError(
+                    f"{name}: the TIFF is cut off or damaged after page {len(pages)}. "
+                    "Copy or export it again."
+                ) from None
+        tags = image.tag_v2
+        if tag.ImageWidth in tags and not tags.get(tag.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
+            pages.append(frame)
+    raise ImageError(f"{name}: it is over the limit of {MAX_PAGES:,} pages. Split it.")
 
 
 def unread_kind(file: IO[bytes]) -> str | None:

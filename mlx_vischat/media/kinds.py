@@ -33,11 +33,8 @@ def media_kind(source: object) -> MediaKind:
     head = file.head()
     if container_of(head) or is_playlist(head):
         return "video"
-    if is_pdf(head):
+    if is_pdf(head) or (is_tiff(head) and _goes_on(file)):
         return "document"
-    with suppress(ImageError):
-        if is_tiff(head) and media_count(file) > 1:
-            return "document"
     return "picture"
 
 
@@ -54,3 +51,13 @@ def media_count(source: FileSource | MediaFile) -> int:
         return len(load_pages(file))
     with open_picture(file) as image:
         return count_frames(image, file.name)
+
+
+def _goes_on(tiff: MediaFile) -> bool:
+    """Whether there is more than a first page. If the rest is cut off, `load_pages` says so."""
+    with suppress(ImageError), open_picture(tiff) as image:
+        try:
+            return count_frames(image, tiff.name) > 1
+        except ImageError:
+            return True
+    return False

@@ -57,6 +57,28 @@ def test_a_cut_off_document_is_refused(five):
         list(vc.load_pages(five[: len(five) * 2 // 3]))
 
 
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.7])
+def test_a_cut_off_tiff_does_not_pass_for_one_page(share, caplog):
+    whole = document(GREYS, "TIFF")
+    cut = whole[: int(len(whole) * share)]
+    assert media_kind(cut) == "document"
+    assert page_numbers([vc.load_image_rgb(cut)]) == [1]
+    assert caplog.messages == ["The picture data: only the first of its pages can be read."]
+
+
+def test_a_frame_that_pillow_lacks_hides_no_page():
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file) as tiff:
+        tiff.write(np.full((80, 60), 40, np.uint8))
+        tiff.write(np.ones((80, 60), bool), subfiletype=4, photometric="mask")
+        tiff.write(np.full((80, 60), 80, np.uint8))
+        tiff.write(np.zeros((80, 60, 3), np.float32), photometric="rgb")
+    pages = vc.load_pages(file)
+    assert (media_kind(file), len(pages), page_numbers(pages[:2])) == ("document", 3, [1, 2])
+    with pytest.raises(vc.ImageError, match="page 3"):
+        pages[2]
+
+
 def test_a_page_is_turned_scaled_and_drawn_on_white():
     drawing = "1 0 0 rg 0 0 7200 3600 re f"
     stream = f"<</Length {len(drawing)}>>stream\n{drawing}\nendstream"
@@ -111,6 +133,7 @@ def test_a_picture_is_one_page():
 def test_too_many_pages_are_refused(five, monkeypatch):
     for module in ("formats", "pages"):
         monkeypatch.setattr(f"mlx_vischat.media.{module}.MAX_PAGES", 4)
+    assert media_kind(five) == "document"
     with pytest.raises(vc.ImageError, match="over the limit of 4"):
         vc.load_pages(five)
 

@@ -6,7 +6,7 @@ from PIL import Image
 import mlx_vischat as vc
 from support.clips import document, numbered_clip, numbered_frame, printed_page
 from support.live_server import live_server
-from support.serving import CHAT, b64, call, chat_body, content
+from support.serving import CHAT, b64, call, chat_body, content, picture
 
 PAGES = [printed_page(text, (85, 110)) for text in "AB"]
 PARAMS = vc.SamplingParams(max_tokens=4)
@@ -68,3 +68,11 @@ def test_a_bad_file_is_refused_by_name(url, clip):
     assert "not a clip" in call(url, CHAT, asking(part("video_url", pdf))).refusal()
     stored = {"type": "file", "file": {"file_id": "file-1"}}
     assert "Send file_data instead" in call(url, CHAT, asking(stored)).refusal()
+
+
+def test_damaged_metadata_does_not_cost_a_picture(url):
+    clean = picture(1)
+    damaged = clean[:33] + b"\0\0\0\3tEXta\0b" + bytes(4) + clean[33:]  # A wrong checksum.
+    assert content(call(url, CHAT, chat_body(damaged))) == content(
+        call(url, CHAT, chat_body(clean))
+    )
