@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from typing import Any
 
 from mlx_vischat.engine.job import Job, Resources, Steps
@@ -17,8 +17,11 @@ from mlx_vischat.errors import ContextOverflowError, InvalidInputError, VischatE
 from mlx_vischat.media import Pages, load_pages, media_kind
 from mlx_vischat.media.files import MediaFile, is_file_source
 from mlx_vischat.text.message import Message, ToolResult
+from mlx_vischat.text.tokenizer import Tokenizer
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
+
+_TEXT_STEPS = 16
 
 _Reading = Future[Resized | SoftTokens]
 
@@ -32,12 +35,23 @@ def encode_messages(
     rows = sum(len(part) for part in media if isinstance(part, SoftTokens))
     if not attachments:
         return list(messages)
-    opening = job.resources.media.submit(lambda: [_opened(a, embedder) for a in attachments])
+    tokenizer = job.resources.prompter.tokenizer
+    opening = job.resources.media.submit(
+        lambda: ([_opened(a, embedder) for a in attachments], _text_rows(messages, tokenizer))
+    )
     yield Wait.for_future(opening)
-    groups = opening.result()
-    encoded = iter((yield from encode_attachments(job, list(chain(*groups)), embedder, rows)))
+    groups, text_rows = opening.result()
+    opened = list(chain(*groups))
+    encoded = iter((yield from encode_attachments(job, opened, embedder, rows, text_rows)))
     replacements = (islice(encoded, len(group)) for group in groups)
     return [replace(one, content=list(_swapped(one.content, replacements))) for one in messages]
+
+
+def _text_rows(messages: Sequence[Message], tokenizer: Tokenizer) -> int:
+    """Turns after the last media do not count, so that they never make a clip change."""
+    earlier = dropwhile(lambda message: not message.media, reversed(messages))
+    texts = [part for message in earlier for part in message.parts() if isinstance(part, str)]
+    return len(tokenizer.encode("".join(texts)))
 
 
 def _swapped(parts: Sequence[Any], replacements: Iterator[Iterator[SoftTokens]]) -> Iterator[Any]:
@@ -68,12 +82,21 @@ def _opened(attachment: Attachment, embedder: VisionEmbedder | None) -> list[Att
 
 
 def encode_attachments(
-    job: Job, attachments: Sequence[Attachment], embedder: VisionEmbedder | None, rows: int
+    job: Job,
+    attachments: Sequence[Attachment],
+    embedder: VisionEmbedder | None,
+    rows: int,
+    text_rows: int,
 ) -> Steps[list[SoftTokens]]:
-    """Workers read a few ahead, and those that are ready share the tower. `rows` are taken."""
+    """Workers read a few ahead, and those that are ready share the tower.
+
+    `rows` of the context are certainly taken, and about `text_rows` more.
+    """
     resources, unread = job.resources, iter(attachments)
-    # Each clip gets an equal part of what is left of the context.
-    room = (resources.context_length - rows) // max(1, len(attachments))
+    # Each clip gets an equal part of what is left of the context. Text counts in coarse steps, so
+    # that another question gets the same frames, which are already encoded.
+    text_rows -= text_rows % max(1, resources.context_length // _TEXT_STEPS)
+    room = (resources.context_length - rows - text_rows) // max(1, len(attachments))
     reading: deque[tuple[Attachment, _Reading]] = deque()
     results: list[SoftTokens] = []
 

@@ -122,8 +122,9 @@ def _feed(job: Job, request: FeedRequest) -> Steps[None]:
 
 
 def _encode(job: Job, request: EncodeRequest) -> Steps[None]:
-    attachments = [request.attachment]
-    (soft,) = yield from encode_attachments(job, attachments, request.embedder, request.rows_before)
+    (soft,) = yield from encode_attachments(
+        job, [request.attachment], request.embedder, request.rows_before, request.text_rows
+    )
     yield Encoded(soft)
 
 

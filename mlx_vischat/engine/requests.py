@@ -62,6 +62,8 @@ class EncodeRequest:
     embedder: VisionEmbedder | None
     rows_before: int = 0
     """How much of the context is already taken."""
+    text_rows: int = 0
+    """About how much more is, which leaves a clip less room."""
 
 
 @dataclass(frozen=True, eq=False)

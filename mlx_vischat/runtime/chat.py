@@ -193,13 +193,19 @@ class Chat:
                 "embedder, or pass encoded rows to add_user_image_rows."
             )
         transcript, started = self._transcript(), time.perf_counter()
-        request = EncodeRequest(attachment, self.embedder, self._rows_taken(transcript))
+        taken = self._rows_taken(transcript)
+        rest = max(0, self._prompt_rows(transcript) - taken) if attachment.is_clip else 0
+        request = EncodeRequest(attachment, self.embedder, taken, rest)
         for _, _, event in self.model.create_engine().run([request]):
             if isinstance(event, Failed):
                 raise event.error
             assert isinstance(event, Encoded)
             transcript.turn.append(event.soft_tokens)
         self._encode_seconds += time.perf_counter() - started
+
+    def _prompt_rows(self, transcript: Transcript) -> int:
+        messages = [*transcript.messages, Message("user", transcript.turn)]
+        return sum(map(len, self.model.prompter.render(messages, thinking=self._thinking)))
 
     def _rows_taken(self, transcript: Transcript) -> int:
         """At least this much of the context is in use. The cache may hold rows that will go."""

@@ -109,6 +109,21 @@ def test_a_long_clip_fits_the_room_and_is_still_seen_to_its_end(tiny, ten_minute
     assert soft.timeline.times[-1] >= 500
 
 
+def test_a_clip_leaves_room_for_the_text_and_the_clips_before_it(tiny, ten_minutes):
+    pair, text = tiny("smolvlm", context_length=1024), "x y " * 100
+
+    def usage(question):
+        return next(pair.ask_many([ten_minutes], question, max_tokens=1)).usage
+
+    short, other, long = usage("What?"), usage("And what happens at the end?"), usage(text)
+    assert 0 < long.image_tokens < short.image_tokens == other.image_tokens
+    for system, clips in ((text, 1), ("", 2)):
+        chat = pair.create_chat(system, max_tokens=1)
+        for _ in range(clips):
+            chat.add_user_video(ten_minutes)
+        assert 512 < chat.respond().usage.prompt_tokens < 1024
+
+
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_max_rows_bounds_a_file_and_frames_given_by_hand_are_all_kept(tiny, ten_minutes, name):
     embedder = tiny(name).embedder
