@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
+from mlx_vischat.decoder.model import Decoder
 from mlx_vischat.engine.events import Finished, Token
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.engine.sequence import SequenceState
@@ -90,6 +91,9 @@ def test_the_cache_is_written_in_place(tiny, monkeypatch):
     session = tiny("qwen25vl", "mlx").model.create_session()
     session.eval([20, 21])
     script(monkeypatch, [100])
+    # A pass that is still running holds its buffers too, and how long it runs is chance.
+    run = Decoder.__call__
+    monkeypatch.setattr(Decoder, "__call__", lambda *given: mx.synchronize() or run(*given))
 
     def addresses():
         return [np.array(array, copy=False).ctypes.data for array in session._state.cache.arrays]
