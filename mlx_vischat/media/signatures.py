@@ -12,7 +12,9 @@ PDF_EXTENSIONS = frozenset({".pdf"})
 # tries the formats that open other files or addresses.
 _CONTAINERS = {
     # HEIC, AVIF and Canon's raw files share MP4's outer form, under brands of their own.
-    "mov": rb"....(ftyp(?!hei[cxms]|hev[cxms]|mif.|msf1|avi[fs]|crx |jp2 )|moov|mdat|wide|free)",
+    # Padding is short, which tells it from a text that starts "The free".
+    "mov": rb"....(ftyp(?!hei[cxms]|hev[cxms]|mif.|msf1|avi[fs]|crx |jp2 )|moov|mdat)"
+    rb"|\x00...(wide|free)",
     "matroska": rb"\x1a\x45\xdf\xa3",
     "avi": rb"RIFF....AVI ",
     "asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",

@@ -149,3 +149,8 @@ def test_taking_only_the_first_of_several_is_said(kind, unit, caplog):
 def test_a_pdf_is_no_picture():
     with pytest.raises(vc.ImageError, match=r"PDF.*load_pages"):
         vc.load_image_rgb(document(GREYS))
+
+
+def test_a_text_is_not_taken_for_an_old_quicktime_file():
+    starts = (b"The free trial ended.", b"Too wide to fit.", b"\0\0\0\10wide", b"\0\0\0\10free")
+    assert list(map(media_kind, starts)) == ["picture", "picture", "video", "video"]
