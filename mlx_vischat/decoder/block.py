@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import mlx.core as mx
 
@@ -44,7 +45,7 @@ class Block:
             self.input_norm = norms.required("post_norm")
         self.scale = weights.optional(f"{block}.layer_output_scale.weight", (1,), norms.dtype)
         # Bound methods would make a cycle, and a dropped model would keep its weights for a while.
-        this = weakref.proxy(self)
+        this = cast(Block, weakref.proxy(self))
         self._before_mixer = self.kernels.compile(partial(Block._project, this))
         self._after_mixer = self.kernels.compile(partial(Block._finish, this))
 

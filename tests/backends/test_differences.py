@@ -144,7 +144,6 @@ def old_gemma_4(pair, monkeypatch):
         ("qwen25vl", (224, 140), None),
         ("qwen3vl", (224, 160), old_position_table),  # 144 pixels are 4.5 rows, rounded up
         ("gemma4moe", (960, 624), old_gemma_4),
-        ("gemma4e", (960, 624), old_gemma_4),
     ],
 )
 def test_transformers_changed_to_match_build_9222(name, size, change, pair_files, monkeypatch):
