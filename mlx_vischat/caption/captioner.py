@@ -54,6 +54,10 @@ class Captioner:
             media=MediaChoice(fps=fps, max_frames=max_frames, pages=pages),
             batch_size=batch_size,
         )
+        for name in {one.name for one in self._settings.wording.columns} & {column, "error"}:
+            raise InvalidInputError(
+                f"The schema's property '{name}' would share a column of the batch. Rename it."
+            )
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Return the batch with "text", "text_flag" and "error", and a schema's columns.

@@ -1,7 +1,7 @@
 """The parts of a caption: one text, or the properties of a schema."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -62,6 +62,14 @@ TEXT = Column("")
 TITLE, DESCRIPTION, KEYWORDS = Column("title"), Column("description"), Column("keywords", "list")
 
 
+def find_title(titles: Sequence[str], wanted: str) -> int | None:
+    """Where a column is. People also write `text` as `Text`, and `file_name` as `File name`."""
+    if wanted in titles:
+        return titles.index(wanted)
+    folded = ["".join(filter(str.isalnum, title)).casefold() for title in (*titles, wanted)]
+    return folded.index(folded[-1]) if folded[-1] and folded[-1] in folded[:-1] else None
+
+
 def split_tags(text: str) -> list[str]:
     return [tag for item in text.replace("\n", ",").split(",") if (tag := item.strip())]
 
@@ -74,9 +82,12 @@ def columns_of(schema: Mapping[str, Any]) -> list[Column]:
             'The schema has no "properties", which would be the columns. Give an object such as '
             '{"type": "object", "properties": {"species": {"type": "string"}}}.'
         )
+    titles = ["", NAME_COLUMN]
     for name in properties:
-        if name.strip().casefold() in ("", NAME_COLUMN):
-            raise InvalidInputError(f"The schema's property '{name}' can't be a column. Rename it.")
+        if (place := find_title(titles, name.strip())) is not None:
+            cause = f"would be taken for '{titles[place]}'" if place else "can't be a column"
+            raise InvalidInputError(f"The schema's property '{name}' {cause}. Rename it.")
+        titles.append(name)
     return [Column(name, _kind(name, value, schema)) for name, value in properties.items()]
 
 

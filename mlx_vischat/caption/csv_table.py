@@ -5,13 +5,14 @@ import io
 import re
 from collections.abc import Iterator
 
-from mlx_vischat.caption.columns import NAME_COLUMN, Column
-from mlx_vischat.caption.tables import FLAGS, Row, TableStore, find_title
+from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column, find_title
+from mlx_vischat.caption.tables import FLAGS, Row, TableStore
 from mlx_vischat.text.files import decode_text
 from mlx_vischat.text.spreadsheet import guard_cell, unguard_cell
 
 _DELIMITERS = ",;\t|"
 _LONGEST_CELL = 1 << 30  # A book's transcription is beyond the csv module's own limit.
+_TOO_MANY_CELLS = "more cells than columns; put the text that has commas in quotes"
 _NUMBER_OR_TRUTH = re.compile(r"-?\d[\d.e+-]*|true|false", re.IGNORECASE)
 
 
@@ -56,14 +57,16 @@ class CsvTable(TableStore[list[str]]):
 
     def _rejoined(self, line: int, cells: list[str], typed: str) -> list[str]:
         """The cells, with a caption that was typed without quotes put together again."""
-        start = self._place(self._text.name)
-        if start is None or start >= len(cells) - 1:
+        start = self._place(self._text.name) if TEXT in self.columns else None
+        filled = max(place for place, cell in enumerate(cells, 1) if cell.strip())
+        if start is None:  # Any cell may be the one with the commas.
+            if filled > len(self._header):
+                raise self._refuse(line, _TOO_MANY_CELLS)
             return cells
-        if '"' + cells[start].replace('"', '""') + '"' in typed:
+        if start >= len(cells) - 1 or '"' + cells[start].replace('"', '""') + '"' in typed:
             return cells
         end, later = start + 1, len(self._header) - start - 1
         flag_is_next = self._place(self._flag.name) == end
-        filled = max(place for place, cell in enumerate(cells, 1) if cell.strip())
 
         def goes_on() -> bool:
             if flag_is_next:
@@ -72,9 +75,11 @@ class CsvTable(TableStore[list[str]]):
 
         while end < filled and goes_on():
             end += 1
-        if filled - end > later:
-            raise self._refuse(line, "more cells than columns; put the caption in quotes")
-        return [*cells[:start], self._delimiter.join(cells[start:end]), *cells[end:]]
+        caption = self._delimiter.join(cells[start:end])
+        # Quotes after a comma may be the caption's own, and the reader has dropped them.
+        if filled - end > later or caption not in typed:
+            raise self._refuse(line, _TOO_MANY_CELLS)
+        return [*cells[:start], caption, *cells[end:]]
 
     def _format(self) -> str:
         text, width = io.StringIO(), len(self._header)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mlx_vischat.caption.columns import NAME_COLUMN, Column
+from mlx_vischat.caption.columns import NAME_COLUMN, Column, find_title
 from mlx_vischat.caption.fragments import keep_fragment, split_fragment
 from mlx_vischat.caption.store import Change
-from mlx_vischat.caption.tables import Row, TableStore, find_title
+from mlx_vischat.caption.tables import Row, TableStore
 from mlx_vischat.errors import OutputError
 from mlx_vischat.text.files import decode_text
 
@@ -21,6 +21,7 @@ class JsonlTable(TableStore[str]):
 
     def _parse(self, data: bytes) -> list[Row[str]]:
         data, self._fragment = split_fragment(data)
+        self._keys: dict[str, Any] = {}
         rows = []
         for number, line in enumerate(decode_text(data, str(self.path)).split("\n"), 1):
             if not (line := line.strip()):
@@ -33,6 +34,7 @@ class JsonlTable(TableStore[str]):
             if not isinstance(name, str):
                 raise self._refuse(number, f"no '{NAME_COLUMN}' in this row")
             rows.append(Row(name, line))
+            self._keys |= values
         return rows
 
     def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes:
@@ -45,7 +47,12 @@ class JsonlTable(TableStore[str]):
         return "".join(f"{row.content}\n" for row in self._rows)
 
     def _new_row(self, name: str) -> Row[str]:
-        return Row(name, _dumps({NAME_COLUMN: name}))
+        return Row(name, _dumps({self._spelled(NAME_COLUMN): name}))
+
+    def _spelled(self, key: str) -> str:
+        """As the other rows have it, so that `Text` gets no `text` beside it."""
+        place = find_title(keys := list(self._keys), key)
+        return key if place is None else keys[place]
 
     def _get(self, row: Row[str], column: Column) -> str:
         value = _value(_DECODER.decode(row.content), column.name)
@@ -59,7 +66,7 @@ class JsonlTable(TableStore[str]):
         line, value = row.content, _dumps(column.to_json(text))
         spans = _value_spans(line)
         if (span := _value(spans, column.name)) is None:
-            row.content = f"{line[:-1].rstrip()}, {_dumps(column.name)}: {value}}}"
+            row.content = f"{line[:-1].rstrip()}, {_dumps(self._spelled(column.name))}: {value}}}"
         else:
             row.content = line[: span[0]] + value + line[span[1] :]
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column
+from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column, find_title
 from mlx_vischat.caption.csv_table import CsvTable
 from mlx_vischat.caption.jsonl_table import JsonlTable
 from mlx_vischat.caption.neighbours import MEDIA_EXTENSIONS, Neighbours
@@ -47,7 +47,7 @@ class Outputs:
         ):
             if value not in choices:
                 raise InvalidInputError(f"{option} {value}: choose from {', '.join(choices)}.")
-        if self.column in ("", NAME_COLUMN):
+        if find_title(["", NAME_COLUMN], self.column.strip()) is not None:
             raise InvalidInputError(f"--column '{self.column}': choose a name such as 'caption'.")
         if self.extension is not None:
             self._check_extension(self.extension)

@@ -72,6 +72,11 @@ class TableStore(Store, Generic[Content]):
         names = (row.name for row in self._rows if row.name.strip())
         return [name for name in names if not self._status_of_typed(name)]
 
+    def repeated_names(self) -> list[str]:
+        """The names of the pictures that have more than one row."""
+        groups = ((first, rest) for key, (first, *rest) in self._index.items() if key != ".")
+        return [one.name for one, rest in groups if any(self._names(r, one.name) for r in rest)]
+
     def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes:
         self._data = None  # The rows in memory are about to differ from the file's.
         names = [row.name for row in self._rows]
@@ -149,14 +154,6 @@ def way_to(path: Path, folder: Path) -> str:
     if path.parts[: len(folder.parts)] == folder.parts:
         return "/".join(path.parts[len(folder.parts) :])
     return os.path.relpath(path.parent.resolve() / path.name, os.path.realpath(folder))
-
-
-def find_title(titles: Sequence[str], wanted: str) -> int | None:
-    """Where a column is. People also write `text` as `Text`, and `file_name` as `File name`."""
-    if wanted in titles:
-        return titles.index(wanted)
-    folded = ["".join(filter(str.isalnum, title)).casefold() for title in (*titles, wanted)]
-    return folded.index(folded[-1]) if folded[-1] and folded[-1] in folded[:-1] else None
 
 
 def _as_meant(name: str) -> str:

@@ -27,11 +27,14 @@ _FLAG_CAUSES = {"truncated": "hit the token limit", "loop": "began to repeat its
 
 
 def print_left_out(plan: RunPlan) -> None:
-    """Name the files that are not captioned, and the rows that have no picture."""
+    """Name the files that are not captioned, and the rows that have no picture or share one."""
     _note_some([f"{path}: {why}." for path, why in plan.found.left_out.items()], "left out")
     for table in plan.tables:
         rows = [f"{table.path}: {name}. Its row is kept." for name in table.rows_without_a_file()]
         _note_some(rows, "missing picture")
+        way_out = "Only the first that has text is used; delete the others"
+        rows = [f"{table.path}: {name}. {way_out}." for name in table.repeated_names()]
+        _note_some(rows, "several rows")
 
 
 def print_plan(plan: RunPlan, as_json: bool) -> None:
@@ -112,7 +115,7 @@ class Report:
             self._end_progress()
         self._summarise()
         settings, outputs = self._plan.settings, self._plan.outputs
-        if self._flags:
+        if self._flags and settings.mode != "frame":
             options = _redo_options(settings, self._flags)
             note(f"To do the flagged captions again, run the same command with {options}")
         if self._counts["skipped"] and settings.mode not in ("redo", "frame"):

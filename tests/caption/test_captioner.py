@@ -54,3 +54,9 @@ def test_a_schemas_properties_are_columns(captioner, tmp_path):
 def test_a_row_or_a_wrong_column_is_refused(captioner, batch):
     with pytest.raises(vc.InvalidInputError, match="batched=True"):
         captioner()(batch)
+
+
+@pytest.mark.parametrize("name", ["image", "error"])
+def test_a_schema_takes_no_column_that_is_in_use(captioner, name):
+    with pytest.raises(vc.InvalidInputError, match=name):
+        captioner(wording=vc.Wording(schema={"type": "object", "properties": {name: {}}}))

@@ -95,6 +95,7 @@ def test_ctrl_c_keeps_what_is_done(vischat, tmp_path, monkeypatch):
         ((), 2, "Name pictures"),
         (("p", "--shard", "0/2"), 2, "--shard"),
         (("p", "--extension", "jpg"), 2, "picture's"),
+        (("p", "--csv", "c.csv", "--column", "FileName"), 2, "--column"),
         (("p", "--prompt", " "), 2, "empty"),
         (("p", "--prompt-file", "gone"), 1, "gone: cannot be read"),
         (("p", "--root", "empty"), 1, "--root empty does not hold"),
@@ -206,6 +207,18 @@ def test_a_dry_run_counts_what_would_be_replaced_and_names_rows_without_a_pictur
     assert "2 to caption" in err
     assert "1 existing caption would be replaced" in err
     assert "missing picture: c.csv: p/gone.png" in err
+
+
+def test_a_picture_with_two_rows_is_named(vischat, tmp_path):
+    (tmp_path / "c.csv").write_text("file_name,text\np/a.png,A.\np/sub/b.JPG,B.\n./p/a.png,C.\n")
+    err = vischat("p", "--csv", "c.csv")[2]
+    assert (err.count("several rows"), "several rows: c.csv: p/a.png" in err) == (1, True)
+
+
+def test_a_run_without_a_model_gives_no_advice_that_needs_one(vischat):
+    vischat("p")
+    err = vischat("p", "--no-model", "--prefix", "sks,")[2]
+    assert ("2 flagged" in err, "--redo" in err) == (True, False)
 
 
 def test_the_advice_for_flagged_captions_works(vischat, tmp_path):
