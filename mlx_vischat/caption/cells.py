@@ -6,17 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from mlx_vischat.caption.columns import Column
 from mlx_vischat.caption.files import digest
 from mlx_vischat.caption.fingerprint import fingerprint, stamp_of
-from mlx_vischat.caption.journal import Entry, Journal, Key
+from mlx_vischat.caption.journal import ADDITION, Entry, Journal, Key
 from mlx_vischat.caption.store import Store
 from mlx_vischat.caption.tables import way_to
 from mlx_vischat.caption.walk import FoundFile
 
 _PICTURE_SAMPLES = 8
+Record = tuple[Journal, Key, Entry]
 
 
 @dataclass(eq=False)
@@ -76,14 +78,17 @@ class Cells:
     def __init__(self, stores: Sequence[Store], folders: Iterable[Path]) -> None:
         self.stores = stores
         self.journals: dict[str, Journal] = {}
-        self.renamed: dict[tuple[Journal, Key], tuple[Journal, Key, Entry]] = {}
+        self.renamed: dict[tuple[Journal, Key], Record] = {}
         """For a cell, the place and the entry that it had under the picture's former name."""
         self._real = cache(os.path.realpath)
         self._contents: dict[tuple[Path, str], str] = {}
-        self._by_size: dict[tuple[str, str], list[tuple[Journal, Key, Entry]]] = defaultdict(list)
+        self._by_size: dict[tuple[str, str], list[Record]] = defaultdict(list)
+        self._added_to: dict[tuple[str, str], list[Record]] = defaultdict(list)
         for journal in set(map(self.journal_in, folders)):
             for key, entry in journal.all_entries():
                 self._by_size[key.output, _size(entry.stamp)].append((journal, key, entry))
+                if any(job.startswith(ADDITION) for job in entry.jobs):
+                    self._added_to[key.output, entry.text].append((journal, key, entry))
 
     def journal_in(self, folder: Path) -> Journal:
         real = self._real(folder)
@@ -131,23 +136,34 @@ class Cells:
                 journal, key, entry = self.renamed[place]
                 if journal.is_unsettled(key):
                     entry = journal.get(key, cell.text) or Entry()
+                entry = replace(entry, content=self.content_of(cell.picture, stamp))
             elif cell.stored_entry:
                 entry = replace(entry, content=self.content_of(cell.picture, stamp), reply_job="")
                 cell.picture_has_changed = True
         cell.entry = replace(entry, stamp=stamp)
 
-    def _former(self, cell: Cell, stamp: str) -> tuple[Journal, Key, Entry] | None:
-        """An entry for the same picture, which was moved here, or copied here with its text."""
+    def _former(self, cell: Cell, stamp: str) -> Record | None:
+        """An entry for the same picture, which was moved here, or copied here with its text.
+
+        One that was also converted or retouched is known by its text alone.
+        """
         alike = self._by_size.get((cell.key.output, _size(stamp)), []) if cell.text else []
         content, text = alike and self.content_of(cell.picture, stamp), digest(cell.text)
         same = [(journal, key, entry) for journal, key, entry in alike if entry.content == content]
         same.sort(key=lambda place: (place[2].stamp != stamp, place[2].text != text))
-        return next((p for p in same if p[2].text == text or has_left(*p)), None)
+        moved = (p for p in same if p[2].text == text or has_left(*p))
+        added_to = self._added_to.get((cell.key.output, text), [])
+        converted = (p for p in added_to if not stamp_of(p[0].folder / p[1].picture))
+        return next(chain(moved, converted), None)
 
 
 def has_left(journal: Journal, key: Key, entry: Entry) -> bool:
     """Whether the entry's picture no longer has the entry's name."""
-    return stamp_of(journal.folder / key.picture) != entry.stamp
+    path = journal.folder / key.picture
+    with suppress(OSError):  # A copy of the folder has the same pictures, with other times.
+        is_there = stamp_of(path) == entry.stamp
+        return not is_there and fingerprint([path], _PICTURE_SAMPLES) != entry.content
+    return True
 
 
 def _size(stamp: str) -> str:

@@ -18,6 +18,8 @@ from mlx_vischat.errors import OutputError
 VERSION = 2
 NAME = ".vischat-captions.journal"
 DONE = "done"
+ADDITION = "+"
+"""What the name of an appending or prepending job starts with."""
 
 
 class Key(NamedTuple):
@@ -38,6 +40,7 @@ class Entry:
     own: bool = False
     """Whether this tool wrote all of that text."""
     preset: str = ""
+    """The kind of text that was asked for: a preset, or a digest of a prompt."""
     reply: str = ""
     """The model's last part of that text, with its flag and the job that asked for it."""
     flag: str = ""

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 from mlx_vischat.caption.cells import Cell
 from mlx_vischat.caption.columns import Column, split_tags
 from mlx_vischat.caption.files import digest
-from mlx_vischat.caption.journal import DONE
+from mlx_vischat.caption.journal import ADDITION, DONE
 from mlx_vischat.caption.journal_v1 import OldEntry
 from mlx_vischat.caption.replies import looks_like_tags, unique_tags, without_tags
-from mlx_vischat.caption.settings import ADDITION, RunSettings
+from mlx_vischat.caption.settings import RunSettings
+from mlx_vischat.caption.wording import fill
 from mlx_vischat.errors import OutputError
 
 _RESTARTED = " restarted"
@@ -129,12 +130,18 @@ def _copy(source: Cell, targets: Sequence[Cell]) -> None:
 
 def _suits(cell: Cell, settings: RunSettings) -> bool:
     """Whether the text is of the kind that the run asks for, and so may be copied."""
-    wanted, made = settings.wording.preset, cell.entry.preset
+    wanted, made = _kind(settings), cell.entry.preset
     if wanted == made or wanted == "short" or cell.column.name:
         return True
     if wanted == "tags":
         return not made and looks_like_tags(cell.text)
     return not made and wanted != "transcription"
+
+
+def _kind(settings: RunSettings) -> str:
+    """The preset. A prompt that stands in its place asks for a kind of its own."""
+    preset, prompt = settings.wording.preset, settings.wording.prompt
+    return digest(prompt) if prompt and preset == "short" else preset
 
 
 def _is_due(cell: Cell, copies: Sequence[Cell], settings: RunSettings) -> bool:
@@ -175,27 +182,34 @@ def _do_job(
         kept = {name: state for name, state in kept.items() if not name.startswith(ADDITION)}
     text, own = _with_reply(cell, reply, settings), cell.is_own or settings.mode == "overwrite"
     made = replace(cell.entry, reply=reply, flag=flag, reply_job=job, jobs=kept)
-    preset = settings.wording.preset if text == reply else cell.entry.preset
+    preset = _kind(settings) if text == reply else cell.entry.preset
     cell.write(text, replace(made, preset=preset), own)
     if job:
         cell.mark(job, DONE)
 
 
 def _with_reply(cell: Cell, reply: str, settings: RunSettings) -> str:
-    old = cell.text
+    old, wording = cell.text, settings.wording
     if _is_merged(cell):
         return ", ".join(split_tags(f"{old}, {without_tags(reply, old)}"))
     if not old or settings.mode == "overwrite" or (settings.mode == "redo" and cell.is_edited):
         return reply
     if settings.mode == "redo" and cell.entry.reply in old:  # What it was added to stays.
         before, _, after = old.rpartition(cell.entry.reply)
+        # The new reply has this run's prefix and suffix, which --no-model may have added already.
+        before = "" if before.strip() == fill(wording.prefix, cell.picture.path).strip() else before
+        after = "" if after.strip() == fill(wording.suffix, cell.picture.path).strip() else after
         text = before + reply + after
-        return unique_tags(text) if settings.wording.preset == "tags" else text
+        return unique_tags(text) if wording.preset == "tags" else text
     outputs = settings.outputs if settings.adds else replace(settings.outputs, existing="append")
-    if settings.wording.preset == "tags" and settings.mode == "prepend":
-        old = without_tags(old, reply)
-    elif settings.wording.preset == "tags":
-        reply = without_tags(reply, old)
+    if wording.preset == "tags":
+        if settings.mode == "prepend":
+            old, first = without_tags(old, reply), reply
+        else:
+            reply, first = without_tags(reply, old), old
+        # A tag may end in a sign, as "saber (fate)" does.
+        if outputs.separator is None and not first.endswith(tuple(",.!?")):
+            outputs = replace(outputs, separator=", ")
     return outputs.combine(old, reply) if reply else old
 
 
@@ -203,7 +217,7 @@ def _frame(cells: Sequence[Cell], settings: RunSettings) -> None:
     """Add the prefix and the suffix to each text that lacks them."""
     for cell in cells:
         text = cell.text and settings.wording.framed(cell.text, cell.picture.path, once=True)
-        if text != cell.text:
+        if text != cell.text and (not _is_merged(cell) or without_tags(text, cell.text)):
             _require_readable(cell)
             flag = cell.flag
             reply = cell.text if flag and cell.is_edited else cell.entry.reply
@@ -225,7 +239,8 @@ def _is_merged(cell: Cell) -> bool:
 
 
 def _compared(cell: Cell) -> str:
-    return ", ".join(split_tags(cell.text)) if cell.column.kind == "list" else cell.text
+    """The text, however a list or a number is spelled."""
+    return cell.column.from_json(cell.column.to_json(cell.text))
 
 
 def _disagreement(cells: Sequence[Cell]) -> str:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from mlx_vischat.caption.files import digest
 from mlx_vischat.caption.fingerprint import fingerprint
+from mlx_vischat.caption.journal import ADDITION
 from mlx_vischat.caption.media_choice import MediaChoice
 from mlx_vischat.caption.outputs import Outputs
 from mlx_vischat.caption.walk import Shard
@@ -18,8 +19,6 @@ from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError, require_count
 from mlx_vischat.weights.gguf_file import GGUFFile
 
-ADDITION = "+"
-"""What the name of an appending or prepending job starts with."""
 # These came after the first journals, and are part of a job's name only where they are set.
 _LATER_FIELDS = ("presence_penalty", "frequency_penalty", "logit_bias", "schema")
 

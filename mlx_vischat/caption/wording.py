@@ -188,7 +188,7 @@ class Wording:
             prefix = ""
         if once and _starts_with(text[::-1], suffix.strip()[::-1]):
             suffix = ""
-        if self.preset == "tags" and not once:
+        if self.preset == "tags":
             text = without_tags(text, f"{prefix},{suffix}")
         if prefix and not prefix[-1].isspace():
             prefix += " "

@@ -65,6 +65,9 @@ def test_a_schema_gives_typed_columns_and_fills_only_the_empty_ones():
     Path("c.csv").write_text(Path("c.csv").read_text().replace("-2", "4"))
     run("never asked", **options)
     assert rows_of("c.jsonl")[0]["count"] == 4
+    Path("c.csv").write_text(Path("c.csv").read_text().replace("[1, 2]", "[3,4]"))
+    assert [run("never asked", **options).note for _ in range(2)] == ["", ""]
+    assert rows_of("c.jsonl")[0]["sizes"] == [3, 4]
 
 
 def test_json_that_was_cut_off_is_not_saved():
@@ -83,6 +86,8 @@ def test_a_model_is_held_to_the_schema(tiny):
     [
         ({"schema": {"type": "string"}}, {}),
         ({"schema": {"type": "object", "properties": {"file_name": {}}}}, {}),
+        ({"schema": {"type": "object", "properties": {"filename": {}}}}, {}),
+        ({"schema": {"type": "object", "properties": {"size": {}, "Size": {}}}}, {}),
         ({"schema": Sighting, "prefix": "sks"}, {}),
         ({"schema": Sighting}, {"xmp": True}),
         ({"preset": "catalogue"}, {"existing": "append"}),

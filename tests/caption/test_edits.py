@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from mlx_vischat.caption import files
 from mlx_vischat.caption.wording import Wording
@@ -138,8 +139,22 @@ def test_an_append_follows_a_picture_that_moves_with_its_caption(move, stem):
         assert text(f"{stem}.txt") == expected
 
 
-def test_a_copy_of_a_picture_with_its_own_caption_gets_the_addition():
+def test_an_append_follows_a_picture_that_was_converted():
+    put("a.txt", "Old.")
     run(existing="append")
+    Image.open("a.png").save("a.jpg")
+    Path("a.png").unlink()
+    for expected in ("Old. About a.", "Reworded."):
+        put("a.txt", expected)
+        run(existing="append")
+        assert text("a.txt") == expected
+
+
+@pytest.mark.parametrize("touched", [False, True])
+def test_a_copy_of_a_picture_with_its_own_caption_gets_the_addition(touched):
+    run(existing="append")
+    if touched:
+        os.utime("a.png", (0, 0))
     shutil.copy2("a.png", "c.png")
     put("c.txt", "Mine.")
     run(existing="append")
@@ -204,10 +219,25 @@ def test_a_csv_as_people_type_it(table, caption):
     assert text("c.csv").lower().count('"text"') + text("c.csv").count('" Text"') == 1
 
 
-def test_a_row_that_could_be_read_in_two_ways_stops_the_run():
-    put("c.csv", "file_name,text,n\na.png,cat,dog,5\n")
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        ("file_name,text,n\na.png,cat,dog,5\n", {}),
+        ('file_name,text\na.png,a sign, "Open", on a door\n', {}),
+        ("file_name,text\na.png,a cat, sitting\n", {"column": "tags"}),
+        ("file_name,title,keywords\na.png,A cat,cat, mat\n", {"wording": Wording("catalogue")}),
+    ],
+)
+def test_a_row_that_could_be_read_in_two_ways_stops_the_run(table, options):
+    put("c.csv", table)
     with pytest.raises(files.OutputError, match="line 2: more cells than columns"):
-        run(csv="c.csv")
+        run(csv="c.csv", **options)
+
+
+def test_a_new_row_spells_its_keys_as_the_others_do():
+    put("c.jsonl", '{"File name": "a.png", "Text": "Mine."}')
+    run(jsonl="c.jsonl")
+    assert rows_of("c.jsonl")[1] == {"File name": "b.png", "Text": "About b.", "text_flag": ""}
 
 
 def test_values_that_a_run_does_not_change_keep_their_spelling():
@@ -238,6 +268,14 @@ def test_sentences_are_not_saved_as_another_kind_of_caption(preset, sentence):
     assert texts("c.jsonl") == before
 
 
+def test_the_answer_to_one_prompt_is_copied_only_for_that_prompt():
+    run(jsonl="c.jsonl", wording=Wording(prompt="What?"))
+    for prompt, expected in (("What?", "About a."), ("Where?", "Here.")):
+        Path("a.txt").unlink(missing_ok=True)
+        run({"a.png": {"text": "Here."}}, wording=Wording(prompt=prompt), **BOTH)
+        assert text("a.txt") == expected
+
+
 def test_tags_that_another_tool_wrote_are_copied():
     put("a.txt", "1girl, long hair, outdoors")
     run(wording=TAGS, **BOTH)
@@ -246,11 +284,14 @@ def test_tags_that_another_tool_wrote_are_copied():
 
 @pytest.mark.parametrize(
     ("existing", "joined"),
-    [("append", "garden, Bench, sky, tree"), ("prepend", "bench, tree, garden, sky")],
+    [
+        ("append", "garden, Bench, sky (blue), tree (oak)"),
+        ("prepend", "bench, garden, tree (oak), sky (blue)"),
+    ],
 )
 def test_tags_added_to_tags_are_there_once(existing, joined):
-    put("a.txt", "garden, Bench, sky")
-    run({"a.png": {"text": "bench, tree, garden"}}, wording=TAGS, existing=existing)
+    put("a.txt", "garden, Bench, sky (blue)")
+    run({"a.png": {"text": "bench, garden, tree (oak)"}}, wording=TAGS, existing=existing)
     assert text("a.txt") == joined
 
 
@@ -285,6 +326,24 @@ def test_a_trigger_word_is_added_once_and_without_a_model():
         assert (results["a.png"].status, results["b.png"].status) == (status, "skipped")
         assert text("a.txt") == "sks sksdog on a mat, film"
         assert texts("c.jsonl") == {"a.png": text("a.txt")}
+
+
+@pytest.mark.parametrize("again", [True, False])
+def test_redo_keeps_a_trigger_word_that_was_added_later_once(again):
+    wording = Wording(prefix="sks,", suffix="Film.")
+    run({"a.png": {"text": "Cut. Of", "flag": "truncated"}})
+    run(model=False, wording=wording)
+    run(redo="flagged", wording=wording if again else None)
+    assert text("a.txt") == "sks, About a. Film."
+
+
+@pytest.mark.parametrize("options", [{}, {"xmp": True}])
+def test_a_trigger_word_is_one_tag_among_the_others(options):
+    run({"a.png": {"text": "dog, sks"}}, wording=TAGS, **options)
+    for _ in range(2):
+        results = run(model=False, wording=Wording("tags", prefix="sks,"), **options)
+    assert sorted(results["a.png"].text.split(", ")) == ["dog", "sks"]
+    assert {result.status for result in results.values()} == {"skipped"}
 
 
 def test_a_picture_that_changes_during_the_run_gets_no_stale_caption():
