@@ -19,6 +19,10 @@ from mlx_vischat.caption.wording import fill
 from mlx_vischat.errors import OutputError
 
 _RESTARTED = " restarted"
+_UNKNOWN_FLAG = (
+    "it is flagged, but no journal tells whether it was edited since. "
+    "Add --existing overwrite to do it again"
+)
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,12 @@ def begin(
     if settings.mode in ("skip", "frame"):
         return
     job = settings.job
-    flagged = {cell.text for cell in cells if cell.flag}
+    # A flag that only a table knows may be that of a caption that a person has mended since.
+    unknown = {cell.text for cell in cells if cell.flag and not cell.entry.reply}
+    overwrites = settings.outputs.existing == "overwrite"
     for cell, text in zip(cells, seen, strict=True):
         if settings.mode == "redo":
-            # A text file has no flag of its own, but its copy in a table may.
-            is_due = cell.flag or (not cell.entry.text and cell.text in flagged)
+            is_due = (cell.flag and cell.entry.reply) or (overwrites and cell.text in unknown)
             cell.mark(job, text if is_due else None)
             continue
         if settings.restart and job + _RESTARTED not in cell.entry.jobs:
@@ -101,6 +106,9 @@ def settle(cells: Sequence[Cell], settings: RunSettings, caption: Caption | None
             _follow(keywords[0], copies, settings)
         if len({_compared(cell) for cell in copies if cell.text}) > 1:
             outcome.notes.append(_disagreement(copies))
+    unknown = (cell for cell in cells if cell.text and cell.flag and not cell.entry.reply)
+    if settings.mode == "redo" and any(unknown):
+        outcome.notes.append(_UNKNOWN_FLAG)
     return outcome
 
 
@@ -121,9 +129,7 @@ def _copy(source: Cell, targets: Sequence[Cell]) -> None:
         return
     _require_readable(source)
     if source.is_edited:
-        flag = source.flag
-        reply = {"reply": source.text if flag else source.entry.reply, "flag": flag}
-        source.entry = replace(source.entry, text=digest(source.text), own=False, **reply)  # type: ignore[arg-type]
+        source.entry = replace(source.entry, text=digest(source.text), own=False, flag=source.flag)
     for target in targets:
         target.write(source.text, source.entry, own=True)
 
@@ -192,7 +198,11 @@ def _with_reply(cell: Cell, reply: str, settings: RunSettings) -> str:
     old, wording = cell.text, settings.wording
     if _is_merged(cell):
         return ", ".join(split_tags(f"{old}, {without_tags(reply, old)}"))
-    if not old or settings.mode == "overwrite" or (settings.mode == "redo" and cell.is_edited):
+    if (
+        not old
+        or settings.mode == "overwrite"
+        or (settings.mode == "redo" and not cell.entry.reply)
+    ):
         return reply
     if settings.mode == "redo" and cell.entry.reply in old:  # What it was added to stays.
         before, _, after = old.rpartition(cell.entry.reply)
@@ -219,9 +229,7 @@ def _frame(cells: Sequence[Cell], settings: RunSettings) -> None:
         text = cell.text and settings.wording.framed(cell.text, cell.picture.path, once=True)
         if text != cell.text and (not _is_merged(cell) or without_tags(text, cell.text)):
             _require_readable(cell)
-            flag = cell.flag
-            reply = cell.text if flag and cell.is_edited else cell.entry.reply
-            cell.write(text, replace(cell.entry, reply=reply, flag=flag), cell.is_own)
+            cell.write(text, replace(cell.entry, flag=cell.flag), cell.is_own)
 
 
 def _follow(keywords: Cell, copies: Sequence[Cell], settings: RunSettings) -> None:

@@ -311,10 +311,13 @@ def test_redo_does_only_the_flagged_captions_that_nobody_has_edited(options):
     assert (text("a.txt"), text("b.txt")) == (f"{old}About a.", "Cut. And mended.")
 
 
-def test_redo_takes_the_flag_from_a_table_that_has_no_journal():
-    put("a.txt", "Cut.")
-    put("c.jsonl", '{"file_name": "a.png", "text": "Cut.", "text_flag": "loop"}')
-    run(redo="flagged", **BOTH)
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_flag_that_no_journal_knows_needs_an_overwrite(copied):
+    put("c.jsonl", '{"file_name": "a.png", "text": "Mended.", "text_flag": "loop"}')
+    run(model=False, **BOTH) if copied else put("a.txt", "Mended.")
+    assert "--existing overwrite" in run(redo="flagged", **BOTH)["a.png"].note
+    assert text("a.txt") == texts("c.jsonl")["a.png"] == "Mended."
+    assert run(redo="flagged", existing="overwrite", **BOTH)["a.png"].note == ""
     assert rows_of("c.jsonl") == [{"file_name": "a.png", "text": "About a.", "text_flag": ""}]
     assert text("a.txt") == "About a."
 
