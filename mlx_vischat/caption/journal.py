@@ -6,7 +6,7 @@ one output, and the last line for them counts. Lines are added only under the fo
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,10 +51,10 @@ class Entry:
 
 
 class Journal:
-    """The entries of one folder, as of the last `refresh`."""
+    """The entries of one folder, as of the last `refresh`. `on_entry` hears of each one read."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._path = folder, folder / NAME
+    def __init__(self, folder: Path, on_entry: Callable[["Journal", Key, Entry], None]) -> None:
+        self.folder, self._path, self._on_entry = folder, folder / NAME, on_entry
         self.is_writable = os.access(nearest_existing(folder), os.W_OK)
         self._start(b"")
         self.refresh()
@@ -68,12 +68,9 @@ class Journal:
                 return entry
         return self.entries.get(key)
 
-    def all_entries(self) -> list[tuple[Key, Entry]]:
-        announced = {key: entry for key, (entry, _) in self._announced.items()}
-        return list((self.entries | announced).items())
-
-    def announced(self, key: Key) -> Entry | None:
-        return self._announced[key][0] if key in self._announced else None
+    def latest(self, key: Key) -> Entry | None:
+        """The entry that was last announced or recorded."""
+        return self._announced[key][0] if key in self._announced else self.entries.get(key)
 
     def is_unsettled(self, key: Key) -> bool:
         """Whether a write was announced, and nothing has been recorded since."""
@@ -141,6 +138,8 @@ class Journal:
         key = Key(line["output"], line["picture"])
         entry = line["entry"] and Entry(**line["entry"])
         self._lines += 1
+        if entry:
+            self._on_entry(self, key, entry)
         if line.get("before"):
             self._announced[key] = entry, line["before"]
             return

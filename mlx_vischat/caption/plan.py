@@ -103,7 +103,7 @@ class RunPlan:
 
     def _task_for(self, picture: FoundFile) -> Task:
         settings, stamp = self.settings, stamp_of(picture.path)
-        cells = self.cells.read(picture, stamp, find_renamed=True)
+        cells = self.cells.read(picture, stamp)
         seen = tuple(digest(cell.text) for cell in cells)
         old = self._old_entry(picture, stamp)
         rule.begin(cells, settings, seen, old)

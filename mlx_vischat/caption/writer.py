@@ -8,11 +8,12 @@ from itertools import groupby
 from pathlib import Path
 
 from mlx_vischat.caption import rule
-from mlx_vischat.caption.cells import Cell, has_left
+from mlx_vischat.caption.cells import Cell
 from mlx_vischat.caption.files import ChangedError, DiskFullError, locked
 from mlx_vischat.caption.fingerprint import stamp_of
 from mlx_vischat.caption.journal import Entry, Journal, Key
 from mlx_vischat.caption.plan import RunPlan, Task, recovered_caption
+from mlx_vischat.caption.renames import Place
 from mlx_vischat.caption.sidecars import TextSidecars
 from mlx_vischat.caption.store import Change
 from mlx_vischat.caption.tables import TableStore
@@ -59,24 +60,22 @@ class Writer:
                     rule.begin(own, self._settings, task.seen, task.old)
                     cells += own
                 self._record([cell for cell in cells if cell.has_news], durable=True)
-        renamed, self._cells.renamed = self._cells.renamed, {}
-        for journal, key, entry in renamed.values():
-            if journal.is_writable and has_left(journal, key, entry):
-                with self._locked([journal]):
-                    if entry in (journal.entries.get(key), journal.announced(key)):
-                        journal.record({key: None})
+        self._forget_former_names(list(self._cells.renamed))
 
     def write(self, writes: Sequence[Write]) -> None:
         """Settle these pictures from what is on the disk now. Raises if the disk is full."""
         with self._locked({j for write in writes for j in self.journals_of(write.task)}):
+            left = writes
             for _ in range(_ATTEMPTS):
-                for write in writes:
+                for write in left:
                     self._decide(write)
-                self._write_files([write for write in writes if not write.error])
-                writes = [write for write in writes if isinstance(write.error, ChangedError)]
-                if not writes:
-                    return
+                self._write_files([write for write in left if not write.error])
+                left = [write for write in left if isinstance(write.error, ChangedError)]
+                if not left:
+                    break
                 self._refresh_stores()
+        cells = (cell for write in writes if not write.error for cell in write.cells)
+        self._forget_former_names((cell.journal, cell.key) for cell in cells)
 
     def end(self, has_failures: bool) -> None:
         """Forget the jobs that are over, and tidy the journals."""
@@ -93,6 +92,16 @@ class Writer:
                 with self._locked([journal]):
                     journal.compact()
         self._plan.old_journals.forget(task.old for task in self._plan.tasks if task.old)
+
+    def _forget_former_names(self, places: Iterable[Place]) -> None:
+        """Drop the entries that have moved to these places."""
+        for place in places:
+            former = self._cells.renamed.pop(place, None)
+            if former and former.journal.is_writable and former.has_left():
+                journal, key, entry = former
+                with self._locked([journal]):
+                    if journal.latest(key) == entry:
+                        journal.record({key: None})
 
     def _ended(
         self, journal: Journal, keys: Iterable[Key], has_failures: bool

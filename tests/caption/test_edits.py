@@ -139,6 +139,33 @@ def test_an_append_follows_a_picture_that_moves_with_its_caption(move, stem):
         assert text(f"{stem}.txt") == expected
 
 
+def test_a_run_sees_what_was_added_under_another_name_since_it_began():
+    def rename(old, new):
+        for ending in (".png", ".txt"):
+            Path(old + ending).rename(new + ending)
+
+    put("b.txt", "Old.")
+    results = ScriptedModel().start(".", existing="append")
+    next(results)
+    rename("b", "z")
+    run(existing="append")
+    rename("z", "b")
+    assert ([result.status for result in results], text("b.txt")) == (["skipped"], "Old. About z.")
+
+
+def test_an_append_follows_two_pictures_that_swap_folders():
+    make_pictures(Path(), "x/c.png", "y/c.png")
+    run(existing="append")
+    for ending in (".png", ".txt"):
+        for old, new in (("x/c", "t"), ("y/c", "x/c"), ("t", "y/c")):
+            Path(old + ending).rename(new + ending)
+    put("x/c.txt", "One.")
+    put("y/c.txt", "Two.")
+    assert {result.status for result in ScriptedModel().start(".", existing="append")} == {
+        "skipped"
+    }
+
+
 def test_an_append_follows_a_picture_that_was_converted():
     put("a.txt", "Old.")
     run(existing="append")
