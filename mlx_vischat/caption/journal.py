@@ -6,9 +6,10 @@ one output, and the last line for them counts. Lines are added only under the fo
 
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class Key(NamedTuple):
     picture: str  # its path from the journal's folder
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     """What is known about one picture's text in one output."""
 
@@ -91,14 +92,14 @@ class Journal:
 
     def compact(self) -> None:
         """Drop the lines that no longer count, and the file if none does."""
-        lines = [_line(key, entry) for key, entry in self.entries.items()]
-        lines += [_line(key, e, before=before) for key, (e, before) in self._announced.items()]
-        if not lines:
+        if not (self.entries or self._announced):
             with writing(self._path):
                 self._path.unlink(missing_ok=True)
         else:
             with rewriting(self._path) as file:
-                file.writelines([_first_line(), *lines])
+                file.write(_first_line())
+                file.writelines(_line(key, entry) for key, entry in self.entries.items())
+                file.writelines(_line(k, e, before=old) for k, (e, old) in self._announced.items())
         self.refresh()
 
     def refresh(self) -> None:
@@ -109,17 +110,16 @@ class Journal:
                     self._start(first)
                     self._check_version(first)
                 file.seek(self._position)
-                # Another run may be in the middle of the last line, which is then read next time.
-                added = file.read()
-                added = added[: added.rfind(b"\n") + 1]
+                for line in file:
+                    if not line.endswith(b"\n"):  # Another run may be in the middle of it.
+                        break
+                    self._position += len(line)
+                    with suppress(ValueError, TypeError, KeyError, AttributeError):  # cut short
+                        self._take(json.loads(line, object_hook=_sharing_texts))
         except OSError:
             if os.path.lexists(self._path):
                 read_if_present(self._path)  # raises, with the cause
-            return self._start(b"")
-        for line in added.split(b"\n"):
-            with suppress(ValueError, TypeError, KeyError, AttributeError):  # a line cut short
-                self._take(json.loads(line))
-        self._position += len(added)
+            self._start(b"")
 
     def _start(self, first: bytes) -> None:
         self.entries: dict[Key, Entry] = {}
@@ -161,11 +161,17 @@ class Journal:
         self.refresh()
 
 
+def _sharing_texts(values: dict[str, Any]) -> dict[str, Any]:
+    """A picture's entries repeat most of their texts, and a large folder has many."""
+    return {k: sys.intern(v) if isinstance(v, str) else v for k, v in values.items()}
+
+
 def _first_line() -> bytes:
     """The format's version, and a random id by which a reader knows a file that was made anew."""
     return json.dumps({"version": VERSION, "id": os.urandom(8).hex()}).encode() + b"\n"
 
 
 def _line(key: Key, entry: Entry | None, **more: str) -> bytes:
-    line = {**key._asdict(), "entry": entry and vars(entry), **more}
+    values = entry and {one.name: getattr(entry, one.name) for one in fields(entry)}
+    line = {**key._asdict(), "entry": values, **more}
     return json.dumps(line).encode() + b"\n"

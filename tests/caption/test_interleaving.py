@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -196,4 +196,5 @@ class TestFolder(Folder.TestCase):
 
 @pytest.mark.slow
 class TestFolderAtLength(Folder.TestCase):
-    settings = settings(max_examples=250, stateful_step_count=40)
+    # A failure is shown as it was found, since shrinking one takes many minutes.
+    settings = settings(max_examples=250, stateful_step_count=40, phases=[Phase.generate])
