@@ -98,6 +98,8 @@ class Cells:
                 cell = Cell(picture, store, column, path, journal, key, text, stored, text, entry)
                 if entry.stamp != stamp:
                     self._recognise(cell, stamp)
+                if stored and text and cell.is_edited:
+                    self._recall_additions(cell)
                 cells.append(cell)
         return cells
 
@@ -132,3 +134,9 @@ class Cells:
                 entry = replace(entry, content=content(), reply_job="")
                 cell.picture_has_changed = True
         cell.entry = replace(entry, stamp=stamp)
+
+    def _recall_additions(self, cell: Cell) -> None:
+        """A picture that got an old name back may have been added to under the one in between."""
+        if former := self._former_names.find_additions(cell.key.output, cell.entry.content):
+            self.renamed.setdefault((cell.journal, cell.key), former)
+            cell.entry = replace(cell.entry, jobs={**former.entry.additions, **cell.entry.jobs})

@@ -50,6 +50,11 @@ class Entry:
     """DONE for each job that has written here. An overwrite that has not yet has a digest of the
     text that it began with, which is the only text that it may replace."""
 
+    @property
+    def additions(self) -> dict[str, str]:
+        """The jobs that append or prepend."""
+        return {job: state for job, state in self.jobs.items() if job.startswith(ADDITION)}
+
 
 class Journal:
     """The entries of one folder, as of the last `refresh`. `on_entry` hears of each one read."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_vischat.caption.fingerprint import fingerprint, stamp_of
-from mlx_vischat.caption.journal import ADDITION, Entry, Journal, Key
+from mlx_vischat.caption.journal import Entry, Journal, Key
 
 _PICTURE_SAMPLES = 8
 
@@ -46,7 +46,7 @@ class FormerNames:
         self._sizes.add(_size(entry.stamp))
         if entry.content != known.content:
             self._by_content[key.output, entry.content].append((journal, key))
-        if _is_added_to(entry) and (entry.text != known.text or not _is_added_to(known)):
+        if entry.additions and (entry.text != known.text or not known.additions):
             self._by_text[key.output, entry.text].append((journal, key))
 
     def find(self, output: str, text: str, stamp: str, content: Callable[[], str]) -> Record | None:
@@ -64,6 +64,12 @@ class FormerNames:
         converted = (o for o in added_to if o.entry.text == text and not stamp_of(o.picture))
         return next(chain(moved, converted), None)
 
+    def find_additions(self, output: str, content: str) -> Record | None:
+        """An entry with additions, under a name that this picture no longer has."""
+        records = _records(self._by_content.get((output, content), []))
+        same = (one for one in records if one.entry.content == content)
+        return next((one for one in same if one.entry.additions and one.has_left()), None)
+
 
 def picture_content(path: Path) -> str:
     """A picture's fingerprint. Empty if it can't be read."""
@@ -76,10 +82,6 @@ def _records(places: list[Place]) -> Iterator[Record]:
     for journal, key in dict.fromkeys(places):
         if entry := journal.latest(key):
             yield Record(journal, key, entry)
-
-
-def _is_added_to(entry: Entry) -> bool:
-    return any(job.startswith(ADDITION) for job in entry.jobs)
 
 
 def _size(stamp: str) -> str:

@@ -139,11 +139,23 @@ def test_an_append_follows_a_picture_that_moves_with_its_caption(move, stem):
         assert text(f"{stem}.txt") == expected
 
 
-def test_a_run_sees_what_was_added_under_another_name_since_it_began():
-    def rename(old, new):
-        for ending in (".png", ".txt"):
-            Path(old + ending).rename(new + ending)
+def rename(old, new):
+    for path in Path().glob(f"{old}.*"):
+        path.rename(new + path.suffix)
 
+
+@pytest.mark.parametrize("caption", ["About z.", "Reworded."])
+def test_an_old_entry_of_a_name_hides_no_addition(caption):
+    run({"b.png": {"error": "broken"}}, existing="overwrite")
+    rename("b", "z")
+    run(existing="append")
+    rename("z", "b")
+    put("b.txt", caption)
+    assert (run(existing="append")["b.png"].status, text("b.txt")) == ("skipped", caption)
+    assert run(existing="append", restart=True)["b.png"].status == "captioned"
+
+
+def test_a_run_sees_what_was_added_under_another_name_since_it_began():
     put("b.txt", "Old.")
     results = ScriptedModel().start(".", existing="append")
     next(results)
@@ -156,9 +168,8 @@ def test_a_run_sees_what_was_added_under_another_name_since_it_began():
 def test_an_append_follows_two_pictures_that_swap_folders():
     make_pictures(Path(), "x/c.png", "y/c.png")
     run(existing="append")
-    for ending in (".png", ".txt"):
-        for old, new in (("x/c", "t"), ("y/c", "x/c"), ("t", "y/c")):
-            Path(old + ending).rename(new + ending)
+    for old, new in (("x/c", "t"), ("y/c", "x/c"), ("t", "y/c")):
+        rename(old, new)
     put("x/c.txt", "One.")
     put("y/c.txt", "Two.")
     assert {result.status for result in ScriptedModel().start(".", existing="append")} == {
