@@ -75,3 +75,24 @@ class ScriptedModel:
 
     def run(self, *paths, **options):
         return {result.path.name: result for result in self.start(*paths, **options)}
+
+
+def run(replies=None, **options):
+    return ScriptedModel(replies).run(".", **options)
+
+
+def put(name, text):
+    Path(name).write_text(text)
+
+
+def edit(name, old, new):
+    assert old in Path(name).read_text()
+    put(name, Path(name).read_text().replace(old, new))
+
+
+def text(name):
+    return Path(name).read_text().strip()
+
+
+def texts(table):
+    return {row["file_name"]: row["text"] for row in rows_of(table)}
