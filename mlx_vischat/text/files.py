@@ -33,7 +33,7 @@ def decode_text(data: bytes, name: str, *, keep_line_ends: bool = False) -> str:
 
     Raises InvalidInputError, which gives `name`, for anything else.
     """
-    encodings = _WITH_ZEROS if 0 in data else _WITHOUT_ZEROS
+    encodings = _WITH_ZEROS if data.count(0) > 1 else _WITHOUT_ZEROS
     matches = from_bytes(data, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False)
     likely = [match for match in matches if match.encoding != "cp1252" or match.chaos < _MOST_CHAOS]
     match = min(likely, key=lambda match: match.encoding == "cp1252", default=None)

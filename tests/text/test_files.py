@@ -37,3 +37,9 @@ def test_other_bytes_are_refused_by_name(data):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InvalidInputError, match=r"gone\.txt: cannot be read"):
         read_text_file(tmp_path / "gone.txt")
+
+
+@pytest.mark.parametrize("data", [b"a cat on a mat.\0", b"a cat\0on a mat", "caf\u00e9\0".encode()])
+def test_a_stray_zero_byte_does_not_make_text_utf_16(data):
+    with pytest.raises(InvalidInputError, match="Save it as UTF-8"):
+        decode_text(data, "a.txt")
