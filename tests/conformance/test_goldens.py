@@ -9,7 +9,8 @@ from vischat_conformance.pytest_entry import conformance_test
 CASES = Suite().cases
 SMALL = [case for case in CASES if "-full/" not in case.id]
 FULL_SIZE = [case.id for case in CASES if not case.quick]
-# MLX's CPU backend is slow. Its quick tests take one case of each pair, and the slow ones the rest.
+# MLX's CPU backend is slow. Its quick tests take one case of each pair, and the slow ones the rest:
+# in half precision here, and in float32 through `vischat doctor`.
 BY_PAIR = {case.pair: case.id for case in SMALL}
 BY_PAIR |= {case.pair: case.id for case in SMALL if case.id.endswith("/second-turn")}
 ONE_EACH = list(BY_PAIR.values())
@@ -27,7 +28,6 @@ test_host_kernels = on("host", "float32", quick=True)
 test_mlx_kernels = on("mlx", "float32", ONE_EACH)
 test_half_precision = on("mlx", "half", ONE_EACH)
 test_host_kernels_at_full_size = pytest.mark.slow(on("host", "float32", FULL_SIZE))
-test_mlx_kernels_on_the_rest = pytest.mark.slow(on("mlx", "float32", OTHERS))
 test_half_precision_on_the_rest = pytest.mark.slow(on("mlx", "half", OTHERS + LONG))
 test_bfloat16 = pytest.mark.slow(on("mlx", "bfloat16", ONE_EACH))
 

@@ -16,7 +16,7 @@ from support.visit import AWKWARD_TEXT, json_lines, send, stream_of, write_pictu
 
 pytestmark = pytest.mark.tools
 
-HEIC = Path(__file__).parents[1] / "image/data/turned.heic"
+HEIC = Path(__file__).parents[1] / "media/data/turned.heic"
 AWKWARD_NAMES = ["=1+1.png", '-n it\'s "$(touch ran)" \\.png', "<b>é猫`touch ran`.png"]
 
 
