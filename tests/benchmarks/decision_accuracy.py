@@ -77,30 +77,47 @@ def content_of(pair, path, soft_tokens):
     return vc.SoftTokens.load(kept)
 
 
+def marks_of(pair, content, questions, wording):
+    """[task, form, whether its answer is right] for each way of asking each question."""
+    schema = {task: question["field"] for task, question in questions.items()}
+    given = (content, None) if isinstance(content, str) else ("", content)
+    decision = pair.decide(schema, *given, wording=wording)["decision"]
+    answers = {(task, "decide"): value for task, value in decision.items()}
+    answers |= plain_answers(pair, content, parse_schema(schema))
+    return [[*key, value == questions[key[0]]["answer"]] for key, value in answers.items()]
+
+
+def json_lines(path):
+    return map(json.loads, path.read_text("utf-8").splitlines())
+
+
 def main(
     folder: Path,
     model: str | None = None,
     max_image_tokens: int = 64,
     wording: str = "question",
     soft_tokens: Path | None = None,
+    progress: Path | None = None,
 ):
     """Print the percentage of right answers for each task and way of asking.
 
     --soft-tokens names a folder that keeps one model's encoded pictures for the next run.
+    --progress names a file that keeps one run's marks, so that it can go on after a stop.
     """
     pair = vc.load(model, max_image_tokens=max_image_tokens)
     by_file, right = defaultdict(dict), defaultdict(lambda: defaultdict(list))
-    for line in map(json.loads, (folder / "labels.jsonl").read_text("utf-8").splitlines()):
+    for line in json_lines(folder / "labels.jsonl"):
         by_file[line["file"]][line["task"]] = line
+    marked = dict(json_lines(progress)) if progress and progress.exists() else {}
     for done, (name, questions) in enumerate(by_file.items(), 1):
-        content = content_of(pair, folder / name, soft_tokens)
-        schema = {task: question["field"] for task, question in questions.items()}
-        given = (content, None) if isinstance(content, str) else ("", content)
-        decision = pair.decide(schema, *given, wording=wording)["decision"]
-        answers = {(task, "decide"): value for task, value in decision.items()}
-        answers |= plain_answers(pair, content, parse_schema(schema))
-        for (task, form), value in answers.items():
-            right[task][form].append(value == questions[task]["answer"])
+        if name not in marked:
+            content = content_of(pair, folder / name, soft_tokens)
+            marked[name] = marks_of(pair, content, questions, wording)
+            if progress:
+                with progress.open("a", encoding="utf-8") as file:
+                    print(json.dumps([name, marked[name]]), file=file)
+        for task, form, mark in marked[name]:
+            right[task][form].append(mark)
         print(f"{done} of {len(by_file)}", end="\r", file=sys.stderr)
     for task, forms in right.items():
         shares = ", ".join(f"{form} {100 * np.mean(marks):.1f}" for form, marks in forms.items())
