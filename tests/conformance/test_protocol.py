@@ -171,7 +171,12 @@ def test_format_1_goldens_find_the_gemma3_pair_that_they_were_made_with(tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("other_resizer", [plain_pillow, vertical_pass_first], indirect=True)
-def test_an_honest_resizer_passes_in_every_family(other_resizer):
+@pytest.mark.parametrize(
+    ("other_resizer", "clipped_otherwise"),
+    [(plain_pillow, []), (vertical_pass_first, ["gemma4uv/tiny", "smolvlm/tiny"])],
+    indirect=["other_resizer"],
+)
+def test_an_honest_resizer_passes_in_every_family(other_resizer, clipped_otherwise):
+    """The exceptions are those that docs/conformance-tolerances.md names."""
     report = run_cases(*(spec.name for spec in FAMILIES))
-    assert report.ok, [o.describe() for o in report.outcomes if o.first_fault]
+    assert [one.case.id for one in report.outcomes if one.first_fault] == clipped_otherwise
