@@ -33,6 +33,8 @@ MEASURES = {
 }
 _MORE_IS_BETTER = ("decode_tokens_per_second", "batch_tokens_per_second", "pictures_per_minute")
 _MAX_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+# On Linux a process's peak memory starts at its parent's, so each engine gets a small parent.
+_THROUGH_A_SHELL = ("/bin/sh", "-c", '"$@"; exit', "sh")
 
 
 @dataclass(frozen=True)
@@ -54,26 +56,25 @@ class Engine:
         environment = dict(os.environ)
         if self.runs_on_mlx and (blas := system_blas()):
             environment["LD_PRELOAD"] = blas
-        with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryFile("w+") as given:
-            json.dump(job | {"checkpoint": self.checkpoint}, given)
-            given.seek(0)
-            command = [self.python, "-P", str(script)]
-            with subprocess.Popen(
-                command, stdin=given, stdout=subprocess.PIPE, stderr=log, env=environment, text=True
-            ) as process:
-                output = process.stdout.read() if process.stdout else ""
-                _, status, usage = os.wait4(process.pid, 0)
-            if status:
-                log.seek(0)
-                lines = log.read().splitlines() or [f"wait status {status}"]
-                # ggml follows a failed assertion with a backtrace.
-                last_words = next((line for line in lines if "ASSERT" in line), lines[-1])
-                raise VischatError(f"{self.name} failed: {last_words}")
-        figures = json.loads(output.strip().rpartition("\n")[2])
+        done = subprocess.run(
+            [*_THROUGH_A_SHELL, self.python, "-P", str(script)],
+            input=json.dumps(job | {"checkpoint": self.checkpoint}),
+            capture_output=True,
+            env=environment,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+        if done.returncode:
+            lines = done.stderr.splitlines() or [f"exit code {done.returncode}"]
+            # ggml follows a failed assertion with a backtrace.
+            last_words = next((line for line in lines if "ASSERT" in line), lines[-1])
+            raise VischatError(f"{self.name} failed: {last_words}")
+        figures = json.loads(done.stdout.strip().rpartition("\n")[2])
         if "encode_seconds" in figures:
             figures["first_token_seconds"] = figures["encode_seconds"] + figures["prefill_seconds"]
         # Resident memory misses buffers that only a GPU has touched.
-        resident = figures.pop("max_rss", usage.ru_maxrss) * _MAX_RSS_UNIT
+        resident = figures.pop("max_rss") * _MAX_RSS_UNIT
         peak = max(resident, figures.pop("mlx_peak", 0))
         return figures | {"peak_memory_gb": peak / 1e9}
 

@@ -88,3 +88,10 @@ def test_bench_reports_every_measure_and_the_device(vischat, pair_files, photo):
     for stage in ("load", "encode", "prefill", "first_token", "follow_up"):
         assert figures[f"{stage}_seconds"] > 0
     assert figures["decode_tokens_per_second"] > 0 < figures["peak_memory_gb"]
+
+
+def test_bench_counts_none_of_its_callers_memory(vischat, pair_files, photo):
+    ballast = b"x" * 10**9
+    decoder = pair_files("qwen3vl")[0]
+    _, out, _ = vischat("bench", photo, "-m", decoder, "--alone", "--json", "--max-tokens", 3)
+    assert json.loads(out)["engines"]["mlx-vischat"]["peak_memory_gb"] < len(ballast) / 1e9

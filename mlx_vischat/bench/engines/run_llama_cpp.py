@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import resource
 import sys
 from time import perf_counter
 from typing import Any
@@ -133,4 +134,5 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(json.load(sys.stdin))))
+    result = measure(json.load(sys.stdin))
+    print(json.dumps(result | {"max_rss": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))

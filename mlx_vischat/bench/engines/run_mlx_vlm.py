@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import resource
 import sys
 from time import perf_counter
 from typing import Any
@@ -52,4 +53,5 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(json.load(sys.stdin))))
+    result = measure(json.load(sys.stdin))
+    print(json.dumps(result | {"max_rss": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}))
