@@ -65,6 +65,15 @@ def test_two_billion_quantised_weights_beside_llama_cpp(compare, full_size, name
     } == {}
 
 
+def test_a_picture_of_twice_the_rows(compare, full_size, tmp_path):
+    picture = tmp_path / "picture.png"
+    Image.open(SAMPLE_PICTURE).resize((608, 416)).save(picture)  # 247 rows
+    files = full_size(FULL_SIZE["qwen3vl-2b"])
+    workload = Workload(*files, picture=str(picture), new_tokens=4, sequences=0)
+    _, ratios = compare(workload, VISCHAT, LLAMA_CPP)
+    assert ratios["llama.cpp"]["first_token_seconds"] >= QUANTISED_TARGETS["first_token_seconds"]
+
+
 def test_a_conversation_beside_llama_cpp(compare):
     ours, ratios = compare(Workload(MODEL, sequences=0), VISCHAT, LLAMA_CPP)
     assert ratios["llama.cpp"]["first_token_seconds"] >= 1.5
