@@ -322,5 +322,6 @@ def test_every_view_fits_a_phone_and_is_reached_by_keyboard(visit):
     assert brightness() > 200
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
+    page.add_init_script("indexedDB.open = () => ({})")  # A store that never opens.
     page.reload()
     assert brightness() < 50

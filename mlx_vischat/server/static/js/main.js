@@ -6,7 +6,6 @@ import { mountFind } from "./views/find.js";
 import { mountScore } from "./views/score.js";
 
 const MOUNTS = { chat: mountChat, decide: mountDecide, find: mountFind, score: mountScore };
-const THEME_STORED_AS = "vischat-theme";
 const views = [...document.querySelectorAll("[data-view]")];
 
 function showView() {
@@ -18,20 +17,9 @@ function showView() {
   document.title = `${shown.ariaLabel} · vischat`;
 }
 
-function mountTheme() {
-  const { dataset } = document.documentElement;
-  dataset.theme = localStorage.getItem(THEME_STORED_AS) ?? "system";
-  document.getElementById("theme").addEventListener("click", () => {
-    const opposite = matchMedia("(prefers-color-scheme: dark)").matches ? "light" : "dark";
-    dataset.theme = dataset.theme === opposite ? "system" : opposite;
-    localStorage.setItem(THEME_STORED_AS, dataset.theme);
-  });
-}
-
 addEventListener("hashchange", showView);
 // A file dropped on the header would otherwise replace the page, and its results with it.
 onDropped(document.querySelector("header"), () => {});
-mountTheme();
 showView();
 for (const view of views) MOUNTS[view.dataset.view](view);
 mountConnection();
