@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlx_vischat.decision.fields import Field
-from mlx_vischat.decision.trie import Fork, Node
+from mlx_vischat.decision.trie import Fork, Node, Trie
 from mlx_vischat.engine.requests import Scores
 
 
@@ -25,21 +25,21 @@ def follow_best(root: Node, scores: Scores) -> tuple[Node, list[float]]:
     return node, steps
 
 
-def greedy_answer(field: Field, roots: Sequence[Node], scores: Scores) -> dict[str, Any]:
+def greedy_answer(field: Field, tries: Sequence[Trie], scores: Scores) -> dict[str, Any]:
     """A field with several forms has no one best branch, so its tries are scored whole."""
-    if len(roots) == 1:
-        chosen, steps = follow_best(roots[0], scores)
+    if len(tries) == 1:
+        chosen, steps = follow_best(tries[0].root, scores)
         assert isinstance(chosen, int)
         probability, forks = float(np.prod(steps)), len(steps)
     else:
-        probabilities, forks = _combined(field, roots, scores)
+        probabilities, forks = _combined(field, tries, scores)
         chosen, probability = int(probabilities.argmax()), float(probabilities.max())
     value = field.value(chosen)
     return {"value": value, "probability": probability, "scored_nodes": forks, "tree": False}
 
 
-def tree_answer(field: Field, roots: Sequence[Node], scores: Scores) -> dict[str, Any]:
-    probabilities, forks = _combined(field, roots, scores)
+def tree_answer(field: Field, tries: Sequence[Trie], scores: Scores) -> dict[str, Any]:
+    probabilities, forks = _combined(field, tries, scores)
     chosen = _aggregate(field, probabilities)
     answer: dict[str, Any] = {
         "value": field.value(chosen),
@@ -53,13 +53,13 @@ def tree_answer(field: Field, roots: Sequence[Node], scores: Scores) -> dict[str
     return answer
 
 
-def _combined(field: Field, roots: Sequence[Node], scores: Scores) -> tuple[np.ndarray, int]:
+def _combined(field: Field, tries: Sequence[Trie], scores: Scores) -> tuple[np.ndarray, int]:
     """The geometric mean of the forms' probabilities, scaled to add up to 1, and the forks used.
 
     A form that the model can't follow spreads its probability evenly, and so changes little.
     """
-    logs, forks = np.full((len(roots), len(field.labels)), -np.inf), 0
-    waiting = [(form, root, 0.0) for form, root in enumerate(roots)]
+    logs, forks = np.full((len(tries), len(field.labels)), -np.inf), 0
+    waiting = [(form, trie.root, 0.0) for form, trie in enumerate(tries)]
     while waiting:
         form, node, reached = waiting.pop()
         if isinstance(node, Fork):
@@ -68,6 +68,9 @@ def _combined(field: Field, roots: Sequence[Node], scores: Scores) -> tuple[np.n
             waiting += [(form, child, reached + score) for child, score in branches]
         else:
             logs[form, node] = np.logaddexp(logs[form, node], reached)
+    for form, trie in enumerate(tries):
+        # This form can't speak for a catch-all, so it must not count against one.
+        logs[form, list(trie.catch_alls)] = logs[form].max()
     mean = logs.mean(axis=0)
     return np.exp(mean - np.logaddexp.reduce(mean)), forks
 

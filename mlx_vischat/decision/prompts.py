@@ -15,7 +15,7 @@ from typing import Any
 from mlx_vischat.decision.debug import is_tracing, trace
 from mlx_vischat.decision.fields import Field
 from mlx_vischat.decision.request import DecisionRequest
-from mlx_vischat.decision.trie import Node, Tokens, build_trie, forks_under
+from mlx_vischat.decision.trie import Tokens, Trie, build_trie, forks_under
 from mlx_vischat.decision.wording import WORDINGS, Form
 from mlx_vischat.engine.handlers import MOST_CHARACTERS_PER_TOKEN
 from mlx_vischat.errors import ContextOverflowError, InvalidInputError
@@ -31,7 +31,7 @@ _ANY_TURN = [Message("user", [_STAND_IN])]
 
 
 class Prompts:
-    """`tries` has a root for each form of each field. Every context starts with `prefix`."""
+    """`tries` has one for each form of each field. Every context starts with `prefix`."""
 
     def __init__(self, model: Model, request: DecisionRequest) -> None:
         self._model = model
@@ -44,18 +44,22 @@ class Prompts:
         self.prefix = asked[: max(0, shared - 1)]
         tokenised = [
             [
-                self._stem_and_replies(field, form)
+                (form, *self._stem_and_replies(field, form))
                 for form in self._wording.forms(field, self._replying)
             ]
             for field in request.fields
         ]
-        stems = [self._asked("B"), *(stem for forms in tokenised for stem, _ in forms)]
+        stems = [self._asked("B"), *(stem for forms in tokenised for _, stem, _ in forms)]
         start = min(shared_length(asked, stem) for stem in stems)
         self._stand_in_rows = len(asked) - start
-        self.tries: list[list[Node]] = [
-            [build_trie(stem[start:], replies) for stem, replies in forms] for forms in tokenised
+        self.tries: list[list[Trie]] = [
+            [
+                Trie(build_trie(stem[start:], replies), form.catch_alls)
+                for form, stem, replies in forms
+            ]
+            for forms in tokenised
         ]
-        forks = (fork for roots in self.tries for root in roots for fork in forks_under(root))
+        forks = (fork for tries in self.tries for trie in tries for fork in forks_under(trie.root))
         self._require_room(start + max((len(fork.query.path) for fork in forks), default=0))
 
     def messages(self, content: Sequence[Any]) -> list[Message]:

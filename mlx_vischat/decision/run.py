@@ -41,17 +41,17 @@ class DecisionRun:
         self._prompts = Prompts(model, request)
         self._fields = list(zip(request.fields, self._prompts.tries, strict=True))
         self._greedy_roots = [
-            root
-            for field, (root, *other_forms) in self._fields
-            if isinstance(root, Fork)
+            trie.root
+            for field, (trie, *other_forms) in self._fields
+            if isinstance(trie.root, Fork)
             and not (request.uses_tree(field) or other_forms)
-            and len(root.query.path) <= _LONG_QUESTION
+            and len(trie.root.query.path) <= _LONG_QUESTION
         ]
         self._first_round = QueryTree(
             fork.query
-            for root in chain(*self._prompts.tries)
-            for fork in forks_under(root)
-            if fork is root or root not in self._greedy_roots
+            for trie in chain(*self._prompts.tries)
+            for fork in forks_under(trie.root)
+            if fork is trie.root or trie.root not in self._greedy_roots
         )
         self._counts: Counter[str] = Counter()
         self._cached: int | None = None
@@ -71,9 +71,9 @@ class DecisionRun:
     def result(self, scored: Scored) -> Result:
         """One context's entry of the reply. It is counted in the summary."""
         answers = {}
-        for field, roots in self._fields:
+        for field, tries in self._fields:
             answer = tree_answer if self.request.uses_tree(field) else greedy_answer
-            answers[field.name] = answer(field, roots, scored.scores)
+            answers[field.name] = answer(field, tries, scored.scores)
         prefix = len(self._prompts.prefix)
         usage = {
             "context_tokens": scored.usage.prompt_tokens - prefix,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlx_vischat.engine.query_tree import Query
@@ -23,6 +23,13 @@ class Fork:
 
 Node = Fork | int
 """An int is a leaf: the index of a value."""
+
+
+@dataclass(frozen=True)
+class Trie:
+    root: Node
+    catch_alls: Sequence[int] = ()
+    """As in `Form`."""
 
 
 def build_trie(stem: Tokens, replies: Mapping[Tokens, int]) -> Node:

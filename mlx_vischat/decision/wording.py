@@ -18,6 +18,11 @@ Tokenise = Callable[[str], Sized]
 
 _ASKS_FOR_A_COUNT = re.compile(r"\b(how many|number of|count)\b", re.IGNORECASE)
 _BOOLEAN_WORDS = {"true": "Yes", "false": "No"}
+_CATCH_ALL = re.compile(
+    r"(an)?others?\b.*|.+ else|(none|neither|nothing)\b.*|not? .+"
+    r"|unknown|unclear|unsure|uncertain|misc(ellaneous)?|n/a|can(no|')?t tell",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Form:
     """What ends the user's turn."""
     spellings: Sequence[Sequence[str]]
     """Lists with a reply for each value. Where two replies are alike, the earlier list wins."""
+    catch_alls: Sequence[int] = ()
+    """Values such as "other", which a model would not say in reply to this question."""
 
 
 class Wording(Protocol):
@@ -109,7 +116,8 @@ def _unlisted(question: str, spellings: Sequence[Sequence[str]], tokenise: Token
     lower = [word.lower() for word in spellings[0]]
     distinct = (words for words in (lower, *spellings) if len(set(words)) == len(words))
     best = min(distinct, key=lambda words: sum(len(tokenise(word)) for word in words))
-    return Form(f"{question}\nGive a very brief answer.", [best])
+    catch_alls = [i for i, word in enumerate(lower) if _CATCH_ALL.fullmatch(word.replace("_", " "))]
+    return Form(f"{question}\nGive a very brief answer.", [best], catch_alls)
 
 
 def _number_form(question: str, labels: Sequence[str]) -> Form:

@@ -54,6 +54,15 @@ def test_photographs_are_sorted_by_a_schema_of_several_fields(pair, photos):
 
 
 @pytest.mark.real
+def test_a_catch_all_takes_the_photographs_that_no_other_choice_fits(pair, photos):
+    """The README's example."""
+    schema = {"answer": {"enum": ["cat", "dog", "other"], "description": "Which animal is it?"}}
+    results = pair.decide_batch(schema, [""] * len(photos), photos)["results"]
+    print([result["fields"]["answer"]["probabilities"] for result in results])
+    assert [result["decision"]["answer"] for result in results] == ["cat"] + 5 * ["other"]
+
+
+@pytest.mark.real
 def test_text_samples_beat_a_constant_answer(pair):
     samples, schema = SAMPLES["samples"], SAMPLES["schema"]
     texts = [sample["text"] for sample in samples]

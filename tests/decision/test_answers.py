@@ -3,7 +3,7 @@ import pytest
 
 from mlx_vischat.decision.answers import greedy_answer, tree_answer
 from mlx_vischat.decision.fields import Field
-from mlx_vischat.decision.trie import Fork
+from mlx_vischat.decision.trie import Fork, Trie
 from mlx_vischat.engine.query_tree import Query
 
 # The values 1, 2 and 3 share a first token, which is likelier than that of 0.
@@ -26,7 +26,7 @@ def field(aggregate="mode", labels=("0.0", "0.5", "1.0", "1.5")):
     [("mode", 1.5, 0.42), ("median", 0.5, 0.15), ("mean", 0.5, 0.15)],
 )
 def test_a_tree_multiplies_along_each_path(aggregate, value, probability):
-    assert tree_answer(field(aggregate), [ROOT], scores()) == {
+    assert tree_answer(field(aggregate), [Trie(ROOT)], scores()) == {
         "value": value,
         "probability": pytest.approx(probability),
         "probabilities": pytest.approx({"0.0": 0.4, "0.5": 0.15, "1.0": 0.03, "1.5": 0.42}),
@@ -38,22 +38,22 @@ def test_a_tree_multiplies_along_each_path(aggregate, value, probability):
 
 def test_forms_are_joined_by_their_geometric_mean():
     mean = np.sqrt([0.4 * 0.4, 0.15 * 0.3, 0.03 * 0.25, 0.42 * 0.05])
-    answer = tree_answer(field(), [ROOT, OTHER], scores())
+    answer = tree_answer(field(), [Trie(ROOT), Trie(OTHER)], scores())
     assert list(answer["probabilities"].values()) == pytest.approx(mean / mean.sum())
     assert (answer["value"], answer["scored_nodes"]) == (0.0, 3)
 
 
 def test_the_mean_is_snapped_to_the_nearest_value():
     split = scores(root=(0.45, 0.55), inner=(1e-9, 1e-9, 1))
-    assert tree_answer(field("mean"), [ROOT], split)["value"] == 1.0
-    assert tree_answer(field("median"), [ROOT], split)["value"] == 1.5
-    assert tree_answer(field("mean", ("0", "1", "2", "100")), [ROOT], split)["value"] == 100
+    assert tree_answer(field("mean"), [Trie(ROOT)], split)["value"] == 1.0
+    assert tree_answer(field("median"), [Trie(ROOT)], split)["value"] == 1.5
+    assert tree_answer(field("mean", ("0", "1", "2", "100")), [Trie(ROOT)], split)["value"] == 100
 
 
 def test_greedy_can_miss_the_likeliest_value():
     close = scores(inner=(0.5, 0.3, 0.2))
-    assert tree_answer(field(), [ROOT], close)["value"] == 0.0
-    assert greedy_answer(field(), [ROOT], close) == {
+    assert tree_answer(field(), [Trie(ROOT)], close)["value"] == 0.0
+    assert greedy_answer(field(), [Trie(ROOT)], close) == {
         "value": 0.5,
         "probability": pytest.approx(0.3),
         "scored_nodes": 2,
@@ -62,5 +62,5 @@ def test_greedy_can_miss_the_likeliest_value():
 
 
 def test_greedy_adds_up_the_tokens_of_one_value():
-    answer = greedy_answer(field(), [OTHER], scores())
+    answer = greedy_answer(field(), [Trie(OTHER)], scores())
     assert (answer["value"], answer["probability"]) == (0.0, pytest.approx(0.4))

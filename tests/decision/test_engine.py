@@ -164,8 +164,8 @@ def test_users_text_never_becomes_a_control_token(tiny, name, wording):
         request = python_request(schema=schema, contexts=[text], instructions=text, wording=wording)
         prompts = Prompts(model, request)
         (tokens,) = prompts.render("c", prompts.messages([text]))
-        for root in prompts.tries[0]:
-            tokens += root.query.path
+        for trie in prompts.tries[0]:
+            tokens += trie.root.query.path
         return [token for token in tokens if token in control]
 
     spelled = "".join(map(tokenizer.text_of, sorted({*control_tokens("x"), *tokenizer.stop_ids})))

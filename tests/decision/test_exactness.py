@@ -14,7 +14,7 @@ from support.engine import FAMILIES, picture
 # Longer than every tiny pair's sliding window, so a branch loses sight of its own start.
 STEM = "zq xj vk " * 6
 SCHEMA = {
-    "animal": {"choices": ["cat", "cats", "dog"], "description": "Which?"},
+    "animal": {"choices": ["cat", "cats", "other"], "description": "Which?"},
     "_ok": {"type": "boolean"},
     "count": {"type": "integer", "minimum": 1, "maximum": 10, "step": 9},
     "deep": {"choices": [STEM + "a", STEM + "b"]},
@@ -72,6 +72,7 @@ def _form_alone(model, messages, form):
                 logits = logits_after(own[:depth])
                 share /= np.exp(logits[allowed] - logits[own[depth]]).sum()
         probabilities[value] += share
+    probabilities[list(form.catch_alls)] = probabilities.max()
     return probabilities
 
 

@@ -36,6 +36,22 @@ def test_with_no_list_the_spelling_with_the_fewest_tokens_is_scored(choices, sco
     assert forms({"enum": choices}, tokenise=tokenise)[-1].spellings == [scored]
 
 
+def test_only_the_form_with_no_list_sets_catch_alls_apart():
+    named = ["cat", "otter", "north", "notebook", "nonet", "mother", "Othello"]
+    rest = [
+        "Other",
+        "other animal",
+        "none_of_these",
+        "something else",
+        "not a cat",
+        "no dog",
+        "N/A",
+    ]
+    *lettered, unlisted = forms({"enum": named + rest})
+    assert [(named + rest)[index] for index in unlisted.catch_alls] == rest
+    assert not any(form.catch_alls for form in lettered)
+
+
 def test_more_choices_than_letters_are_listed():
     listed, _ = forms({"enum": [f"c{number}" for number in range(27)], "description": "Which?"})
     assert listed.question.startswith("Which? Answer with one of: c0, c1, ")
