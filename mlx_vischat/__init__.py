@@ -17,9 +17,16 @@ except ImportError as error:
         sys.exit(f"error: {_NEEDS_MLX}")
     raise ImportError(_NEEDS_MLX, name="mlx") from error
 
+from mlx_vischat.api.chat import Chat, create_chat
+from mlx_vischat.api.loading import load_model, load_vision_embedder
+from mlx_vischat.api.model import Model
+from mlx_vischat.api.pair import Pair, load
+from mlx_vischat.api.renderer import ChatRenderer, create_chat_renderer
+from mlx_vischat.api.reply import Reply
+from mlx_vischat.api.session import Session
 from mlx_vischat.caption.api import caption_pictures
 from mlx_vischat.caption.captioner import Captioner
-from mlx_vischat.caption.outputs import Outputs
+from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.run import CaptionResult
 from mlx_vischat.caption.wording import Wording
 from mlx_vischat.engine.params import SamplingParams
@@ -40,15 +47,8 @@ from mlx_vischat.errors import (
 )
 from mlx_vischat.hub.resolve import DEFAULT_MODEL
 from mlx_vischat.media import VisionImage, VisionVideo, load_image_rgb, load_pages, load_video
-from mlx_vischat.pair import Pair, load
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
 from mlx_vischat.prompt.rows import Rows, concat_rows
-from mlx_vischat.runtime.chat import Chat, create_chat
-from mlx_vischat.runtime.loading import load_model, load_vision_embedder
-from mlx_vischat.runtime.model import Model
-from mlx_vischat.runtime.renderer import ChatRenderer, create_chat_renderer
-from mlx_vischat.runtime.reply import Reply
-from mlx_vischat.runtime.session import Session
 from mlx_vischat.text.message import ToolCall
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Generator, Iterable
 
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.generate import Described, describe
 from mlx_vischat.caption.media_choice import MediaChoice, extensions_of
-from mlx_vischat.caption.outputs import Outputs
+from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import CaptionResult, run_plan
 from mlx_vischat.caption.settings import RunSettings
@@ -14,7 +15,6 @@ from mlx_vischat.caption.wording import Subject, Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.engine.params import SamplingParams
-from mlx_vischat.pair import Pair
 
 
 def caption_pictures(

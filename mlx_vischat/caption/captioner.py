@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mlx_vischat.api.pair import Pair, load
 from mlx_vischat.caption.generate import Described, describe
 from mlx_vischat.caption.media_choice import MediaChoice
 from mlx_vischat.caption.settings import RunSettings
@@ -14,7 +15,6 @@ from mlx_vischat.caption.wording import Subject, Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.pair import Pair, load
 
 # Ray unpickles a task's function anew for each task, and the worker should load only once.
 _loaded: dict[str, Pair] = {}

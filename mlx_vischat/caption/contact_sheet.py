@@ -12,11 +12,11 @@ from urllib.parse import quote
 
 from PIL import Image
 
-from mlx_vischat.caption.files import locked, rewriting, writing
+from mlx_vischat.caption.outputs.locking import locked, rewriting, writing
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import OutputError, VischatError
 from mlx_vischat.media import load_pages, load_video, media_kind
-from mlx_vischat.media.decode import load_thumbnail
+from mlx_vischat.media.image.decode import load_thumbnail
 
 CARDS_A_PAGE = 500
 

@@ -9,10 +9,10 @@ from typing import cast
 from PIL import ExifTags, Image, IptcImagePlugin
 from PIL.ImageFile import ImageFile
 
-from mlx_vischat.caption.xmp import read_property
+from mlx_vischat.caption.outputs.xmp import read_property
 from mlx_vischat.errors import VischatError
-from mlx_vischat.media.decode import open_picture
 from mlx_vischat.media.files import MediaFile
+from mlx_vischat.media.image.decode import open_picture
 from mlx_vischat.text.files import decode_text
 
 _IPTC = {"title": (2, 5), "description": (2, 120), "subject": (2, 25)}

@@ -6,15 +6,15 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.columns import TEXT
 from mlx_vischat.caption.replies import before_loop, plain_text, unique_tags
-from mlx_vischat.caption.rule import Caption
+from mlx_vischat.caption.resume.rule import Caption
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.wording import Subject, Wording, fill
 from mlx_vischat.engine.events import Completion, Failed, Finished, Started, Token
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError, VischatError
-from mlx_vischat.pair import Pair
 from mlx_vischat.text.message import Message
 
 

@@ -5,12 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlx_vischat.caption.neighbours import MEDIA_EXTENSIONS, Neighbours
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.walk import PLACEHOLDER, Found, FoundFile, find_files
+from mlx_vischat.caption.walk import (
+    MEDIA_EXTENSIONS,
+    PLACEHOLDER,
+    Found,
+    FoundFile,
+    Neighbours,
+    find_files,
+)
 from mlx_vischat.errors import ImageError, InvalidInputError
 from mlx_vischat.media import load_image_rgb, media_kind
-from mlx_vischat.media.decode import IMAGE_EXTENSIONS
+from mlx_vischat.media.image.decode import IMAGE_EXTENSIONS
 from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
 
 # `photos/*` and `find` also list what earlier runs wrote.

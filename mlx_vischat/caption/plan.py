@@ -7,22 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from mlx_vischat.caption import rule
-from mlx_vischat.caption.cells import Cells
-from mlx_vischat.caption.collisions import check_collisions
 from mlx_vischat.caption.columns import TEXT
 from mlx_vischat.caption.contact_sheet import check_replaceable, page_paths
 from mlx_vischat.caption.embedded import embedded_properties
-from mlx_vischat.caption.files import check_writable, digest
-from mlx_vischat.caption.fingerprint import stamp_of
-from mlx_vischat.caption.journal_v1 import OldEntry, OldJournals
-from mlx_vischat.caption.jsonl_table import JsonlTable
-from mlx_vischat.caption.neighbours import Neighbours
+from mlx_vischat.caption.outputs.collisions import check_collisions
+from mlx_vischat.caption.outputs.jsonl_table import JsonlTable
+from mlx_vischat.caption.outputs.locking import check_writable, digest
+from mlx_vischat.caption.outputs.sidecars import TextSidecars
+from mlx_vischat.caption.outputs.tables import TableStore
 from mlx_vischat.caption.pictures import find_pictures
+from mlx_vischat.caption.resume import rule
+from mlx_vischat.caption.resume.cells import Cells
+from mlx_vischat.caption.resume.fingerprint import stamp_of
+from mlx_vischat.caption.resume.journal_v1 import OldEntry, OldJournals
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.sidecars import TextSidecars
-from mlx_vischat.caption.tables import TableStore
-from mlx_vischat.caption.walk import FoundFile
+from mlx_vischat.caption.walk import FoundFile, Neighbours
 from mlx_vischat.errors import OutputError, VischatError
 
 Action = Literal["caption", "restore", "skip"]

@@ -3,7 +3,7 @@
 import re
 
 from mlx_vischat.caption.columns import split_tags
-from mlx_vischat.text.reasoning import EMPTY_BLOCKS
+from mlx_vischat.text.reply.reasoning import EMPTY_BLOCKS
 
 # Control characters and lone surrogates, which XML and UTF-8 cannot hold.
 _UNSTORABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufeff\ufffe\uffff]")

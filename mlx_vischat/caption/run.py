@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from mlx_vischat.caption import rule
-from mlx_vischat.caption.cells import Cell
 from mlx_vischat.caption.contact_sheet import Card, write_contact_sheet
-from mlx_vischat.caption.fingerprint import stamp_of
 from mlx_vischat.caption.generate import Described
 from mlx_vischat.caption.plan import RunPlan, Task
+from mlx_vischat.caption.resume import rule
+from mlx_vischat.caption.resume.cells import Cell
+from mlx_vischat.caption.resume.fingerprint import stamp_of
+from mlx_vischat.caption.resume.writer import Write, Writer
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.caption.wording import Subject
-from mlx_vischat.caption.writer import Write, Writer
 from mlx_vischat.errors import OutputError, VischatError
 
 Describe = Callable[[Iterable[Subject]], Generator[Described, None, None]]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
-from mlx_vischat.caption.files import digest
-from mlx_vischat.caption.fingerprint import fingerprint
-from mlx_vischat.caption.journal import ADDITION
 from mlx_vischat.caption.media_choice import MediaChoice
-from mlx_vischat.caption.outputs import Outputs
+from mlx_vischat.caption.outputs.locking import digest
+from mlx_vischat.caption.outputs.targets import Outputs
+from mlx_vischat.caption.resume.fingerprint import fingerprint
+from mlx_vischat.caption.resume.journal import ADDITION
 from mlx_vischat.caption.walk import Shard
 from mlx_vischat.caption.wording import Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mlx_vischat.api.structured import Schema, json_schema_of
 from mlx_vischat.caption.columns import CATALOGUE_SCHEMA, DESCRIPTION, TEXT, Column, columns_of
 from mlx_vischat.caption.embedded import capture_date
 from mlx_vischat.caption.replies import (
@@ -21,9 +22,8 @@ from mlx_vischat.caption.replies import (
 )
 from mlx_vischat.caption.walk import absolute
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.runtime.structured import Schema, json_schema_of
+from mlx_vischat.text.constraints.grammar import check_schema
 from mlx_vischat.text.files import read_text_file
-from mlx_vischat.text.grammar import check_schema
 
 
 @dataclass(frozen=True)

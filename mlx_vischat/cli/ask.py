@@ -8,16 +8,16 @@ from typing import Annotated
 
 import typer
 
+from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS
+from mlx_vischat.api.pair import DEFAULT_QUESTION
 from mlx_vischat.cli import options
 from mlx_vischat.cli.attachments import Media, MediaChoice, add_to_turn, pages_advice
 from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption
 from mlx_vischat.cli.output import print_reply
 from mlx_vischat.errors import ContextOverflowError
 from mlx_vischat.media import Pages, VisionVideo
-from mlx_vischat.media.formats import IMAGE_EXTENSIONS
+from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
-from mlx_vischat.pair import DEFAULT_QUESTION
-from mlx_vischat.runtime.chat import DEFAULT_MAX_TOKENS
 
 _EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | PDF_EXTENSIONS
 

@@ -6,6 +6,8 @@ import os
 import sys
 from dataclasses import dataclass
 
+from mlx_vischat.api.chat import Chat
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.cli.output import note
 from mlx_vischat.errors import ContextOverflowError, VischatError
 from mlx_vischat.media import (
@@ -19,9 +21,7 @@ from mlx_vischat.media import (
     media_kind,
 )
 from mlx_vischat.media.files import MediaFile
-from mlx_vischat.media.formats import is_tiff
-from mlx_vischat.pair import Pair
-from mlx_vischat.runtime.chat import Chat
+from mlx_vischat.media.image.formats import is_tiff
 
 Media = VisionImage | VisionVideo | Pages
 

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Generator, Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,19 +14,44 @@ import typer
 
 from mlx_vischat.caption.generate import Described, describe
 from mlx_vischat.caption.media_choice import MediaChoice
-from mlx_vischat.caption.outputs import Outputs
+from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.walk import Shard, parse_path_list
 from mlx_vischat.caption.wording import Subject, Wording, read_prompt_file
 from mlx_vischat.cli import media_options, options
-from mlx_vischat.cli.caption_model import NamedModel
 from mlx_vischat.cli.caption_report import Report, print_left_out, print_plan
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
-from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
+from mlx_vischat.hub.resolve import ModelFiles, resolve_pair
 from mlx_vischat.text.files import read_text_file
+from mlx_vischat.weights.gguf_file import GGUFFile
+
+
+class NamedModel:
+    def __init__(self, model: str | None, mmproj: str | None) -> None:
+        self._names = model, mmproj
+
+    @cached_property
+    def paths(self) -> ModelFiles:
+        return resolve_pair(*self._names)
+
+    def files(self) -> list[GGUFFile]:
+        return [GGUFFile(path) for path in (self.paths.decoder, self.paths.mmproj) if path]
+
+    def files_on_disk(self) -> list[GGUFFile]:
+        """For a dry run: nothing is downloaded, and a model that is not here has no files."""
+        from huggingface_hub import constants  # slow to import
+
+        was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+        try:
+            return self.files()
+        except ModelNotFoundError:
+            return []
+        finally:
+            constants.HF_HUB_OFFLINE = was_offline
 
 
 def _in_panel(panel: str) -> Any:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import typer
 
+from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.cli import options
 from mlx_vischat.cli.attachments import MediaChoice, add_to_turn
 from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption
@@ -20,8 +22,6 @@ from mlx_vischat.cli.output import note, print_reply
 from mlx_vischat.errors import InvalidInputError, PairMismatchError, VischatError
 from mlx_vischat.media import Pages
 from mlx_vischat.media.pages import page_ranges
-from mlx_vischat.pair import Pair
-from mlx_vischat.runtime.chat import DEFAULT_MAX_TOKENS, Chat
 
 _HELP = """/image PATH     add a picture to your next message
 /video PATH     add a clip or an animation

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.walk import find_files
 from mlx_vischat.cli import media_options, options
 from mlx_vischat.cli.attachments import MediaChoice
@@ -31,9 +32,8 @@ from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.requests import Attachment, ScoreRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, InvalidInputError
 from mlx_vischat.media import media_count, media_kind
-from mlx_vischat.media.decode import IMAGE_EXTENSIONS
+from mlx_vischat.media.image.decode import IMAGE_EXTENSIONS
 from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
-from mlx_vischat.pair import Pair
 from mlx_vischat.text.files import read_text_file
 
 TEXT_EXTENSIONS = frozenset({".txt", ".md"})

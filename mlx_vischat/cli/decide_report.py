@@ -16,7 +16,7 @@ from rich.cells import cell_len
 from mlx_vischat.cli.output import printable
 from mlx_vischat.decision.fields import Field
 from mlx_vischat.decision.run import Result
-from mlx_vischat.text.spreadsheet import guard_cell
+from mlx_vischat.text.files import guard_cell
 
 _WIDEST_COLUMN = 60
 

@@ -18,7 +18,7 @@ from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note
 from mlx_vischat.kernels import HostKernels, Kernels, device, select_kernels
 from mlx_vischat.kernels.metal import self_checks
-from mlx_vischat.weights.memory import gigabytes
+from mlx_vischat.weights.loader import gigabytes
 
 if TYPE_CHECKING:
     from vischat_conformance.outcome import Report

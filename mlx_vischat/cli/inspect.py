@@ -22,8 +22,7 @@ from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.tower import TowerConfig
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.memory import weight_bytes
+from mlx_vischat.weights.loader import Weights, weight_bytes
 
 _SAMPLE_CONTEXT = 4096
 

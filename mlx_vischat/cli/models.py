@@ -13,7 +13,7 @@ from mlx_vischat.hub.aliases import ALIASES, Alias, expand
 from mlx_vischat.hub.resolve import default_model, resolve_pair
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.kernels.device import memory_limit
-from mlx_vischat.weights.memory import gigabytes
+from mlx_vischat.weights.loader import gigabytes
 
 # Without its header, a model is taken to be Q4_K at half precision, with room to work in.
 _GROWTH, _CACHE_AND_SCRATCH = 1.1, 1.5e9

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mlx_vischat.api.model import Model
+from mlx_vischat.api.pair import Pair, load
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.pair import Pair, load
-from mlx_vischat.runtime.model import Model
 from mlx_vischat.text.files import read_text_file
 
 _MODEL, _SAMPLING = "Model", "Sampling"

@@ -7,7 +7,7 @@ import re
 import sys
 from dataclasses import asdict
 
-from mlx_vischat.runtime.reply import Reply
+from mlx_vischat.api.reply import Reply
 
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ENDINGS = {"length": "cut off by --max-tokens", "context": "cut off: the context is full"}

@@ -15,7 +15,7 @@ import typer
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.media.decode import MAX_PIXELS
+from mlx_vischat.media.image.decode import MAX_PIXELS
 from mlx_vischat.server.settings import Settings
 
 _MEBIBYTE = 1 << 20
@@ -68,8 +68,8 @@ def serve(
 ) -> None:
     """Serve chat completions, decisions and a page to try them."""
     # FastAPI is slow to import, and no other command needs it.
-    from mlx_vischat.server.request_log import LOGGER
-    from mlx_vischat.server.running import Server, listen, url_of
+    from mlx_vischat.server.app import Server, listen, url_of
+    from mlx_vischat.server.http.request_log import LOGGER
     from mlx_vischat.server.service import Service
 
     options.Sampling(temperature)

@@ -12,6 +12,7 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
+from mlx_vischat.api.model import Model
 from mlx_vischat.decision.debug import is_tracing, trace
 from mlx_vischat.decision.fields import Field
 from mlx_vischat.decision.request import DecisionRequest
@@ -20,7 +21,6 @@ from mlx_vischat.decision.wording import WORDINGS, Form
 from mlx_vischat.engine.handlers import MOST_CHARACTERS_PER_TOKEN
 from mlx_vischat.errors import ContextOverflowError, InvalidInputError
 from mlx_vischat.prompt.layout import shared_length
-from mlx_vischat.runtime.model import Model
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 

@@ -14,12 +14,12 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from mlx_vischat.api.messages import MAX_PARTS, ContentPart, inline_attachment
 from mlx_vischat.decision.fields import Field
 from mlx_vischat.decision.schema import Schema, fields_of
 from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
-from mlx_vischat.runtime.openai_format import MAX_PARTS, ContentPart, inline_attachment
 from mlx_vischat.validation import Strict, validated
 
 MAX_CONTEXTS = 256

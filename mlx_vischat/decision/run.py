@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from mlx_vischat.api.model import Model
 from mlx_vischat.decision.answers import follow_best, greedy_answer, tree_answer
 from mlx_vischat.decision.debug import trace
 from mlx_vischat.decision.prompts import Prompts
@@ -17,10 +18,9 @@ from mlx_vischat.decision.trie import Fork, forks_under
 from mlx_vischat.engine.engine import Ticket
 from mlx_vischat.engine.events import Failed, Scored
 from mlx_vischat.engine.ordering import InOrder
-from mlx_vischat.engine.query_tree import Query, QueryTree
+from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.requests import ScoreRequest, Scores
 from mlx_vischat.engine.scheduler import Work
-from mlx_vischat.runtime.model import Model
 from mlx_vischat.vision.embedder import VisionEmbedder
 
 Result = dict[str, Any]

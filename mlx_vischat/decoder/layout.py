@@ -12,8 +12,8 @@ import numpy as np
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.decoder.state import KeyValues, LayerState, Place
 from mlx_vischat.kernels import Kernels
-from mlx_vischat.kernels.attention import Visibility
-from mlx_vischat.kernels.rotary import Rotary
+from mlx_vischat.kernels.mlx.attention import Visibility
+from mlx_vischat.kernels.mlx.rotary import Rotary
 from mlx_vischat.kernels.specs import CacheView
 
 # A batch pads its sequences to the longest, which may have twice another's rows and this many more.

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_vischat.decoder.branches import Branches
 from mlx_vischat.decoder.cache import Cache
-from mlx_vischat.kernels.attention import SpanAttention, Visibility
+from mlx_vischat.kernels.mlx.attention import SpanAttention, Visibility
 
 __all__ = ["Branches", "Segment", "Span"]
 

@@ -17,7 +17,7 @@ from mlx_vischat.errors import ContextOverflowError, InvalidInputError, VischatE
 from mlx_vischat.media import Pages, load_pages, media_kind
 from mlx_vischat.media.files import MediaFile, is_file_source
 from mlx_vischat.text.message import Message, ToolResult
-from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 

@@ -19,8 +19,8 @@ from mlx_vischat.engine.scheduler import Demand, Work
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.engine.stages import DecoderStage
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.text.grammar import Constraint
-from mlx_vischat.text.stream import Delta, ReplyStream
+from mlx_vischat.text.constraints.grammar import Constraint
+from mlx_vischat.text.reply.stream import Delta, ReplyStream
 
 _ONE_TOKEN = Demand(Work.DECODE, 1)
 

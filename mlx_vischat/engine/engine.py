@@ -22,8 +22,7 @@ from mlx_vischat.engine.requests import Request
 from mlx_vischat.engine.scheduler import Demand, Scheduler, Work
 from mlx_vischat.engine.stages import DecoderStage, Wait
 from mlx_vischat.errors import require_count
-from mlx_vischat.kernels.device import reporting_exhaustion
-from mlx_vischat.kernels.process import require_own_process
+from mlx_vischat.kernels.device import reporting_exhaustion, require_own_process
 
 DEFAULT_SLOTS = 8
 # With nothing to compute, a step waits this long for a worker thread.

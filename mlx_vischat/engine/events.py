@@ -7,7 +7,7 @@ from typing import Literal
 
 from mlx_vischat.engine.requests import Scores
 from mlx_vischat.text.message import ToolCall
-from mlx_vischat.text.stream import Delta
+from mlx_vischat.text.reply.stream import Delta
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
 FinishReason = Literal["stop", "length", "context", "cancelled", "error"]

@@ -16,7 +16,7 @@ from mlx_vischat.engine.events import Encoded, Finished, Prefilled, Scored, Star
 from mlx_vischat.engine.job import Job, Result, Steps
 from mlx_vischat.engine.prefill import Prefill
 from mlx_vischat.engine.prefix_cache import row_keys
-from mlx_vischat.engine.query_tree import Query, QueryTree
+from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.requests import (
     EncodeRequest,
     FeedRequest,
@@ -29,10 +29,10 @@ from mlx_vischat.engine.score import score_tree
 from mlx_vischat.engine.sequence import End, SequenceState
 from mlx_vischat.engine.stages import Wait
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.text.grammar import reply_constraint
+from mlx_vischat.text.constraints.grammar import reply_constraint
+from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Message, ToolCall
-from mlx_vischat.text.stream import ReplyStream
-from mlx_vischat.text.tools import ToolUse
+from mlx_vischat.text.reply.stream import ReplyStream
 from mlx_vischat.vision.soft_tokens import Part
 
 # Text longer than this for each token of the context is refused without being tokenised.

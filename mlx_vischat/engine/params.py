@@ -10,8 +10,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from mlx_vischat.errors import InvalidInputError, require_count, require_type
-from mlx_vischat.text.grammar import check_schema
-from mlx_vischat.text.stops import checked_stops
+from mlx_vischat.text.constraints.grammar import check_schema
+from mlx_vischat.text.reply.stream import checked_stops
 
 MAX_BIAS = 100
 _SUGGESTED = {

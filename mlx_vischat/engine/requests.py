@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from mlx_vischat.engine.params import SamplingParams
-from mlx_vischat.engine.query_tree import Query, QueryTree
+from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import ImageError
 from mlx_vischat.media import Pages, VisionVideo, load_image_rgb
 from mlx_vischat.media.files import MediaFile, is_file_source
 from mlx_vischat.prompt.layout import Prompt
+from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Message
-from mlx_vischat.text.tools import ToolUse
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlx_vischat.engine.params import MAX_BIAS, SamplingParams
 from mlx_vischat.errors import InvalidInputError, VischatError
-from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 
 PENALTY_WINDOW = 64
 # Below this, dividing by the temperature overflows, and the choice is greedy anyway.

@@ -11,8 +11,7 @@ from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.vision.families import is_mmproj
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.memory import gigabytes, require_memory, weight_bytes
+from mlx_vischat.weights.loader import Weights, gigabytes, require_memory, weight_bytes
 
 # A cache grows with its conversation, so a model's whole context would raise a false alarm.
 TYPICAL_CONTEXT = 8192

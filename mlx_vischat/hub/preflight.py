@@ -18,8 +18,7 @@ from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.vision.families import family_of_mmproj, is_mmproj
 from mlx_vischat.weights.gguf_file import GGUFFile, Shard, locate_tensors
 from mlx_vischat.weights.gguf_header import Header
-from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.memory import gigabytes, too_large
+from mlx_vischat.weights.loader import Weights, gigabytes, too_large
 
 # Gemma 4's vocabulary makes the largest header known, of about 16 MB.
 _LONGEST_HEADER = 64 << 20

@@ -6,10 +6,9 @@ import os
 from collections.abc import Callable
 
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.kernels.device import has_gpu
+from mlx_vischat.kernels.device import has_gpu, require_own_process
 from mlx_vischat.kernels.host import HostKernels, host_kernels
-from mlx_vischat.kernels.mlx_kernels import Kernels
-from mlx_vischat.kernels.process import require_own_process
+from mlx_vischat.kernels.mlx.kernels import Kernels
 
 __all__ = ["HostKernels", "Kernels", "select_kernels"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_vischat.errors import GPUTimeoutError, InvalidInputError, MemoryLimitError
+from mlx_vischat.errors import GPUTimeoutError, InvalidInputError, MemoryLimitError, VischatError
 
 _DTYPES = {
     "half": mx.float16,
@@ -109,3 +109,18 @@ def reporting_exhaustion() -> Iterator[None]:
 
 def _working_set_bytes() -> int:
     return int(mx.device_info()["max_recommended_working_set_size"])
+
+
+_owner: int | None = None
+
+
+def require_own_process() -> None:
+    """Call before any work with MLX. The first process to do so is the only one that may."""
+    global _owner
+    _owner = _owner or os.getpid()
+    if _owner != os.getpid():
+        raise VischatError(
+            "This process was forked from one that had used a model, and MLX can't run after a "
+            'fork. Start workers with multiprocessing.get_context("spawn"), and load the model '
+            "in each."
+        )

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from mlx_vischat.kernels.matrices import Matrix
+from mlx_vischat.kernels.mlx.matrices import Matrix
 
 
 class StoredTensor(Protocol):

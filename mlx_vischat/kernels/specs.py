@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import mlx.core as mx
 
-from mlx_vischat.kernels.attention import Visibility
+from mlx_vischat.kernels.mlx.attention import Visibility
 
 Array = Any
 """Activations or state in the kernel set's own array type. Activations are [rows, width]."""

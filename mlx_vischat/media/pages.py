@@ -10,9 +10,15 @@ from contextlib import closing, contextmanager
 from typing import Any, overload
 
 from mlx_vischat.errors import ImageError, InvalidInputError, require_count
-from mlx_vischat.media.decode import VisionImage, as_shown, check_size, load_image_rgb, open_picture
 from mlx_vischat.media.files import FileSource, MediaFile
-from mlx_vischat.media.formats import MAX_PAGES, tiff_pages
+from mlx_vischat.media.image.decode import (
+    VisionImage,
+    as_shown,
+    check_size,
+    load_image_rgb,
+    open_picture,
+)
+from mlx_vischat.media.image.formats import MAX_PAGES, tiff_pages
 from mlx_vischat.media.signatures import is_pdf
 
 PAGE_SIDE = 2048

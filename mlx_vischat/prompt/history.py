@@ -12,9 +12,8 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from mlx_vischat.errors import TemplateError
-from mlx_vischat.text.fragments import Fragment, Markup, MediaSlot
-from mlx_vischat.text.message import Message
-from mlx_vischat.text.template import ChatTemplate
+from mlx_vischat.text.message import Fragment, Markup, MediaSlot, Message
+from mlx_vischat.text.template.chat_template import ChatTemplate
 
 
 class SampledTokens(tuple[int, ...]):

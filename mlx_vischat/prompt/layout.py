@@ -12,7 +12,7 @@ from mlx_vischat.decoder.cache import Cache
 from mlx_vischat.decoder.config import POSITION_AXES
 from mlx_vischat.decoder.model import Decoder, join_rows
 from mlx_vischat.decoder.segment import Segment, Span
-from mlx_vischat.kernels.attention import SpanAttention
+from mlx_vischat.kernels.mlx.attention import SpanAttention
 from mlx_vischat.prompt.rows import NOT_TEXT
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens, grid_positions
 

@@ -10,15 +10,14 @@ import numpy as np
 
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.kernels.attention import SpanAttention
+from mlx_vischat.kernels.mlx.attention import SpanAttention
 from mlx_vischat.prompt.history import History, SampledTokens
 from mlx_vischat.prompt.layout import Prompt, Run, join_text, lay_out
 from mlx_vischat.prompt.rows import check_width
-from mlx_vischat.text.fragments import Fragment, Markup, MediaSlot, Plain
-from mlx_vischat.text.message import Message
-from mlx_vischat.text.template import ChatTemplate
-from mlx_vischat.text.tokenizer import Tokenizer
-from mlx_vischat.text.tools import ToolUse
+from mlx_vischat.text.constraints.tools import ToolUse
+from mlx_vischat.text.message import Fragment, Markup, MediaSlot, Message, Plain
+from mlx_vischat.text.template.chat_template import ChatTemplate
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from mlx_vischat.vision.families import families_of_decoder
 from mlx_vischat.vision.markers import media_pieces
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens

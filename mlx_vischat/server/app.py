@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import errno
+import socket
 from http import HTTPStatus
 from importlib.metadata import version
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
@@ -12,17 +15,17 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from mlx_vischat.decision.request import DecisionBody
-from mlx_vischat.errors import VischatError
-from mlx_vischat.server import about, chat, decisions, responses
-from mlx_vischat.server.chat_schema import ChatBody
-from mlx_vischat.server.guards import Guard, check_key, check_site
-from mlx_vischat.server.intake import Intake
-from mlx_vischat.server.openapi import describe
-from mlx_vischat.server.page import page_router
-from mlx_vischat.server.request_log import RequestLog
-from mlx_vischat.server.responses_schema import ResponsesBody
+from mlx_vischat.errors import InvalidInputError, VischatError
+from mlx_vischat.server.http.guards import Guard, check_key, check_site
+from mlx_vischat.server.http.intake import Intake
+from mlx_vischat.server.http.openapi import describe
+from mlx_vischat.server.http.request_log import RequestLog
+from mlx_vischat.server.http.wire import error_reply
+from mlx_vischat.server.routes import about, chat, decisions, responses
+from mlx_vischat.server.routes.chat_schema import ChatBody
+from mlx_vischat.server.routes.page import page_router
+from mlx_vischat.server.routes.responses_schema import ResponsesBody
 from mlx_vischat.server.service import Service
-from mlx_vischat.server.wire import error_reply
 
 
 def create_app(service: Service) -> FastAPI:
@@ -64,3 +67,49 @@ async def _refuse(request: Request, error: Exception) -> Response:
         asked = f"{request.method} {request.scope['path'][:200]}"
         error.detail = f"{asked}: {error.detail.lower()}. /docs lists the routes."
     return error_reply(error)
+
+
+_GRACE_SECONDS = 1
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Port 0 takes a free one. Clients that come before the server runs wait for it."""
+    try:
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise InvalidInputError(
+                f"Port {port} on {host} is in use. Stop what has it, or choose another with --port."
+            ) from None
+        raise InvalidInputError(
+            f"Can't listen on {host}, port {port} ({error}). Check --host and --port."
+        ) from None
+    # Connections inherit this. Without it, a reply's body waits for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """`run([listener])` serves until a signal comes or `should_exit` is set."""
+
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        super().__init__(config)
+        self._worker = service.worker
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.stop()  # Otherwise uvicorn would wait for every reply to be finished.
+        await super().shutdown(sockets)

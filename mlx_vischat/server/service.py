@@ -9,12 +9,12 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.engine.requests import Request as EngineRequest
 from mlx_vischat.hub.fit import memory_budget
 from mlx_vischat.kernels.device import device_name
-from mlx_vischat.pair import Pair
+from mlx_vischat.server.http.wire import ObjectHook, read_json
 from mlx_vischat.server.settings import Settings
-from mlx_vischat.server.wire import ObjectHook, read_json
 from mlx_vischat.server.worker import Subscription, Worker
 
 Parsed = TypeVar("Parsed")

@@ -9,8 +9,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_vischat.kernels.attention import Visibility
-from mlx_vischat.kernels.rotary import JointRotation, Rotary, geometric_periods
+from mlx_vischat.kernels.mlx.attention import Visibility
+from mlx_vischat.kernels.mlx.rotary import JointRotation, Rotary, geometric_periods
 from mlx_vischat.kernels.specs import Activation, Array
 from mlx_vischat.layers import (
     FeedForward,
@@ -20,8 +20,7 @@ from mlx_vischat.layers import (
     optional_rms_norm,
     projection,
 )
-from mlx_vischat.vision.steps import Steps
-from mlx_vischat.vision.tower import TowerConfig, Trace
+from mlx_vischat.vision.tower import Steps, TowerConfig, Trace
 from mlx_vischat.weights.loader import Weights
 
 Norm = RMSNorm | LayerNorm

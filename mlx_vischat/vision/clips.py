@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL.Image import Resampling
 
-from mlx_vischat.media.decode import VisionImage
-from mlx_vischat.media.resize import Size, stretch
-from mlx_vischat.media.video import VisionVideo
+from mlx_vischat.media.image.decode import VisionImage
+from mlx_vischat.media.image.geometry import Size, stretch
+from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.soft_tokens import Timeline
 from mlx_vischat.vision.tower import TokenLimits, Tower
 from mlx_vischat.vision.video_formats import VideoFormat, largest_grid

@@ -13,20 +13,17 @@ import numpy as np
 
 from mlx_vischat.errors import MemoryLimitError, require_count
 from mlx_vischat.kernels import Kernels
-from mlx_vischat.kernels.device import reporting_exhaustion, set_memory_limits
-from mlx_vischat.kernels.process import require_own_process
+from mlx_vischat.kernels.device import reporting_exhaustion, require_own_process, set_memory_limits
 from mlx_vischat.media import ImageSource, VisionVideo, load_image_rgb, load_video, media_kind
 from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
-from mlx_vischat.media.geometry import NO_TILES, Grid
+from mlx_vischat.media.image.geometry import NO_TILES, Grid
 from mlx_vischat.media.pages import PAGE_SIDE
 from mlx_vischat.vision.clips import ClipSizing
 from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.soft_tokens import NO_GRID, SoftTokens, Timeline
-from mlx_vischat.vision.steps import Steps, finish
-from mlx_vischat.vision.tower import TokenLimits, Trace
+from mlx_vischat.vision.tower import Steps, TokenLimits, Trace, finish
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.memory import require_memory
+from mlx_vischat.weights.loader import Weights, require_memory
 
 _LEAST_PAGE_SIDE = 1024  # Small print comes out better if it is rendered larger and scaled down.
 

@@ -7,13 +7,19 @@ from dataclasses import dataclass
 
 from mlx_vischat.decoder.config import ARCHITECTURES
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
-from mlx_vischat.kernels.attention import SpanAttention
+from mlx_vischat.kernels.mlx.attention import SpanAttention
 from mlx_vischat.vision import video_formats
 from mlx_vischat.vision.gemma4 import Gemma4Tower, Gemma4Unified
-from mlx_vischat.vision.markers import Brackets, Markers, TileLabels
+from mlx_vischat.vision.markers import (
+    Brackets,
+    Markers,
+    TileLabels,
+    gemma_stamps,
+    qwen_stamps,
+    smolvlm_stamps,
+)
 from mlx_vischat.vision.qwen import Qwen3Tower, Qwen25Tower
 from mlx_vischat.vision.siglip import Gemma3Tower, SmolVLMTower
-from mlx_vischat.vision.stamps import gemma_stamps, qwen_stamps, smolvlm_stamps
 from mlx_vischat.vision.tower import Tower
 from mlx_vischat.vision.video_formats import VideoFormat
 from mlx_vischat.weights.gguf_file import GGUFFile

@@ -8,12 +8,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.errors import ImageError
-from mlx_vischat.kernels.rotary import JointRotation
+from mlx_vischat.kernels.mlx.rotary import JointRotation
 from mlx_vischat.layers import LayerNorm, Linear
-from mlx_vischat.media.geometry import DynamicSize, Sizing
+from mlx_vischat.media.image.geometry import DynamicSize, Sizing
 from mlx_vischat.vision.blocks import BlockStyle, Encoder, planar_rotary
-from mlx_vischat.vision.steps import Steps
-from mlx_vischat.vision.tower import CHANNELS, TokenLimits, Tower, Trace, group_cells
+from mlx_vischat.vision.tower import CHANNELS, Steps, TokenLimits, Tower, Trace, group_cells
 from mlx_vischat.weights.loader import Weights
 
 _TOKEN_LIMITS = (70, 1120)

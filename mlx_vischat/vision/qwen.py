@@ -8,12 +8,19 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_vischat.kernels.rotary import JointRotation
+from mlx_vischat.kernels.mlx.rotary import JointRotation
 from mlx_vischat.layers import FeedForward, LayerNorm
-from mlx_vischat.media.geometry import DynamicSize, Sizing
+from mlx_vischat.media.image.geometry import DynamicSize, Sizing
 from mlx_vischat.vision.blocks import BlockStyle, Encoder, Windows, planar_rotary
-from mlx_vischat.vision.steps import Steps
-from mlx_vischat.vision.tower import CHANNELS, TokenLimits, Tower, TowerConfig, Trace, group_cells
+from mlx_vischat.vision.tower import (
+    CHANNELS,
+    Steps,
+    TokenLimits,
+    Tower,
+    TowerConfig,
+    Trace,
+    group_cells,
+)
 from mlx_vischat.weights.loader import Weights
 
 _MERGE = 2

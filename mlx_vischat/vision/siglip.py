@@ -6,10 +6,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.layers import Linear, RMSNorm
-from mlx_vischat.media.geometry import FixedSquare, Sizing, Tiles
+from mlx_vischat.media.image.geometry import FixedSquare, Sizing, Tiles
 from mlx_vischat.vision.blocks import BlockStyle, Encoder
-from mlx_vischat.vision.steps import Steps
-from mlx_vischat.vision.tower import TokenLimits, Tower, Trace, group_cells
+from mlx_vischat.vision.tower import Steps, TokenLimits, Tower, Trace, group_cells
 from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights
 

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_vischat.kernels.mlx_kernels import Activation
+from mlx_vischat.kernels.mlx.kernels import Activation
 from mlx_vischat.layers import Linear
-from mlx_vischat.media.geometry import Sizing
-from mlx_vischat.vision.steps import Steps, finish
+from mlx_vischat.media.image.geometry import Sizing
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights
+
+Result = TypeVar("Result")
+Steps: TypeAlias = Generator[None, None, Result]
+"""Yields after each piece of work, and returns the result."""
+
+
+def finish(steps: Steps[Result]) -> Result:
+    """Run all the pieces."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+
 
 Trace = Callable[[int, mx.array], None]
 """Receives each layer's index and its output, [views, patches, width]."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mlx_vischat.media.geometry import Grid
-from mlx_vischat.media.sampling import (
+from mlx_vischat.media.image.geometry import Grid
+from mlx_vischat.media.video.clip import (
     Sampling,
     evenly,
     one_a_second,

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.media.geometry import Tiles
+from mlx_vischat.media.image.geometry import Tiles
 from mlx_vischat.vision import video_formats
-from mlx_vischat.vision.stamps import in_words
+from mlx_vischat.vision.markers import in_words
 from support.clips import write_clip
 from vischat_conformance.hf import write_checkpoint
 from vischat_conformance.pictures import draw

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from mlx_vischat.runtime.loading import load_vision_embedder
+from mlx_vischat.api.loading import load_vision_embedder
 from support.process_memory import measure, run_script
 from support.published import PUBLISHED
 from vischat_conformance.pairs import PAIRS, write_pair

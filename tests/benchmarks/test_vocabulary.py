@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 pytestmark = pytest.mark.bench

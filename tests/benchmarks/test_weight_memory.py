@@ -15,8 +15,7 @@ from mlx_vischat.decoder.model import Decoder
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import set_memory_limits
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.memory import weight_bytes
+from mlx_vischat.weights.loader import Weights, weight_bytes
 from support.process_memory import measure, run_script
 from support.published import PUBLISHED
 from vischat_conformance.pairs import write_pair

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 from pydantic import BaseModel, Field
 
 import mlx_vischat as vc
-from mlx_vischat.caption.xmp import read_property, with_keywords, with_text
+from mlx_vischat.caption.outputs.xmp import read_property, with_keywords, with_text
 from support.captioning import ScriptedModel, make_pictures, rows_of, snapshot
 from support.photos import SUBJECTS, photo_path
 

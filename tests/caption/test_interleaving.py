@@ -21,8 +21,8 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from mlx_vischat.caption.outputs.xmp import read_property, with_text
 from mlx_vischat.caption.wording import Wording
-from mlx_vischat.caption.xmp import read_property, with_text
 from support.captioning import ScriptedModel, make_pictures, rows_of
 
 FORMS = ("txt", "xmp", "jsonl", "csv")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.caption.xmp import empty_sidecar_for, read_property, with_text
+from mlx_vischat.caption.outputs.xmp import empty_sidecar_for, read_property, with_text
 from support.captioning import ScriptedModel, make_pictures
 from support.clips import document, numbered_clip, printed_page
 

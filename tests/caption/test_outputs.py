@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_vischat.caption import collisions
+from mlx_vischat.caption.outputs import collisions
 from mlx_vischat.errors import InvalidInputError, OutputError
 from support.captioning import ScriptedModel, make_pictures, rows_of, snapshot
 

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from mlx_vischat.caption.xmp import read_property
+from mlx_vischat.caption.outputs.xmp import read_property
 from support.captioning import make_pictures
 
 pytestmark = pytest.mark.slow

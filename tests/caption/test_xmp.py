@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mlx_vischat.caption.xmp import read_property, with_text
+from mlx_vischat.caption.outputs.xmp import read_property, with_text
 from mlx_vischat.errors import OutputError
 from support.captioning import ScriptedModel, make_pictures
 

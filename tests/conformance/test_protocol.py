@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mlx_vischat.media import geometry, resize
+from mlx_vischat.media.image import geometry
+from mlx_vischat.media.image import geometry as resize
 from support.conformance_runs import run_cases
 from vischat_conformance import Suite, check_backend
 from vischat_conformance.adapters.mlx_vischat import MlxPair, MlxSession, MlxVischat

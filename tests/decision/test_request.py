@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from mlx_vischat.api.messages import decode_inline
 from mlx_vischat.decision.request import parse_request, parse_schema
 from mlx_vischat.errors import ImageError, InvalidInputError
-from mlx_vischat.runtime.inline_media import decode_inline
 from support.engine import picture
 
 _file = io.BytesIO()

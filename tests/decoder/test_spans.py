@@ -4,7 +4,7 @@ import pytest
 
 import mlx_vischat as vc
 from mlx_vischat.decoder.segment import Segment
-from mlx_vischat.kernels.attention import Visibility
+from mlx_vischat.kernels.mlx.attention import Visibility
 from support.engine import FAMILIES, KERNELS, assert_same_logits, logit_gap, logits_after, picture
 
 LO, HI, ROWS = 9, 59, 64

@@ -15,7 +15,7 @@ from mlx_vischat.errors import (
 from mlx_vischat.hub.resolve import resolve_decoder, resolve_pair
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.memory import weight_bytes
+from mlx_vischat.weights.loader import weight_bytes
 from support.engine import FAMILIES
 from support.hub_server import serve_hub
 from support.pair_stubs import decoder_stub, mmproj_stub, write_stub

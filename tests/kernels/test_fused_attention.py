@@ -6,8 +6,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_vischat.kernels import attention
-from mlx_vischat.kernels.attention import Visibility, fused_attention, metal_fuses
+from mlx_vischat.kernels.mlx import attention
+from mlx_vischat.kernels.mlx.attention import Visibility, fused_attention, metal_fuses
 
 # MLX 0.32.2, mlx/backend/metal/scaled_dot_product_attention.cpp: `has_fused_kernel`, less the
 # shapes that `use_fallback` turns away on some or all GPUs.

@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_vischat as vc
-from mlx_vischat.kernels import attention, chains, device, select_kernels
-from mlx_vischat.kernels.attention import Visibility
+from mlx_vischat.kernels import device, select_kernels
+from mlx_vischat.kernels.mlx import attention
+from mlx_vischat.kernels.mlx import compiled as chains
+from mlx_vischat.kernels.mlx.attention import Visibility
 from support.engine import KERNELS
 
 FORMULAS = {

@@ -12,7 +12,7 @@ import tifffile
 from PIL import Image, ImageCms, PngImagePlugin
 
 from mlx_vischat.errors import ImageError
-from mlx_vischat.media.decode import MAX_PIXELS, VisionImage, load_image_rgb
+from mlx_vischat.media.image.decode import MAX_PIXELS, VisionImage, load_image_rgb
 
 BLOCKS = [[[255, 0, 0], [0, 255, 0], [0, 0, 255]], [[255, 255, 0], [0, 0, 0], [255, 255, 255]]]
 CARD = np.array(BLOCKS, np.uint8).repeat(32, 0).repeat(32, 1)

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_vischat.media import geometry
-from mlx_vischat.media.decode import VisionImage
-from mlx_vischat.media.geometry import DynamicSize, FixedSquare, Tiles
+from mlx_vischat.media.image import geometry
+from mlx_vischat.media.image.decode import VisionImage
+from mlx_vischat.media.image.geometry import DynamicSize, FixedSquare, Tiles
 
 GOLDEN_LINES = (Path(__file__).parent / "data/llama_cpp_views.jsonl").read_text().splitlines()
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import mlx_vischat as vc
 from mlx_vischat.media import media_count, media_kind
-from mlx_vischat.media.containers import ContainerReader
+from mlx_vischat.media.video.containers import ContainerReader
 from support.clips import document, number_of, numbered_clip, numbered_frame, with_sound, write_clip
 
 COLOURS = [[[200, 30, 30], [30, 170, 40], [40, 60, 190]], [[250, 220, 0], [0, 0, 0], [128] * 3]]
@@ -258,7 +258,7 @@ def test_an_encrypted_clip_is_called_that(tmp_path):
 
 
 def test_sizes_past_the_limits_are_refused(clip, monkeypatch):
-    monkeypatch.setattr("mlx_vischat.media.containers.MAX_FRAME_PIXELS", 128 * 48 - 1)
+    monkeypatch.setattr("mlx_vischat.media.video.containers.MAX_FRAME_PIXELS", 128 * 48 - 1)
     with pytest.raises(vc.ImageError, match="128x48 is over the limit"):
         vc.load_video(clip)
     gif = bytearray(document([Image.new("L", (8, 8), level) for level in range(30)], "GIF"))

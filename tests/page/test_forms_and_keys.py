@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from mlx_vischat.text.spreadsheet import guard_cell, unguard_cell
+from mlx_vischat.text.files import guard_cell, unguard_cell
 from support.visit import json_lines, send, write_pictures
 
 pytestmark = pytest.mark.tools

@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.server.decision_reply import DecisionReply
+from mlx_vischat.server.routes.decisions import DecisionReply
 from support.serving import CHAT, SCHEMA, b64, call, chat_body, decision_body, picture
 
 PICTURES = [picture(seed, (64, 32 * seed)) for seed in range(1, 7)]

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.server import page
+from mlx_vischat.server.routes import page
 from mlx_vischat.server.settings import Settings
 from support.live_server import live_server
 from support.serving import CHAT, b64, call, chat_body, decision_body

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from mlx_vischat.server import intake
+from mlx_vischat.server.http import intake
 from mlx_vischat.server.service import Service
 from mlx_vischat.server.settings import Settings
 from support.live_server import live_server, serving

@@ -9,7 +9,7 @@ from PIL import Image
 
 from mlx_vischat.caption.generate import Answer, Described, finished
 from mlx_vischat.caption.media_choice import MediaChoice, extensions_of
-from mlx_vischat.caption.outputs import Outputs
+from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
 from mlx_vischat.caption.settings import RunSettings

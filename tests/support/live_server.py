@@ -3,7 +3,7 @@
 import threading
 from contextlib import contextmanager
 
-from mlx_vischat.server.running import Server, listen, url_of
+from mlx_vischat.server.app import Server, listen, url_of
 from mlx_vischat.server.service import Service
 from mlx_vischat.server.settings import Settings
 

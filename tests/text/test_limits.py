@@ -6,16 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from mlx_vischat.api.messages import Function, tool_use
 from mlx_vischat.errors import InvalidInputError, TemplateError
-from mlx_vischat.runtime.openai_format import Function, tool_use
-from mlx_vischat.text import budget, rules
-from mlx_vischat.text.fragments import MediaSlot, Plain
-from mlx_vischat.text.grammar import check_schema
-from mlx_vischat.text.message import Message, ToolCall
-from mlx_vischat.text.stream import ReplyStream
-from mlx_vischat.text.template import ChatTemplate
-from mlx_vischat.text.tokenizer import Tokenizer
-from mlx_vischat.text.tools import Tool
+from mlx_vischat.text.constraints import rules
+from mlx_vischat.text.constraints.grammar import check_schema
+from mlx_vischat.text.constraints.tools import Tool
+from mlx_vischat.text.message import MediaSlot, Message, Plain, ToolCall
+from mlx_vischat.text.reply.stream import ReplyStream
+from mlx_vischat.text.template import budget
+from mlx_vischat.text.template.chat_template import ChatTemplate
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import FAMILIES, qwen_like
 
 TOKENIZER = Tokenizer(qwen_like(), "m.gguf")

@@ -10,13 +10,12 @@ import pytest
 from jinja2 import Environment
 
 from mlx_vischat.errors import TemplateError
-from mlx_vischat.text.fragments import Markup, MediaSlot
-from mlx_vischat.text.grammar import reply_constraint
-from mlx_vischat.text.message import Message, ToolCall, ToolResult
-from mlx_vischat.text.stream import ReplyStream
-from mlx_vischat.text.template import ChatTemplate
-from mlx_vischat.text.tokenizer import Tokenizer
-from mlx_vischat.text.tools import Tool, ToolUse
+from mlx_vischat.text.constraints.grammar import reply_constraint
+from mlx_vischat.text.constraints.tools import Tool, ToolUse
+from mlx_vischat.text.message import Markup, MediaSlot, Message, ToolCall, ToolResult
+from mlx_vischat.text.reply.stream import ReplyStream
+from mlx_vischat.text.template.chat_template import ChatTemplate
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import BYTE_TOKENS, gemma3_like, vocabulary
 
 MARKER = "<__media__>"

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_vischat.text.reasoning import ReasoningMarkers
-from mlx_vischat.text.stream import Delta, ReplyStream
-from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.reply.reasoning import ReasoningMarkers
+from mlx_vischat.text.reply.stream import Delta, ReplyStream
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import BYTE_TOKENS, qwen_like, vocabulary
 
 QWEN = Tokenizer(qwen_like(), "qwen")

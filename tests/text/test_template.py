@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_vischat.errors import InvalidInputError, TemplateError
-from mlx_vischat.text.fragments import Markup, MediaSlot, Plain
-from mlx_vischat.text.message import ToolCall, ToolResult
-from mlx_vischat.text.template import ChatTemplate, Message, ReasoningMarkers
-from mlx_vischat.text.tokenizer import Tokenizer
-from mlx_vischat.text.tools import Tool, ToolUse
+from mlx_vischat.text.constraints.tools import Tool, ToolUse
+from mlx_vischat.text.message import Markup, MediaSlot, Plain, ToolCall, ToolResult
+from mlx_vischat.text.template.chat_template import ChatTemplate, Message, ReasoningMarkers
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import gemma3_like, gemma4_like, qwen_like, vocabulary
 
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_vischat.errors import InvalidInputError, ModelFileError, UnsupportedModelError
-from mlx_vischat.text.fragments import Markup, Plain
-from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.message import Markup, Plain
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import BYTE_TOKENS, FAMILIES, ODD_CASES, qwen_like, vocabulary
 
 TOKENIZERS = {name: Tokenizer(build(), name) for name, build in FAMILIES.items()}

@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 import pytest
 
-from mlx_vischat.text.fragments import Plain
-from mlx_vischat.text.tokenizer import Tokenizer
+from mlx_vischat.text.message import Plain
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from mlx_vischat.weights.gguf_file import GGUFFile
 from support.vocabularies import (
     BYTE_ALPHABET,

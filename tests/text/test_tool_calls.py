@@ -11,13 +11,13 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.text.grammar import MAX_CALLS, reply_constraint
+from mlx_vischat.text.constraints.grammar import MAX_CALLS, reply_constraint
+from mlx_vischat.text.constraints.tool_formats import PLAIN, TRAINED
+from mlx_vischat.text.constraints.tools import Tool, ToolUse
 from mlx_vischat.text.message import ToolCall
-from mlx_vischat.text.reasoning import ReasoningMarkers
-from mlx_vischat.text.stream import ReplyStream
-from mlx_vischat.text.tokenizer import Tokenizer
-from mlx_vischat.text.tool_formats import PLAIN, TRAINED
-from mlx_vischat.text.tools import Tool, ToolUse
+from mlx_vischat.text.reply.reasoning import ReasoningMarkers
+from mlx_vischat.text.reply.stream import ReplyStream
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from mlx_vischat.weights.gguf_file import GGUFFile
 from support.vocabularies import BYTE_TOKENS, vocabulary
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.text.fragments import MediaSlot, Plain
+from mlx_vischat.text.message import MediaSlot, Plain
 from mlx_vischat.vision.soft_tokens import Timeline
 from support.clips import numbered_clip
 from support.engine import assert_same_logits, logit_gap, logits_after, picture

@@ -6,9 +6,9 @@ from gguf import GGMLQuantizationType as Type
 from mlx.utils import tree_flatten
 
 import mlx_vischat as vc
-from mlx_vischat.kernels import mlx_plan, select_kernels
-from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.memory import weight_bytes
+from mlx_vischat.kernels import select_kernels
+from mlx_vischat.kernels.mlx import storage as mlx_plan
+from mlx_vischat.weights.loader import Weights, weight_bytes
 from support.engine import KERNELS
 from support.quant_blocks import COLUMNS, FLOATS, stored
 

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 import mlx_vischat as vc
 from mlx_vischat.caption.api import caption_pictures
-from mlx_vischat.caption.outputs import Outputs
+from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.wording import Wording
 from mlx_vischat.engine.events import Failed, Finished, Token
 from mlx_vischat.engine.requests import Attachment, GenerateRequest

@@ -15,8 +15,6 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.kernels import device
-from mlx_vischat.kernels.attention import Visibility
-from mlx_vischat.kernels.chains import SIGMOID_TERMS
 from mlx_vischat.kernels.host.build import chosen_instruction_set
 from mlx_vischat.kernels.host.loops import (
     PACKED_TYPES,
@@ -34,8 +32,10 @@ from mlx_vischat.kernels.host.loops import (
 from mlx_vischat.kernels.host.matrices import HostMatrix, PackedMatrix
 from mlx_vischat.kernels.host.numpy_kernels import NumpyKernels
 from mlx_vischat.kernels.host.sublayer import Layer, Sublayer
+from mlx_vischat.kernels.mlx.attention import Visibility
+from mlx_vischat.kernels.mlx.compiled import SIGMOID_TERMS
+from mlx_vischat.kernels.mlx.rotary import Rotary, Rotation
 from mlx_vischat.kernels.plan import StoredTensor
-from mlx_vischat.kernels.rotary import Rotary, Rotation
 from mlx_vischat.kernels.specs import (
     Activation,
     Array,

@@ -11,7 +11,6 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import dequantize
 
-from mlx_vischat.kernels.attention import query_blocks
 from mlx_vischat.kernels.host.loops import (
     CMatrix,
     floats,
@@ -20,7 +19,8 @@ from mlx_vischat.kernels.host.loops import (
     load_loops,
     pointer,
 )
-from mlx_vischat.kernels.matrices import Matrix
+from mlx_vischat.kernels.mlx.attention import query_blocks
+from mlx_vischat.kernels.mlx.matrices import Matrix
 from mlx_vischat.kernels.plan import StoredTensor
 from mlx_vischat.kernels.specs import Array
 

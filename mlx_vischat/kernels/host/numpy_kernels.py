@@ -13,10 +13,10 @@ import mlx.core as mx
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from mlx_vischat.kernels.attention import Visibility, query_blocks
 from mlx_vischat.kernels.host.matrices import HostMatrix
-from mlx_vischat.kernels.matrices import Matrix
-from mlx_vischat.kernels.mlx_kernels import Kernels
+from mlx_vischat.kernels.mlx.attention import Visibility, query_blocks
+from mlx_vischat.kernels.mlx.kernels import Kernels
+from mlx_vischat.kernels.mlx.matrices import Matrix
 from mlx_vischat.kernels.plan import Plan, StoredTensor, file_bytes
 
 _SCORES_PER_BLOCK = 1 << 22

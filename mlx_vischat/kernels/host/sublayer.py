@@ -11,9 +11,9 @@ from itertools import accumulate, pairwise
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.kernels.chains import SIGMOID_TERMS
 from mlx_vischat.kernels.host.loops import CLinear, CSublayer, floats, pointer
 from mlx_vischat.kernels.host.matrices import PackedMatrix
+from mlx_vischat.kernels.mlx.compiled import SIGMOID_TERMS
 from mlx_vischat.kernels.specs import GatedFeedForward, JoinedProjection, Norm, Projection
 
 Layer = Projection | JoinedProjection | GatedFeedForward

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.kernels.metal.self_check import SelfCheck
-from mlx_vischat.kernels.rotary import (
+from mlx_vischat.kernels.mlx.rotary import (
     NO_AXIS,
     JointRotation,
     Rotary,

@@ -11,9 +11,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.kernels import sub_blocks
 from mlx_vischat.kernels.metal.self_check import SelfCheck
-from mlx_vischat.kernels.sub_blocks import FORMATS, SUB_BLOCK, Format, SubBlocks
+from mlx_vischat.kernels.mlx import sub_blocks
+from mlx_vischat.kernels.mlx.sub_blocks import FORMATS, SUB_BLOCK, Format, SubBlocks
 
 _SIMD_WIDTH, _SIMD_GROUPS = 32, 2
 _OUTPUTS_A_SIMD_GROUP = 4

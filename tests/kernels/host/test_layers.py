@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from mlx_vischat.kernels import select_kernels
-from mlx_vischat.kernels.attention import Visibility
-from mlx_vischat.kernels.rotary import Rotary, geometric_periods
+from mlx_vischat.kernels.mlx.attention import Visibility
+from mlx_vischat.kernels.mlx.rotary import Rotary, geometric_periods
 from mlx_vischat.kernels.specs import DeltaRule
 from support.engine import assert_same_logits, logits_after, picture
 

@@ -5,7 +5,7 @@ import pytest
 import mlx_vischat as vc
 from mlx_vischat.kernels import HostKernels, Kernels
 from mlx_vischat.kernels.metal.mrope import kernel_rotation
-from mlx_vischat.kernels.rotary import NO_AXIS, Rotary, fused_rotation, geometric_periods
+from mlx_vischat.kernels.mlx.rotary import NO_AXIS, Rotary, fused_rotation, geometric_periods
 from mlx_vischat.vision.blocks import planar_rotary
 from vischat_conformance.pictures import draw
 

@@ -5,8 +5,8 @@ from gguf import GGMLQuantizationType as Type
 
 from mlx_vischat.kernels import HostKernels, Kernels
 from mlx_vischat.kernels.metal import self_checks
-from mlx_vischat.kernels.sub_block_matrix import SubBlockMatrix
-from mlx_vischat.kernels.sub_blocks import FORMATS
+from mlx_vischat.kernels.mlx.sub_block_matrix import SubBlockMatrix
+from mlx_vischat.kernels.mlx.sub_blocks import FORMATS
 from mlx_vischat.vision.blocks import planar_rotary
 from support.doctor import keep_to, run_doctor, statuses
 

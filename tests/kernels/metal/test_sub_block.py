@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from mlx_vischat.kernels import Kernels, sub_block_matrix
+from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.metal import sub_block
-from mlx_vischat.kernels.sub_blocks import FORMATS
+from mlx_vischat.kernels.mlx import sub_block_matrix
+from mlx_vischat.kernels.mlx.sub_blocks import FORMATS
 from mlx_vischat.weights.loader import Weights
 from support.quant_blocks import stored
 

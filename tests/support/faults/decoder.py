@@ -5,7 +5,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.kernels.attention import SpanAttention
+from mlx_vischat.kernels.mlx.attention import SpanAttention
 from support.faults.fault import Fault
 from support.patching import (
     architecture,
@@ -98,7 +98,8 @@ FAULTS = {
     ],
     "end-to-end": [
         Fault("expert shares not renormalised", "qwen3vlmoe-routing/text-only",
-              around("decoder.experts.Experts.__call__", _unnormalised_shares), layer="layer 0"),
+              around("decoder.feed_forward.Experts.__call__", _unnormalised_shares),
+              layer="layer 0"),
         Fault("one expert too many", "gemma4moe-routing/text-only",
               misreading("gemma4.expert_used_count", 3)),
         Fault("RMS epsilon 0", "qwen25vl-epsilon/text-only",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from PIL.Image import Resampling
 
-from mlx_vischat.media.resize import letterbox, stretch
+from mlx_vischat.media.image.geometry import letterbox, stretch
 from support.faults.fault import Fault
 from support.patching import (
     misreading,
@@ -38,9 +38,9 @@ FAULTS = {
         Fault("pixel limits ignored", "qwen3vl-still-pairs/wide",
               misreading("clip.vision.image_max_pixels"), "sized differently"),
         Fault("EXIF ignored", "qwen3vl/exif",
-              setting("media.decode.turn_to_upright", lambda _: None), "sized differently"),
+              setting("media.image.decode.turn_to_upright", lambda _: None), "sized differently"),
         Fault("alpha dropped", "qwen3vl/alpha",
-              result("media.colour._split_alpha", lambda split: (split[0], None))),
+              result("media.image.colour._split_alpha", lambda split: (split[0], None))),
         Fault("grid given as (y, x)", "qwen25vl/wide",
               result("vision.qwen.QwenTower.grid", lambda grid: grid[::-1]), "transposed grid"),
     ],

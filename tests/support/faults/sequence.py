@@ -59,7 +59,7 @@ FAULTS = {
     ],
     "end-to-end": [
         Fault("state shared between sessions", "smolvlm/wide",
-              around("runtime.model.Model.create_session", _one_session_for_all)),
+              around("api.model.Model.create_session", _one_session_for_all)),
     ],
     "steps": [
         Fault("M-RoPE offset lost when decoding", "qwen3vl/wide", forgetting_the_offset([1])),

@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 from PIL import Image
 
-from mlx_vischat.media.resize import stretch
+from mlx_vischat.media.image.geometry import stretch
 from support.faults.fault import Fault
 from support.patching import around, built, in_adapter, result, setting, sliding_window
 from vischat_conformance import View
@@ -228,7 +228,7 @@ FAULTS = {
         fault("views after the eighth are blank", "many-turns",
               fed_views(lambda number, view: replace(view, rows=view.rows * (number < 8)))),
         fault("experts take 128 rows at most", "full-picture",
-              around("decoder.experts.Experts.__call__", _experts_full_at_128), EXPERTS),
+              around("decoder.feed_forward.Experts.__call__", _experts_full_at_128), EXPERTS),
     ],
     "steps": [
         fault("position frozen after five tokens", "long-reply", frozen_after(5)),

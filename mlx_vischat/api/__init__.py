@@ -1,0 +1,1 @@
+"""The Python API over the engine: pairs, models, chats, sessions and replies."""

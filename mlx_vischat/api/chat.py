@@ -1,0 +1,239 @@
+"""A conversation: a transcript, and the cache entry that it pins."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from mlx_vischat.api.chat_file import SavedChat, read_chat, write_chat
+from mlx_vischat.api.model import Model
+from mlx_vischat.api.reply import Reply
+from mlx_vischat.api.session import Session
+from mlx_vischat.api.transcript import Transcript
+from mlx_vischat.engine.events import Encoded, Failed
+from mlx_vischat.engine.params import SamplingParams, given_or_default
+from mlx_vischat.engine.requests import Attachment, EncodeRequest, GenerateRequest
+from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.errors import (
+    ContextOverflowError,
+    InvalidInputError,
+    TemplateError,
+    VischatError,
+    require_count,
+    require_type,
+)
+from mlx_vischat.hub.pairing import check_pair
+from mlx_vischat.media.files import FileSource
+from mlx_vischat.media.image.decode import ImageSource, load_image_rgb
+from mlx_vischat.media.video.clip import VisionVideo
+from mlx_vischat.text.message import Message
+from mlx_vischat.vision.embedder import VisionEmbedder
+from mlx_vischat.vision.soft_tokens import NO_GRID, SoftTokens
+
+DEFAULT_MAX_TOKENS = 512
+
+
+class _OpenReply(NamedTuple):
+    asked: Transcript
+    reply: Reply
+    opening: str
+
+
+class Chat:
+    """A conversation with one model. Add texts and pictures to a turn, then call `respond`.
+
+    Each turn prefills only what is new. Make one with `create_chat` or `Pair.create_chat`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        embedder: VisionEmbedder | None,
+        system: str,
+        max_tokens: int | None,
+        thinking: bool,
+    ) -> None:
+        require_type("model", model, Model)
+        if embedder is not None:
+            require_type("embedder", embedder, VisionEmbedder)
+            check_pair(model.file, embedder.file)
+        self.model, self.embedder = model, embedder
+        self.max_tokens = None if max_tokens is None else require_count("max_tokens", max_tokens)
+        self._system, self._thinking = system, thinking
+        self._history: Transcript | _OpenReply = Transcript.begin(system)
+        self.reset()
+
+    def __repr__(self) -> str:
+        return (
+            f"Chat({self.model.name!r}, messages={len(self.messages)}, tokens={self._state.length})"
+        )
+
+    @property
+    def messages(self) -> list[Message]:
+        """The finished turns, each with `.role` and `.content`."""
+        history = self._history
+        if isinstance(history, _OpenReply) and history.reply.finish_reason is None:
+            return list(history.asked.messages)
+        return list(self._transcript().messages)
+
+    def reset(self) -> None:
+        """Forget everything but the system prompt."""
+        self._transcript()
+        self._history = Transcript.begin(self._system)
+        self._state = SequenceState(self.model.decoder)
+        self.session = Session(self.model, self._state)
+        self.last_reply: Reply | None = None
+        self._encode_seconds = 0.0
+
+    def add_user(self, text: str) -> None:
+        """Add text to the open turn. Two texts in a row are joined by a newline."""
+        self._transcript().add_text(text)
+
+    def add_user_image(self, image: ImageSource) -> None:
+        """Encode a picture now, and add it to the open turn.
+
+        `image` is whatever `load_image_rgb` takes. Raises ImageError if it can't be read, and
+        ContextOverflowError if it can't fit.
+        """
+        self._add_media(Attachment(load_image_rgb(image)))
+
+    def add_user_video(self, video: VisionVideo | FileSource) -> None:
+        """Encode a clip now, and add it to the open turn.
+
+        `video` is a VisionVideo, or whatever `load_video` takes. Raises as `add_user_image` does.
+        """
+        self._add_media(Attachment(video, is_clip=True))
+
+    def add_user_image_rows(self, rows: Any, grid: tuple[int, int] | None = None) -> None:
+        """Add a picture that was encoded elsewhere: a SoftTokens, or its rows and grid.
+
+        Raises InvalidInputError if they do not fit this model.
+        """
+        if not isinstance(rows, SoftTokens):
+            rows = SoftTokens(rows, NO_GRID if grid is None else grid)
+        elif grid is not None:
+            rows = replace(rows, grid=grid)
+        self.model.prompter.check_whole_picture(rows)
+        self._transcript().turn.append(rows)
+
+    def add_assistant(self, text: str) -> None:
+        """Answer the open turn with given text, as when restoring a conversation."""
+        self._history = self._transcript().with_reply(text)
+
+    def discard_turn(self) -> None:
+        """Forget the texts and pictures that have not been answered."""
+        self._history = self._transcript().without_turn()
+
+    def respond(self, params: SamplingParams | None = None, *, opening: str = "") -> Reply:
+        """Prefill the open turn, and return the Reply, which goes on from `opening`.
+
+        Any other call on the chat ends the reply, and keeps what was read of it. A turn that
+        overflows the context, the memory or the precision raises a VischatError and is dropped.
+        """
+        asked, params = self._transcript(), given_or_default(params)
+        request = GenerateRequest(
+            asked.asked(),
+            replace(params, max_tokens=params.max_tokens or self.max_tokens),
+            thinking=self._thinking,
+            opening=opening,
+            pinned=self._state,
+        )
+        try:
+            reply = Reply.start(self.model.create_engine(), request)
+        except (InvalidInputError, TemplateError):
+            raise
+        except VischatError as error:
+            self._history = asked.without_turn()
+            if not isinstance(error, ContextOverflowError):
+                self._empty_cache()
+            raise type(error)(f"{error} The turn was not added.") from None
+        reply.timings.encode_seconds, self._encode_seconds = self._encode_seconds, 0.0
+        self._history, self.last_reply = _OpenReply(asked, reply, opening), reply
+        return reply
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the conversation, its open turn and its encoded media, for `Pair.load_chat`.
+
+        The file is replaced whole or not at all. Raises OutputError if it can't be written.
+        """
+        saved = SavedChat(self._transcript(), self._system, self.max_tokens, self._thinking)
+        write_chat(path, self.model, saved)
+
+    def _transcript(self) -> Transcript:
+        """The conversation as it stands, once any open reply is ended and added."""
+        if isinstance(self._history, _OpenReply):
+            asked, reply, opening = self._history
+            reply.close()
+            if reply.finish_reason == "error":
+                self._empty_cache()
+                self._history = asked.without_turn()
+            else:
+                tokens = () if opening else self._tokens_of_answer(reply)
+                self._history = asked.with_reply(opening + reply.text, tokens)
+        return self._history
+
+    def _tokens_of_answer(self, reply: Reply) -> tuple[int, ...]:
+        """The reply's tokens, unless they also hold reasoning or a stop string."""
+        if self._thinking and self.model.template.reasoning is not None:
+            return ()
+        spelled = self.model.tokenizer.decode(reply.tokens)
+        # A reply that is cut off may end inside a character.
+        same = spelled.rstrip("\ufffd").strip() == reply.text.rstrip("\ufffd").strip()
+        return tuple(reply.tokens) if same else ()
+
+    def _empty_cache(self) -> None:
+        self._state.replace_with(SequenceState(self.model.decoder))
+
+    def _add_media(self, attachment: Attachment) -> None:
+        if self.embedder is None:
+            raise InvalidInputError(
+                "This chat has no mmproj, so it can't encode pictures. Give create_chat an "
+                "embedder, or pass encoded rows to add_user_image_rows."
+            )
+        transcript, started = self._transcript(), time.perf_counter()
+        taken = self._rows_taken(transcript)
+        rest = max(0, self._prompt_rows(transcript) - taken) if attachment.is_clip else 0
+        request = EncodeRequest(attachment, self.embedder, taken, rest)
+        for _, _, event in self.model.create_engine().run([request]):
+            if isinstance(event, Failed):
+                raise event.error
+            assert isinstance(event, Encoded)
+            transcript.turn.append(event.soft_tokens)
+        self._encode_seconds += time.perf_counter() - started
+
+    def _prompt_rows(self, transcript: Transcript) -> int:
+        messages = [*transcript.messages, Message("user", transcript.turn)]
+        return sum(map(len, self.model.prompter.render(messages, thinking=self._thinking)))
+
+    def _rows_taken(self, transcript: Transcript) -> int:
+        """At least this much of the context is in use. The cache may hold rows that will go."""
+        messages, turn = transcript
+        rows = sum(len(part) for part in turn if isinstance(part, SoftTokens))
+        if messages and messages[-1].tokens:
+            return rows + self._state.length
+        return rows + sum(len(soft) for message in messages for soft in message.media)
+
+
+def create_chat(
+    model: Model,
+    embedder: VisionEmbedder | None = None,
+    system: str = "",
+    max_tokens: int | None = DEFAULT_MAX_TOKENS,
+    *,
+    thinking: bool = False,
+) -> Chat:
+    """Start a Chat. Without an `embedder` it takes text, and pictures encoded elsewhere.
+
+    `max_tokens` limits each reply; None leaves it to the context. `thinking` lets a model that can
+    reason do so. Raises PairMismatchError if the embedder belongs to another model.
+    """
+    return Chat(model, embedder, system, max_tokens, thinking)
+
+
+def load_chat(path: str | os.PathLike[str], model: Model, embedder: VisionEmbedder | None) -> Chat:
+    saved = read_chat(path, model)
+    chat = Chat(model, embedder, saved.system, saved.max_tokens, saved.thinking)
+    chat._history = saved.transcript
+    return chat

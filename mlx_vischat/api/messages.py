@@ -1,0 +1,330 @@
+"""Messages and tools as OpenAI's chat API writes them, for the server and for `Pair.complete`."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+
+from mlx_vischat.engine.requests import Attachment
+from mlx_vischat.errors import ImageError, InvalidInputError
+from mlx_vischat.text.constraints.rules import Deadline
+from mlx_vischat.text.constraints.tools import MAX_TOOLS, Tool, ToolUse
+from mlx_vischat.text.message import Message, ToolCall, ToolResult
+from mlx_vischat.validation import Strict, validated
+
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+_OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,30}:", re.IGNORECASE)
+_STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n")
+_WAY_OUT = "Send the file's bytes as base64, or as a data:image/...;base64, URL"
+
+
+def decode_inline(text: object, name: str) -> bytes:
+    """The bytes of base64 that may be wrapped in lines, URL-safe, unpadded or in a data URL."""
+    if not isinstance(text, str):
+        raise InvalidInputError(f"{name} is {reprlib.repr(text)}. {_WAY_OUT}.")
+    if prefix := _DATA_URL.match(text):
+        text = text[prefix.end() :]
+    elif _OTHER_URL.match(text):
+        raise ImageError(f"{name}: a URL is never fetched, and this is no base64. {_WAY_OUT}.")
+    digits = text.translate(_STANDARD_ALPHABET).rstrip("=")
+    try:
+        data = base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise ImageError(f"{name}: not valid base64. {_WAY_OUT}.") from None
+    if not data:
+        raise ImageError(f"{name}: the picture is empty. {_WAY_OUT}.")
+    return data
+
+
+MAX_MESSAGES, MAX_PARTS = 4096, 4096
+# What OpenAI counts for a picture in low detail.
+LOW_DETAIL_ROWS = 85
+
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class Part(Strict):
+    hints = frozenset({"cache_control", "prompt_cache_breakpoint"})
+
+    def content(self, name: str) -> object:
+        """The text or the attachment that it stands for. `name` is its place in the request."""
+        raise NotImplementedError
+
+
+class TextPart(Part):
+    hints = Part.hints | {"annotations", "id", "index"}
+
+    type: Literal["text"]
+    text: str
+
+    def content(self, name: str) -> str:
+        return self.text
+
+
+class MediaUrl(Strict):
+    hints = frozenset({"format"})
+
+    url: str = Field(description="A data URL, or bare base64. Nothing is fetched.")
+    detail: Detail = "auto"
+
+
+class ImageUrlPart(Part):
+    type: Literal["image_url"]
+    image_url: MediaUrl | str
+
+    def content(self, name: str) -> Attachment:
+        return inline_attachment(self.image_url, f"{name}.image_url")
+
+
+class VideoUrlPart(Part):
+    type: Literal["video_url"]
+    video_url: MediaUrl | str
+
+    def content(self, name: str) -> Attachment:
+        return inline_attachment(self.video_url, f"{name}.video_url", is_clip=True)
+
+
+class InlineFile(Strict):
+    hints = frozenset({"filename", "format"})
+    unsupported: ClassVar = dict.fromkeys(("file_id", "file_url"), ([], "Send file_data instead"))
+
+    file_data: str = Field(description="A PDF, a picture or a clip, as a data URL.")
+
+
+class FilePart(Part):
+    type: Literal["file"]
+    file: InlineFile
+
+    def content(self, name: str) -> Attachment:
+        return inline_attachment(self.file.file_data, f"{name}.file.file_data")
+
+
+InlinePart = TextPart | ImageUrlPart | VideoUrlPart | FilePart
+ContentPart = Annotated[InlinePart, Field(discriminator="type")]
+
+
+class FunctionCall(Strict):
+    hints = frozenset({"parsed_arguments"})
+
+    name: str
+    arguments: dict[str, Any] | str = ""
+
+
+class GivenCall(Strict):
+    hints = frozenset({"index", "cache_control", "extra_content"})
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(Strict):
+    # Earlier reasoning is never shown to a model again, and `parsed` is a client's copy of content.
+    hints = frozenset(
+        {"name", "cache_control", "id", "annotations", "provider_specific_fields"}
+        | {"reasoning_content", "reasoning", "reasoning_details", "thinking_blocks"}
+        | {"parsed", "refusal"}
+    )
+    unsupported: ClassVar = {
+        "function_call": ([], "Send tool_calls instead"),
+        "audio": ([], "Send its transcript as text"),
+        "images": ([[]], "Send each one as an image_url part of content"),
+    }
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[ContentPart], Field(max_length=MAX_PARTS)] | str | None = None
+    tool_calls: list[GivenCall] = Field([], max_length=MAX_PARTS)
+    tool_call_id: str | None = None
+
+    def message(self, name: str) -> Message:
+        if self.content is None and self.role not in ("assistant", "tool"):
+            raise InvalidInputError(f"{name}.content is missing. Give text, or a list of parts.")
+        if self.tool_calls and self.role != "assistant":
+            raise InvalidInputError(f"{name} has tool_calls, so its role must be assistant.")
+        if self.tool_call_id is not None and self.role != "tool":
+            raise InvalidInputError(f"{name} has a tool_call_id, so its role must be tool.")
+        parts = content_parts(self.content or "", f"{name}.content")
+        if self.role == "tool":
+            return Message("tool", [ToolResult(self.tool_call_id or "", parts)])
+        calls = [
+            tool_call(call.function, call.id, f"{name}.tool_calls[{index}].function")
+            for index, call in enumerate(self.tool_calls)
+        ]
+        return Message(self.role, [*filter(None, parts), *calls] if calls else parts)
+
+
+class Function(Strict):
+    hints = frozenset({"strict", "cache_control"})  # A schema is always enforced.
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+class ToolEntry(Strict):
+    hints = frozenset({"cache_control"})
+
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Strict):
+    name: str
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class ToolSubset(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class AllowedTools(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class Conversation(Strict):
+    """The part of a chat request that says what to answer."""
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[ToolEntry] = Field([], max_length=MAX_TOOLS)
+    tool_choice: (
+        Annotated[NamedTool | AllowedTools, Field(discriminator="type")]
+        | Literal["auto", "none", "required", "any"]
+    ) = "auto"
+    parallel_tool_calls: bool = True
+
+    def history(self) -> list[Message]:
+        return [given.message(f"messages[{index}]") for index, given in enumerate(self.messages)]
+
+    def tool_use(self) -> ToolUse | None:
+        functions, choice = [entry.function for entry in self.tools], self.tool_choice
+        if isinstance(choice, NamedTool):
+            return tool_use(functions, "required", self.parallel_tool_calls, choice.function.name)
+        if isinstance(choice, AllowedTools):
+            subset = choice.allowed_tools
+            functions = only(functions, (tool.function.name for tool in subset.tools))
+            return tool_use(functions, subset.mode, self.parallel_tool_calls)
+        return tool_use(functions, choice.replace("any", "required"), self.parallel_tool_calls)
+
+
+def inline_attachment(given: MediaUrl | str, name: str, is_clip: bool = False) -> Attachment:
+    url, detail = (given, "auto") if isinstance(given, str) else (given.url, given.detail)
+    max_rows = LOW_DETAIL_ROWS if detail == "low" and not is_clip else None
+    return Attachment(decode_inline(url, name), name, max_rows, is_clip)
+
+
+def content_parts(content: Sequence[Part] | str, name: str) -> list[Any]:
+    """Neighbouring texts are joined by a newline."""
+    if isinstance(content, str):
+        return [content]
+    parts: list[Any] = []
+    for index, given in enumerate(content):
+        part = given.content(f"{name}[{index}]")
+        follows_text = isinstance(part, str) and parts and isinstance(parts[-1], str)
+        parts.append(f"\n{part}" if follows_text else part)
+    return parts
+
+
+def tool_call(function: FunctionCall, call_id: str, name: str) -> ToolCall:
+    arguments = function.arguments
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            arguments = ""
+    if not isinstance(arguments, dict):
+        raise InvalidInputError(f"{name}.arguments is not a JSON object. Send the call as it came.")
+    return ToolCall(function.name, arguments, call_id)
+
+
+def written_call(call: ToolCall) -> dict[str, Any]:
+    """A call as a reply gives it, and as a history takes it back."""
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def only(functions: Sequence[Function], names: Iterable[str]) -> list[Function]:
+    allowed = set(names)
+    if unknown := allowed - {function.name for function in functions}:
+        raise InvalidInputError(
+            f"tool_choice allows {min(unknown)!r:.140}, which is not among the tools. Add it there."
+        )
+    return [function for function in functions if function.name in allowed]
+
+
+def tool_use(
+    functions: Sequence[Function], choice: str, parallel: bool, name: str | None = None
+) -> ToolUse | None:
+    if not functions and choice != "required":
+        return None
+    tools, deadline = [], Deadline("tools")
+    for one in functions:
+        tools.append(Tool(one.name, one.description, one.parameters))
+        deadline.check()
+    return ToolUse(tools, choice, name, parallel)
+
+
+def split_opening(messages: list[Message], name: str) -> tuple[list[Message], str]:
+    """The text of a last message from the assistant is the start of the reply."""
+    if not messages or messages[-1].role != "assistant":
+        return messages, ""
+    *earlier, last = messages
+    if not earlier or not all(isinstance(part, str) for part in last.content):
+        raise InvalidInputError(
+            f"{name} is the last message and the assistant's, so the reply goes on from it. "
+            "Give it text only, after a message from the user, or follow its calls with results."
+        )
+    return earlier, "".join(last.content)
+
+
+class ImagePart(Part):
+    type: Literal["image"]
+    image: Any
+    detail: Detail = "auto"
+
+    def content(self, name: str) -> Attachment:
+        max_rows = LOW_DETAIL_ROWS if self.detail == "low" else None
+        return Attachment(self.image, f"{name}.image", max_rows)
+
+
+class VideoPart(Part):
+    type: Literal["video"]
+    video: Any
+
+    def content(self, name: str) -> Attachment:
+        return Attachment(self.video, f"{name}.video", is_clip=True)
+
+
+_AnyPart = InlinePart | ImagePart | VideoPart
+
+
+class PythonMessage(ChatMessage):
+    content: list[Annotated[_AnyPart, Field(discriminator="type")]] | str | None = None  # type: ignore[assignment]
+
+
+class PythonConversation(Conversation):
+    messages: list[PythonMessage] = Field(min_length=1)  # type: ignore[assignment]
+
+
+def read_conversation(messages: object, tools: object, tool_choice: object) -> Conversation:
+    """Raises InvalidInputError, naming the entry at fault."""
+    if isinstance(messages, str | dict) or not isinstance(messages, Iterable):
+        raise InvalidInputError(
+            f"messages is a {type(messages).__name__}. Give a list such as "
+            '[{"role": "user", "content": "Hello"}].'
+        )
+    # A client library's own message objects count as the dicts that they stand for.
+    plain = [one.model_dump() if isinstance(one, BaseModel) else one for one in messages]
+    given = {"messages": plain, "tools": tools, "tool_choice": tool_choice}
+    return validated(PythonConversation, given, strict=False)

@@ -1,0 +1,139 @@
+"""A decoder file, loaded: its network, tokenizer and template."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_vischat.api.session import Session
+from mlx_vischat.decoder.model import Decoder, Trace, join_rows
+from mlx_vischat.engine.engine import DEFAULT_SLOTS, Engine
+from mlx_vischat.engine.job import Resources
+from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS, MediaEncoder
+from mlx_vischat.engine.params import SamplingParams, suggested_sampling
+from mlx_vischat.engine.prefix_cache import PrefixCache
+from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.errors import InvalidInputError, require_count
+from mlx_vischat.kernels import Kernels
+from mlx_vischat.kernels.device import require_own_process, set_memory_limits
+from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
+from mlx_vischat.prompt.rows import Rows
+from mlx_vischat.text.message import Fragment, Markup, MediaSlot
+from mlx_vischat.vision.soft_tokens import Part, SoftTokens
+from mlx_vischat.weights.gguf_file import GGUFFile
+from mlx_vischat.weights.gguf_header import corrupt
+from mlx_vischat.weights.loader import Weights, require_memory
+
+# What a model keeps of earlier requests is a quarter of its file's size, within these bounds.
+_SMALLEST_CACHE, _LARGEST_CACHE = 32 << 20, 1 << 30
+
+
+class Model:
+    """A loaded decoder, with its tokenizer and chat template. Get one from `load_model`.
+
+    It keeps a bounded cache of earlier prompts and pictures. Any thread may use it, but only one
+    at a time.
+    """
+
+    def __init__(
+        self,
+        file: GGUFFile,
+        kernels: Kernels,
+        context_length: int | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        self.file, self.kernels, self.name = file, kernels, file.path.stem
+        self.prompter = Prompter(file, chat_template)
+        self.config = self.prompter.config
+        self.tokenizer, self.template = self.prompter.tokenizer, self.prompter.template
+        self.context_length = self.config.context_length
+        if context_length is not None:
+            self.context_length = require_count("context_length", context_length)
+        require_memory([file], kernels)
+        set_memory_limits()
+        self.decoder = Decoder(Weights(file, kernels), self.config)
+        if self.decoder.vocabulary != len(self.tokenizer):
+            raise corrupt(
+                file.path,
+                f"it has {len(self.tokenizer)} tokens but {self.decoder.vocabulary} embeddings",
+            )
+        size = sum(path.stat().st_size for path in file.paths)
+        self._prefixes, self._media = _caches(min(max(size // 4, _SMALLEST_CACHE), _LARGEST_CACHE))
+
+    def __repr__(self) -> str:
+        return (
+            f"Model({self.name!r}, architecture={self.config.name!r}, "
+            f"context_length={self.context_length}, kernels={self.kernels.name!r})"
+        )
+
+    @property
+    def suggested_params(self) -> SamplingParams:
+        """The sampling that the file recommends, from its `general.sampling.*` keys."""
+        return SamplingParams(**suggested_sampling(self.file.metadata))
+
+    def sampling_params(self, **given: Any) -> SamplingParams:
+        """SamplingParams of these fields. Unless greedy, the file fills in those left None."""
+        given = {name: value for name, value in given.items() if value is not None}
+        suggested = suggested_sampling(self.file.metadata) if given.get("temperature") else {}
+        return SamplingParams(**suggested | given)
+
+    def create_session(self, *, trace: Trace | None = None) -> Session:
+        """Start an empty Session. `trace` receives each layer's index and output rows."""
+        return Session(self, SequenceState(self.decoder, trace))
+
+    def create_engine(
+        self,
+        slots: int = DEFAULT_SLOTS,
+        *,
+        cache_bytes: int | None = None,
+        workers: int = DEFAULT_WORKERS,
+    ) -> Engine:
+        """An engine for `slots` requests at once, with `workers` threads to decode media.
+
+        It shares the model's caches, unless `cache_bytes` gives it its own.
+        """
+        prefixes, media = self._prefixes, self._media
+        if cache_bytes is not None:
+            prefixes, media = _caches(cache_bytes)
+        if workers != media.workers:
+            media = MediaEncoder(media.max_bytes, workers)
+        resources = Resources(self.decoder, self.prompter, self.context_length, prefixes, media)
+        return Engine(resources, slots)
+
+    def clear_cache(self) -> None:
+        """Free what is kept of earlier prompts and pictures. Chats and sessions keep their own."""
+        self._prefixes, self._media = _caches(self._prefixes.max_bytes + self._media.max_bytes)
+
+    def embed_text_rows(self, tokens: Sequence[int] | Any) -> Rows:
+        """The rows that these tokens stand for, as wide as image rows."""
+        require_own_process()
+        ids = self.prompter.checked_tokens(tokens)
+        parts = [mx.zeros((0, self.config.row_width))]
+        if len(ids):
+            parts.append(self.decoder.embed(mx.array(ids.astype(np.uint32))))
+        values = join_rows(parts)
+        mx.eval(values)
+        return Rows(values, ids, self.config)
+
+    def tokenize_mm(self, text: str, images: Sequence[SoftTokens] = ()) -> list[Part]:
+        """Parts for text that is already rendered, with one `<__media__>` for each image.
+
+        Control tokens are parsed, so this is not for text that users typed.
+        """
+        first, *rest = text.split(MEDIA_MARKER)
+        if len(rest) != len(images):
+            raise InvalidInputError(
+                f"The text has {len(rest)} {MEDIA_MARKER} markers for {len(images)} images. "
+                "Give one marker for each image."
+            )
+        fragments: list[Fragment] = [Markup(first)]
+        for image, piece in zip(images, rest, strict=True):
+            fragments += [MediaSlot(image), Markup(piece)]
+        return self.prompter.parts(fragments, starts_prompt=True)
+
+
+def _caches(size: int) -> tuple[PrefixCache, MediaEncoder]:
+    return PrefixCache(size - size // 8), MediaEncoder(size // 8)

@@ -1,0 +1,320 @@
+"""A decoder with its mmproj: the one-line way in."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, TypeVar, overload
+
+from pydantic import BaseModel
+
+from mlx_vischat.api import structured
+from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat, create_chat, load_chat
+from mlx_vischat.api.loading import checked_context, token_limits
+from mlx_vischat.api.messages import read_conversation, split_opening
+from mlx_vischat.api.model import Model
+from mlx_vischat.api.reply import Reply
+from mlx_vischat.api.transcript import Transcript
+from mlx_vischat.decision.request import DEFAULT_TREE_MAX, python_request
+from mlx_vischat.decision.run import decide
+from mlx_vischat.decoder.config import read_config
+from mlx_vischat.engine.engine import DEFAULT_SLOTS
+from mlx_vischat.engine.events import Failed, Finished, LastEvent
+from mlx_vischat.engine.ordering import InOrder
+from mlx_vischat.engine.params import SamplingParams, given_or_default
+from mlx_vischat.engine.requests import Attachment, GenerateRequest
+from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
+from mlx_vischat.hub.fit import check_memory
+from mlx_vischat.hub.resolve import resolve_pair
+from mlx_vischat.kernels import select_kernels
+from mlx_vischat.media import ImageSource, Pages, VisionVideo
+from mlx_vischat.text.message import Message
+from mlx_vischat.vision.embedder import VisionEmbedder
+from mlx_vischat.vision.families import family_of_mmproj
+from mlx_vischat.vision.soft_tokens import SoftTokens
+from mlx_vischat.weights.gguf_file import GGUFFile
+
+DEFAULT_QUESTION = "Describe this image."
+
+Answer = TypeVar("Answer", bound=BaseModel)
+_Picture = ImageSource | SoftTokens
+_Medium = _Picture | VisionVideo | Pages
+_Media = _Medium | Sequence[_Medium] | None
+
+
+class Pair:
+    """A decoder (`.model`) and the mmproj that encodes pictures for it (`.embedder`).
+
+    Get one from `load`. `embedder` is None for a decoder with no mmproj, which handles text alone.
+    """
+
+    def __init__(self, model: Model, embedder: VisionEmbedder | None = None) -> None:
+        self.model, self.embedder = model, embedder
+
+    def __repr__(self) -> str:
+        family = None if self.embedder is None else self.embedder.family
+        return f"Pair({self.model.name!r}, family={family!r}, kernels={self.model.kernels.name!r})"
+
+    def require_embedder(self) -> VisionEmbedder:
+        """Return the embedder, or raise ModelNotFoundError if there is none."""
+        if self.embedder is None:
+            raise ModelNotFoundError(
+                f"No mmproj was found for {self.model.file.path}, so it can't read pictures. "
+                "Put the mmproj file beside it, or name it with --mmproj (mmproj= in Python)."
+            )
+        return self.embedder
+
+    def create_chat(
+        self,
+        system: str = "",
+        max_tokens: int | None = DEFAULT_MAX_TOKENS,
+        *,
+        thinking: bool = False,
+    ) -> Chat:
+        """Start a Chat. `max_tokens` limits each reply, and `thinking` lets the model reason."""
+        return create_chat(self.model, self.embedder, system, max_tokens, thinking=thinking)
+
+    def load_chat(self, path: str | os.PathLike[str]) -> Chat:
+        """Return the Chat that `Chat.save` wrote, ready for its next turn.
+
+        Raises PairMismatchError if another model saved it, and InvalidInputError if the file is
+        damaged or from a newer release.
+        """
+        return load_chat(path, self.model, self.embedder)
+
+    @overload
+    def ask(
+        self, images: _Media, question: str = ..., params: SamplingParams | None = ..., *,
+        system: str = ..., max_tokens: int | None = ..., thinking: bool = ..., schema: None = ...,
+    ) -> str: ...  # fmt: skip
+
+    @overload
+    def ask(
+        self, images: _Media, question: str = ..., params: SamplingParams | None = ..., *,
+        system: str = ..., max_tokens: int | None = ..., thinking: bool = ..., schema: type[Answer],
+    ) -> Answer: ...  # fmt: skip
+
+    @overload
+    def ask(
+        self, images: _Media, question: str = ..., params: SamplingParams | None = ..., *,
+        system: str = ..., max_tokens: int | None = ..., thinking: bool = ...,
+        schema: Mapping[str, Any],
+    ) -> Any: ...  # fmt: skip
+
+    def ask(
+        self,
+        images: _Media,
+        question: str = DEFAULT_QUESTION,
+        params: SamplingParams | None = None,
+        *,
+        system: str = "",
+        max_tokens: int | None = DEFAULT_MAX_TOKENS,
+        thinking: bool = False,
+        schema: structured.Schema | None = None,
+    ) -> Any:
+        """Answer one question about a picture, a clip, a document, a list of them, or None.
+
+        Returns the answer's text. With `schema`, a Pydantic class gives an instance and a JSON
+        Schema dict gives plain values; JSON that a limit cut off raises IncompleteReplyError.
+        Raises ImageError for a file that can't be read, and ContextOverflowError if it can't fit.
+        """
+        params = _limited(params, max_tokens)
+        if schema is not None:
+            if params.json_schema is not None:
+                raise InvalidInputError("Both schema and params.json_schema are given. Keep one.")
+            params = replace(params, json_schema=structured.json_schema_of(schema))
+        request = self._question(images, question, params, system, thinking)
+        reply = Reply.start(self.model.create_engine(), request)
+        reply.read()
+        if schema is not None:
+            return structured.parsed(reply, schema)
+        if not reply.text and reply.reasoning and reply.finish_reason != "stop":
+            warnings.warn(
+                "The reasoning used up the token limit before the answer began. Raise max_tokens.",
+                stacklevel=2,
+            )
+        elif params.json_schema is not None and structured.is_cut_off(reply):
+            warnings.warn(structured.cut_off_message(reply), stacklevel=2)
+        return reply.text
+
+    def ask_many(
+        self,
+        pictures: Iterable[_Media],
+        question: str = DEFAULT_QUESTION,
+        params: SamplingParams | None = None,
+        *,
+        system: str = "",
+        max_tokens: int | None = DEFAULT_MAX_TOKENS,
+        thinking: bool = False,
+        batch_size: int = DEFAULT_SLOTS,
+    ) -> Iterator[Reply]:
+        """Ask the question about each of `pictures`, `batch_size` at a time.
+
+        Yields a finished Reply for each, in their order, and reads `pictures` only as it needs
+        them. An entry that fails raises its error in its place, after which `next` goes on.
+        """
+        if isinstance(pictures, str | bytes) or not isinstance(pictures, Iterable):
+            raise InvalidInputError(
+                f"pictures is a {type(pictures).__name__}. Give a list, or use ask for one."
+            )
+        params, engine = _limited(params, max_tokens), self.model.create_engine(batch_size)
+
+        # If `pictures` itself raises, the replies that are under way come out first.
+        failures: list[Failed] = []
+
+        def requests() -> Iterator[GenerateRequest]:
+            try:
+                for entry in pictures:
+                    request = self._question(entry, question, params, system, thinking)
+                    yield replace(request, one_off=True)
+            except Exception as error:
+                failures.append(Failed(error))
+
+        return map(_finished_reply, chain(InOrder.of(engine.run(requests())), failures))
+
+    def complete(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        thinking: bool = False,
+    ) -> Reply:
+        """Reply to a conversation, written as for OpenAI's chat API.
+
+        A content part may also be {"type": "image", "image": SOURCE} or {"type": "video", "video":
+        SOURCE}. Returns a finished Reply, with any calls in `.tool_calls`; append its `.message`
+        to go on. Without `params.max_tokens`, it has up to 512 tokens. Raises InvalidInputError
+        for an entry that is malformed, and otherwise as `ask` does.
+        """
+        given = read_conversation(messages, tools, tool_choice)
+        history, opening = split_opening(given.history(), f"messages[{len(given.messages) - 1}]")
+        params = _limited(params, DEFAULT_MAX_TOKENS)
+        request = GenerateRequest(
+            history, params, self.embedder, thinking, opening, tools=given.tool_use()
+        )
+        reply = Reply.start(self.model.create_engine(), request)
+        reply.read()
+        return reply
+
+    def decide(
+        self,
+        schema: structured.Schema,
+        context: str | Sequence[Mapping[str, Any]] = "",
+        images: _Media = None,
+        instructions: str = "",
+        *,
+        mode: str = "auto",
+        wording: str = "question",
+    ) -> dict[str, Any]:
+        """Answer a finite schema about one text, picture, clip or document, or a list of media.
+
+        Returns one entry of `decide_batch`'s results: `decision` holds each field's value, and
+        `fields` its probabilities. The other arguments and the errors are as there.
+        """
+        reply = self.decide_batch(
+            schema, [context], [images], instructions, mode=mode, wording=wording
+        )
+        result: dict[str, Any] = reply["results"][0]
+        return result
+
+    def decide_batch(
+        self,
+        schema: structured.Schema,
+        contexts: Sequence[str | Sequence[Mapping[str, Any]]],
+        images: Sequence[_Media] | None = None,
+        instructions: str = "",
+        *,
+        mode: str = "auto",
+        tree_max: int = DEFAULT_TREE_MAX,
+        cache_prompt: bool = True,
+        wording: str = "question",
+    ) -> dict[str, Any]:
+        """Answer a finite schema about each context, with probabilities and without generating.
+
+        `schema` is a Pydantic class, a JSON Schema or `{name: spec}`. `images` has an entry for
+        each context: a picture, a clip, a document or SoftTokens, a list of them, or None.
+        `instructions` come before each context. `mode` "tree" scores every value, "greedy" follows
+        the likeliest tokens, and "auto" is greedy above `tree_max` values. `wording` "question"
+        asks each field on its own, and "json" asks for one JSON object. `cache_prompt` reuses
+        rows from earlier calls.
+
+        Returns the reply of `POST /decision`: `results` in order, `usage` and `timings`. Raises
+        InvalidInputError, ImageError or ContextOverflowError, which name the entry at fault.
+        """
+        request = python_request(
+            schema=structured.json_schema_of(schema),
+            contexts=contexts,
+            images=images,
+            instructions=instructions,
+            mode=mode,
+            tree_max=tree_max,
+            cache_prompt=cache_prompt,
+            wording=wording,
+        )
+        return decide(self.model, self.embedder, request)
+
+    def _question(
+        self, media: _Media, question: str, params: SamplingParams, system: str, thinking: bool
+    ) -> GenerateRequest:
+        sources = [] if media is None else media if isinstance(media, list | tuple) else [media]
+        if not all(isinstance(source, SoftTokens) for source in sources):
+            self.require_embedder()
+        transcript = Transcript.begin(system)
+        transcript.add_text(question)
+        *earlier, asked = transcript.asked()
+        turn = Message("user", [*map(Attachment, sources), *asked.content])
+        return GenerateRequest([*earlier, turn], params, self.embedder, thinking)
+
+
+def _limited(params: SamplingParams | None, max_tokens: int | None) -> SamplingParams:
+    params = given_or_default(params)
+    return params if params.max_tokens else replace(params, max_tokens=max_tokens)
+
+
+def _finished_reply(event: LastEvent) -> Reply:
+    if isinstance(event, Failed):
+        raise event.error
+    assert isinstance(event, Finished)
+    return Reply(event.completion)
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    mmproj: str | os.PathLike[str] | None = None,
+    *,
+    dtype: object = None,
+    min_image_tokens: int | None = None,
+    max_image_tokens: int | None = None,
+    kernels: str | None = None,
+    context_length: int | None = None,
+    chat_template: str | None = None,
+    min_tokens: int | None = None,
+    max_tokens: int | None = None,
+) -> Pair:
+    """Load a decoder and its mmproj, downloading them if needed, and return the Pair.
+
+    `model` is a file, a folder, an alias such as "qwen3.5-4b", or a hub name such as
+    "org/repo:Q4_K_M"; None is the default model. `min_image_tokens` and `max_image_tokens` limit
+    the rows of each picture, and `min_tokens` and `max_tokens` are older names for them.
+    `chat_template` is Jinja text to use in place of the file's.
+
+    Raises ModelNotFoundError, ModelFileError, UnsupportedModelError, PairMismatchError or
+    MemoryLimitError.
+    """
+    chosen = select_kernels(kernels, dtype)
+    limits = token_limits(min_image_tokens, max_image_tokens, min_tokens, max_tokens)
+    paths = resolve_pair(model, mmproj, chosen)
+    decoder, *projectors = files = [
+        GGUFFile(path) for path in (paths.decoder, paths.mmproj) if path
+    ]
+    # Refuse what can be refused before any weight is read.
+    read_config(decoder)
+    for projector in projectors:
+        family_of_mmproj(projector)
+    check_memory(files, chosen, checked_context(context_length))
+    loaded = Model(decoder, chosen, context_length, chat_template)
+    return Pair(loaded, *(VisionEmbedder(projector, chosen, limits) for projector in projectors))

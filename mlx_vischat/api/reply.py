@@ -1,0 +1,142 @@
+"""A single reply, as an iterator of text."""
+
+from __future__ import annotations
+
+import reprlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from mlx_vischat.api.messages import written_call
+from mlx_vischat.engine.engine import Engine, Ticket
+from mlx_vischat.engine.events import (
+    Completion,
+    Event,
+    Failed,
+    FinishReason,
+    Prefilled,
+    Started,
+    Timings,
+    Token,
+    Usage,
+)
+from mlx_vischat.engine.requests import FeedRequest, GenerateRequest
+from mlx_vischat.text.message import ToolCall
+from mlx_vischat.text.reply.stream import Delta
+
+
+class Reply:
+    """A model's reply, which is generated as it is read.
+
+    Iterate over it for the answer's pieces, or call `read` for all of it. Reading raises a
+    VischatError if the model overflows its precision or the memory.
+    """
+
+    def __init__(self, completion: Completion, run: tuple[Engine, Ticket] | None = None) -> None:
+        self._completion, self._run = completion, run
+        self._events: deque[Event] = deque()
+
+    @classmethod
+    def start(cls, engine: Engine, request: GenerateRequest | FeedRequest) -> Reply:
+        """Prefill the request's prompt, and stop before its first token."""
+        reply = cls(Completion(), (engine, engine.submit([request])))
+        while (event := reply._next_event()) and not isinstance(event, Prefilled):
+            if isinstance(event, Started):
+                reply._completion = event.completion
+        return reply
+
+    @property
+    def text(self) -> str:
+        """The answer so far."""
+        return self._completion.text
+
+    @property
+    def reasoning(self) -> str:
+        """What the model thought before it answered."""
+        return self._completion.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that the model made, each with `.name`, `.arguments` (a dict) and `.id`."""
+        return self._completion.tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an OpenAI-style message, to append to those given to `Pair.complete`."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.tool_calls:
+            message["tool_calls"] = list(map(written_call, self.tool_calls))
+        return message
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens so far, those of the reasoning included."""
+        return self._completion.tokens
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Why it ended: "stop", "length", "context", "cancelled" or "error". None until then."""
+        return self._completion.finish_reason
+
+    @property
+    def usage(self) -> Usage:
+        """The counts of prompt, cached, image and reply tokens."""
+        return self._completion.usage
+
+    @property
+    def timings(self) -> Timings:
+        """The seconds spent on encoding, prefill and decoding."""
+        return self._completion.timings
+
+    def __repr__(self) -> str:
+        text = reprlib.Repr()
+        text.maxstring = 80
+        calls = f"tool_calls={[call.name for call in self.tool_calls]}, " if self.tool_calls else ""
+        return (
+            f"Reply({text.repr(self.text)}, {calls}finish_reason={self.finish_reason!r}, "
+            f"tokens={len(self.tokens)})"
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return (delta.text for delta in self.deltas() if delta.text)
+
+    def __next__(self) -> str:
+        while event := self._next_event():
+            if isinstance(event, Token) and event.delta.text:
+                return event.delta.text
+        raise StopIteration
+
+    def deltas(self) -> Iterator[Delta]:
+        """Generate the rest, in pieces with `.text` and `.reasoning`. Leaving the loop ends it."""
+        try:
+            while event := self._next_event():
+                if isinstance(event, Token) and event.delta != Delta():
+                    yield event.delta
+        finally:
+            self.close()
+
+    def read(self) -> str:
+        """Generate the rest, and return the whole answer."""
+        for _ in self.deltas():
+            pass
+        return self.text
+
+    def close(self) -> None:
+        """End the reply now. What it has so far stays."""
+        run, self._run = self._run, None
+        self._completion.finish_reason = self.finish_reason or "cancelled"
+        self._events.clear()
+        if run is not None:
+            run[0].cancel(run[1])
+
+    def _next_event(self) -> Event | None:
+        try:
+            while not self._events and self._run and self._run[1] in self._run[0]:
+                self._events += (update.event for update in self._run[0].step())
+        except BaseException:
+            self.close()
+            raise
+        event = self._events.popleft() if self._events else None
+        if isinstance(event, Failed):
+            raise event.error
+        return event

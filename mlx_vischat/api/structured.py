@@ -1,0 +1,50 @@
+"""Answers that fit a schema, as Python values."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from mlx_vischat.api.reply import Reply
+from mlx_vischat.errors import IncompleteReplyError, InvalidInputError
+
+Schema = Mapping[str, Any] | type[BaseModel]
+
+
+def json_schema_of(schema: object) -> Mapping[str, Any]:
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        return schema.model_json_schema()
+    if not isinstance(schema, Mapping):
+        raise InvalidInputError(
+            f"schema is a {type(schema).__name__}. Give a Pydantic class or a JSON Schema dict."
+        )
+    return schema
+
+
+def is_cut_off(reply: Reply) -> bool:
+    try:
+        value = json.loads(reply.text)
+    except ValueError:
+        return True
+    # Only a number can be cut short and still be JSON.
+    return type(value) in (int, float) and reply.finish_reason != "stop"
+
+
+def cut_off_message(reply: Reply) -> str:
+    cause, way_out = {
+        "length": ("the token limit", "Raise max_tokens, or bound the schema's strings and lists"),
+        "context": ("the end of the context", "Shorten the prompt, or lower the image tokens"),
+    }.get(reply.finish_reason or "", ("a stop string", "Leave out that stop string"))
+    return f"The JSON was cut off by {cause} after {len(reply.tokens):,} tokens. {way_out}."
+
+
+def parsed(reply: Reply, schema: Schema) -> Any:
+    """An instance of a Pydantic class, or plain values for a dict."""
+    if is_cut_off(reply):
+        raise IncompleteReplyError(cut_off_message(reply), reply.text)
+    if isinstance(schema, Mapping):
+        return json.loads(reply.text)
+    return schema.model_validate_json(reply.text)

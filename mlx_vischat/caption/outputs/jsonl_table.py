@@ -1,0 +1,148 @@
+"""A JSONL file of captions. Saved as metadata.jsonl, it makes a Hugging Face imagefolder."""
+
+import codecs
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mlx_vischat.caption.columns import NAME_COLUMN, Column, find_title
+from mlx_vischat.caption.outputs.locking import rewriting
+from mlx_vischat.caption.outputs.store import Change
+from mlx_vischat.caption.outputs.tables import Row, TableStore
+from mlx_vischat.errors import OutputError
+from mlx_vischat.text.files import decode_text
+
+_ROW_START = re.compile(r'\s*\{\s*(?:"|\Z)')
+
+
+def split_fragment(data: bytes) -> tuple[bytes, bytes]:
+    """The whole lines, and the half row if there is one. The cut may lie inside a character."""
+    encoding, errors = _codec_of(data)
+    try:
+        text = codecs.getincrementaldecoder(encoding)(errors).decode(data)
+    except UnicodeError:  # reading the rows reports it
+        return data, b""
+    start = max(map(text.rfind, "\r\n")) + 1
+    last = text[start:].removeprefix("\ufeff")
+    if not _ROW_START.match(last) or _is_json(last):
+        return data, b""
+    end = len(text[:start].encode(encoding, errors))
+    return data[:end], data[end:]
+
+
+def keep_fragment(fragment: bytes, table: Path) -> None:
+    # Named by content, so that no fragment replaces another and a rerun makes no second copy.
+    path = table.with_name(f"{table.name}.{hashlib.sha256(fragment).hexdigest()[:8]}.fragment")
+    with rewriting(path) as file:
+        file.write(fragment)
+    logging.getLogger(__name__).warning(
+        "%s: its last line is not a whole row, and is kept in %s.", table, path
+    )
+
+
+def _codec_of(data: bytes) -> tuple[str, str]:
+    """JSONL starts with a mark or an ASCII character. Each handler gives back the same bytes."""
+    if data.startswith(codecs.BOM_UTF16_LE) or data[1:2] == b"\0":
+        return "utf-16-le", "surrogatepass"
+    if data.startswith((codecs.BOM_UTF16_BE, b"\0")):
+        return "utf-16-be", "surrogatepass"
+    return "utf-8", "surrogateescape"
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+_DECODER = json.JSONDecoder(strict=False)  # A person may type a tab into a string.
+_BETWEEN_VALUES = re.compile(r"\s*[{,:]?\s*")
+
+
+class JsonlTable(TableStore[str]):
+    """Each row is kept as its line, and a change is spliced in, so no number is rewritten."""
+
+    def _parse(self, data: bytes) -> list[Row[str]]:
+        data, self._fragment = split_fragment(data)
+        self._keys: dict[str, Any] = {}
+        rows = []
+        for number, line in enumerate(decode_text(data, str(self.path)).split("\n"), 1):
+            if not (line := line.strip()):
+                continue
+            try:
+                values = _DECODER.decode(line)
+            except (ValueError, RecursionError):
+                raise self._refuse(number, "not JSON") from None
+            name = _value(values, NAME_COLUMN) if isinstance(values, dict) else None
+            if not isinstance(name, str):
+                raise self._refuse(number, f"no '{NAME_COLUMN}' in this row")
+            rows.append(Row(name, line))
+            self._keys |= values
+        return rows
+
+    def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes:
+        if self._fragment:
+            keep_fragment(self._fragment, self.path)
+            self._fragment = b""
+        return super()._changed(data, changes)
+
+    def _format(self) -> str:
+        return "".join(f"{row.content}\n" for row in self._rows)
+
+    def _new_row(self, name: str) -> Row[str]:
+        return Row(name, _dumps({self._spelled(NAME_COLUMN): name}))
+
+    def _spelled(self, key: str) -> str:
+        """As the other rows have it, so that `Text` gets no `text` beside it."""
+        place = find_title(keys := list(self._keys), key)
+        return key if place is None else keys[place]
+
+    def _get(self, row: Row[str], column: Column) -> str:
+        value = _value(_DECODER.decode(row.content), column.name)
+        if column == self._text and not isinstance(value, str | None):
+            raise OutputError(
+                f"{self.path}: '{column.name}' of {row.name} is not text. Use another --column."
+            )
+        return column.from_json(value)
+
+    def _set(self, row: Row[str], column: Column, text: str) -> None:
+        line, value = row.content, _dumps(column.to_json(text))
+        spans = _value_spans(line)
+        if (span := _value(spans, column.name)) is None:
+            row.content = f"{line[:-1].rstrip()}, {_dumps(self._spelled(column.name))}: {value}}}"
+        else:
+            row.content = line[: span[0]] + value + line[span[1] :]
+
+
+def _value(values: dict[str, Any], key: str) -> Any:
+    if key in values:
+        return values[key]
+    place = find_title(list(values), key)
+    return None if place is None else list(values.values())[place]
+
+
+def _value_spans(line: str) -> dict[str, tuple[int, int]]:
+    """Where each value of a JSON object starts and ends."""
+
+    def next_start(position: int) -> int:
+        gap = _BETWEEN_VALUES.match(line, position)
+        return gap.end() if gap else position
+
+    spans, end = {}, 0
+    while line[start := next_start(end)] != "}":
+        key, end = _DECODER.raw_decode(line, start)
+        _, end = _DECODER.raw_decode(line, start := next_start(end))
+        spans[key] = start, end
+    return spans
+
+
+def _dumps(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    # Some readers take these for line ends.
+    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)

@@ -1,0 +1,150 @@
+"""The outputs that keep one file for each picture: text and XMP."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from mlx_vischat.caption.columns import Column, split_tags
+from mlx_vischat.caption.embedded import embedded_properties
+from mlx_vischat.caption.outputs import xmp
+from mlx_vischat.caption.outputs.locking import read_if_present
+from mlx_vischat.caption.outputs.store import Change, Store
+from mlx_vischat.caption.replies import plain_text, without_tags
+from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours, is_picture_name
+from mlx_vischat.errors import InvalidInputError, OutputError
+from mlx_vischat.media.signatures import VIDEO_EXTENSIONS
+from mlx_vischat.text.files import decode_text
+
+
+class Sidecars(Store):
+    """Files named after their pictures, beside them or in `output_dir`."""
+
+    def __init__(self, extension: str, output_dir: Path | None, neighbours: Neighbours) -> None:
+        self.label = extension
+        self._output_dir, self._neighbours = output_dir, neighbours
+
+    def _named(self, picture: FoundFile, extension: str, keep_extension: bool) -> Path:
+        # The short name is the picture's, as in a Live Photo's IMG_1.HEIC and IMG_1.MOV.
+        if picture.path.suffix.lower() in MEDIA_EXTENSIONS and not is_picture_name(picture.path):
+            keep_extension |= bool(self._neighbours.pictures(picture))
+        place = self._output_dir / picture.relative if self._output_dir else picture.path
+        return place.with_name((place.name if keep_extension else place.stem) + extension)
+
+
+class TextSidecars(Sidecars):
+    def __init__(
+        self,
+        extension: str,
+        output_dir: Path | None,
+        neighbours: Neighbours,
+        keep_extension: bool,
+        column: Column,
+    ) -> None:
+        super().__init__(extension, output_dir, neighbours)
+        self.columns, self._keep_extension = [column], keep_extension
+
+    def path_for(self, picture: FoundFile) -> Path:
+        return self._named(picture, self.label, self._keep_extension)
+
+    def read(self, picture: FoundFile, column: Column) -> str:
+        path = self.path_for(picture)
+        data = read_if_present(path)
+        try:
+            return decode_text(data, str(path)).strip() if data else ""
+        except InvalidInputError:
+            # Still a caption, to be kept. A power cut leaves zeros, which are none.
+            return data.decode(errors="surrogateescape").strip("\0").strip()
+
+    def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes:
+        return f"{changes[0].new}\n".encode()
+
+
+class XmpSidecars(Sidecars):
+    """XMP sidecars. What a sidecar does not say is read from the picture, as libraries do.
+
+    `keys` gives each column's Dublin Core property. With `keep_extension` None, a sidecar that
+    exists under either name is the one used, unless it is another file's.
+    """
+
+    def __init__(
+        self,
+        output_dir: Path | None,
+        neighbours: Neighbours,
+        keep_extension: bool | None,
+        keys: Mapping[Column, str],
+    ) -> None:
+        super().__init__(".xmp", output_dir, neighbours)
+        self.columns, self._keys, self._keep_extension = list(keys), keys, keep_extension
+        self._embedded = lru_cache(1)(embedded_properties)
+
+    def label_of(self, column: Column) -> str:
+        return f".xmp:{self._keys[column]}"
+
+    def merges(self, column: Column) -> bool:
+        return self._keys[column] == "subject"
+
+    def refresh(self) -> None:
+        self._embedded.cache_clear()
+
+    def path_for(self, picture: FoundFile) -> Path:
+        if self._keep_extension is not None:
+            return self._existing_or_new(picture, self._keep_extension)
+        full, short = (self._existing_or_new(picture, keep) for keep in (True, False))
+        if os.path.exists(full) or not os.path.exists(short):  # noqa: PTH110
+            return full
+        try:
+            return full if self._other_owner(picture, short) else short
+        except OutputError:  # `read` reports it, as this picture's failure.
+            return short
+
+    def read(self, picture: FoundFile, column: Column) -> str:
+        path = self.path_for(picture)
+        if owner := self._other_owner(picture, path):
+            raise OutputError(
+                f"{path}: it may describe {owner}, so it is left as it is. "
+                f"Use --xmp-name full to give {picture.path.name} a sidecar of its own."
+            )
+        values = self._values(read_if_present(path), picture, column, str(path))
+        return ", ".join(values if self.merges(column) else values[:1]).strip()
+
+    def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes:
+        picture = changes[0].picture
+        path = self.path_for(picture)
+        if not data and path.stem != picture.path.name:
+            data = xmp.empty_sidecar_for(picture.path.suffix.removeprefix("."))
+        for change in changes:
+            text, name = plain_text(change.new), str(path)
+            if self.merges(change.column):
+                # A sidecar's keywords hide the picture's own, so those go in too.
+                old = self._values(data, picture, change.column, name)
+                data = xmp.with_keywords(data, list(map(plain_text, old)), name)
+                data = xmp.with_keywords(data, split_tags(without_tags(text, change.old)), name)
+            else:
+                data = xmp.with_text(data, self._keys[change.column], text, name)
+        return data
+
+    def _values(self, data: bytes, picture: FoundFile, column: Column, name: str) -> list[str]:
+        values = xmp.read_property(data, self._keys[column], name)
+        return values if "".join(values) else self._embedded(picture.path)[self._keys[column]]
+
+    def _existing_or_new(self, picture: FoundFile, keep_extension: bool) -> Path:
+        paths = [self._named(picture, ending, keep_extension) for ending in (".xmp", ".XMP")]
+        return next(filter(os.path.exists, paths), paths[0])
+
+    def _other_owner(self, picture: FoundFile, path: Path) -> str:
+        """The other file that a sidecar named by the stem alone is for, or may be for."""
+        if path.stem == picture.path.name or not (data := read_if_present(path)):
+            return ""
+        extension, mime = xmp.read_owner(data, str(path))
+        own = picture.path.suffix.lower()
+        others = [other.path for other in self._neighbours.of(picture)]
+        if extension:
+            others = [other for other in others if other.suffix.lower() == f".{extension}"]
+        else:
+            others = [other for other in others if not is_picture_name(other)]
+        if mime.startswith("image/"):
+            others = [other for other in others if other.suffix.lower() not in VIDEO_EXTENSIONS]
+        if mime.startswith("video/") and is_picture_name(picture.path) and not others:
+            return "a clip"
+        return others[0].name if others and own != f".{extension}" else ""

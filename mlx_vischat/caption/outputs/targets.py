@@ -1,0 +1,132 @@
+"""Where a run's captions go, and what becomes of those already there."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column, find_title
+from mlx_vischat.caption.outputs.csv_table import CsvTable
+from mlx_vischat.caption.outputs.jsonl_table import JsonlTable
+from mlx_vischat.caption.outputs.sidecars import TextSidecars, XmpSidecars
+from mlx_vischat.caption.outputs.store import Store
+from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, Neighbours
+from mlx_vischat.caption.wording import Wording
+from mlx_vischat.errors import InvalidInputError
+
+EXISTING_CHOICES = ("skip", "overwrite", "append", "prepend")
+_XMP_KEEPS_EXTENSION = {"auto": None, "full": True, "stem": False}
+_XMP_KEYS = {"title": "title", "description": "description", "keywords": "subject"}
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Where captions are written. The fields are named after the options of `vischat caption`.
+
+    Text sidecars are written if `extension` is given, or none of `jsonl`, `csv` and `xmp`.
+    `existing` is "skip", "overwrite", "append" or "prepend". Raises InvalidInputError for a value
+    that is not offered, or for outputs that do not go together.
+    """
+
+    extension: str | None = None
+    keep_extension: bool = False
+    output_dir: str | os.PathLike[str] | None = None
+    jsonl: str | os.PathLike[str] | None = None
+    csv: str | os.PathLike[str] | None = None
+    column: str = "text"
+    xmp: bool = False
+    xmp_name: str = "auto"
+    html: str | os.PathLike[str] | None = None
+    existing: str = "skip"
+    separator: str | None = None
+
+    def __post_init__(self) -> None:
+        for option, value, choices in (
+            ("--existing", self.existing, EXISTING_CHOICES),
+            ("--xmp-name", self.xmp_name, tuple(_XMP_KEEPS_EXTENSION)),
+        ):
+            if value not in choices:
+                raise InvalidInputError(f"{option} {value}: choose from {', '.join(choices)}.")
+        if find_title(["", NAME_COLUMN], self.column.strip()) is not None:
+            raise InvalidInputError(f"--column '{self.column}': choose a name such as 'caption'.")
+        if self.extension is not None:
+            self._check_extension(self.extension)
+        files = [os.path.realpath(path) for path in (self.jsonl, self.csv, self.html) if path]
+        if len(set(files)) < len(files):
+            raise InvalidInputError("--jsonl, --csv and --html each need a file of their own.")
+        if self.output_dir and not (self.text_extension or self.xmp):
+            raise InvalidInputError(
+                "--output-dir places sidecars, and this run writes none. "
+                "Put the folder in the --jsonl or --csv path, or add --extension .txt."
+            )
+
+    @property
+    def text_extension(self) -> str | None:
+        """The extension of the text sidecars, with its dot, or None if none are written."""
+        if self.extension is None:
+            return None if self.jsonl or self.csv or self.xmp else ".txt"
+        return "." + self.extension.removeprefix(".")
+
+    @property
+    def adds_to_existing(self) -> bool:
+        """Whether new captions join the old ones."""
+        return self.existing in ("append", "prepend")
+
+    def open_stores(
+        self, wording: Wording | None = None, neighbours: Neighbours | None = None
+    ) -> list[Store]:
+        """Return an object for each output. Raises OutputError for a table that can't be read."""
+        wording, neighbours = wording or Wording(), neighbours or Neighbours()
+        folder = Path(self.output_dir) if self.output_dir else None
+        # A catalogue is for XMP, unless another output is named.
+        xmp = self.xmp or (
+            wording.preset == "catalogue" and not (self.extension or self.jsonl or self.csv)
+        )
+        stores: list[Store] = []
+        if extension := self.text_extension if self.extension or not xmp else None:
+            column = wording.main_column
+            stores.append(TextSidecars(extension, folder, neighbours, self.keep_extension, column))
+        if xmp:
+            naming = _XMP_KEEPS_EXTENSION[self.xmp_name]
+            stores.append(XmpSidecars(folder, neighbours, naming, _xmp_keys(wording)))
+        if self.jsonl:
+            stores.append(JsonlTable(Path(self.jsonl), self.column, wording.columns))
+        if self.csv:
+            stores.append(CsvTable(Path(self.csv), self.column, wording.columns))
+        return stores
+
+    def combine(self, old: str, new: str) -> str:
+        """Return what an output holds once `new` has replaced or joined `old`."""
+        if not old or self.existing == "overwrite":
+            return new
+        first, second = (old, new) if self.existing == "append" else (new, old)
+        if self.separator is not None:
+            return first + self.separator + second
+        return first + (", " if first[-1].isalnum() else " ") + second
+
+    @staticmethod
+    def _check_extension(extension: str) -> None:
+        if not re.fullmatch(r"\.?[\w-]+(\.[\w-]+)*", extension):
+            raise InvalidInputError(f"--extension '{extension}': give one such as .caption.")
+        last = "." + extension.lower().rpartition(".")[2]
+        if last in MEDIA_EXTENSIONS:
+            raise InvalidInputError(
+                f"--extension {extension} is a picture's. Use .txt or .caption."
+            )
+        if last == ".xmp":
+            raise InvalidInputError("--extension .xmp would put plain text there. Use --xmp.")
+
+
+def _xmp_keys(wording: Wording) -> dict[Column, str]:
+    """The Dublin Core property of each column that XMP has a place for."""
+    if wording.json_schema is None:
+        return {TEXT: "subject" if wording.preset == "tags" else "description"}
+    keys = {
+        c: _XMP_KEYS[c.name] for c in wording.columns if c.name in _XMP_KEYS and c.kind != "json"
+    }
+    if not keys:
+        raise InvalidInputError(
+            "--xmp stores a schema's title, description and keywords, and this one has none of "
+            "them. Use --jsonl or --csv."
+        )
+    return keys

@@ -1,0 +1,1 @@
+"""The `mlx` kernel set: MLX's stock operations."""

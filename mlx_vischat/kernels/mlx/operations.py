@@ -1,0 +1,219 @@
+"""The decoder's operations, written in MLX. A dense layer is four of them.
+
+They are coarse so that a kernel set can run each as one native call, on its own kind of array.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_vischat.kernels.mlx import compiled as chains
+from mlx_vischat.kernels.mlx.attention import Visibility
+from mlx_vischat.kernels.mlx.delta_rule import delta_rule
+from mlx_vischat.kernels.mlx.heads import SplitHeads, split_heads
+from mlx_vischat.kernels.mlx.rotary import JointRotation, Rotary, text_positions
+from mlx_vischat.kernels.specs import (
+    Activation,
+    Array,
+    CacheView,
+    DeltaRule,
+    DeltaState,
+    ExpertStack,
+    GatedFeedForward,
+    Heads,
+    JoinedProjection,
+    Norm,
+    Projection,
+    RoutedFeedForward,
+)
+
+# From this many products on, grouping them by expert repays the sort.
+_SORT_FROM = 64
+_ALL = slice(None)
+
+
+class DecoderOperations(ABC):
+    """The half of a kernel set that only the decoder uses."""
+
+    name: str
+    dtype: mx.Dtype
+    xp: Any = mx
+    """The module of the set's arrays, for `array`, `take` and `concatenate`."""
+    batches_sequences = True
+    """Whether sequences that decode together share buffers, and so one call of each operation."""
+
+    @abstractmethod
+    def rms_norm(self, x: mx.array, weight: mx.array | None, eps: float) -> mx.array: ...
+
+    @abstractmethod
+    def activate(
+        self, kind: Activation, x: mx.array, times: mx.array | None = None, scale: float = 1.0
+    ) -> mx.array: ...
+
+    @abstractmethod
+    def joint_rotation(self, rotary: Rotary, positions: np.ndarray) -> JointRotation: ...
+
+    @abstractmethod
+    def attention(
+        self, q: mx.array, k: mx.array, v: mx.array, scale: float, visibility: Visibility
+    ) -> mx.array: ...
+
+    def adopt(self, x: mx.array) -> Array:
+        """An MLX array in this set's array type."""
+        return x
+
+    def export(self, x: Array) -> mx.array:
+        """An array of this set's type as an MLX array."""
+        return x
+
+    def cast(self, x: Array, dtype: mx.Dtype) -> Array:
+        return x.astype(dtype)
+
+    def compile(self, function: chains.Function) -> chains.Function:
+        """A pure function of a pass's rows, made quicker to call where this set can do that."""
+        return chains.compile_for_decoding(function) if self.name == "mlx" else function
+
+    def key_value_buffer(self, shape: tuple[int, int, int, int]) -> Array:
+        """Zeros of [sequences, key heads, capacity, size], which can be assigned to in slices."""
+        return mx.zeros(shape, self.dtype)
+
+    def decoder_rotation(self, rotary: Rotary, positions: np.ndarray) -> Any:
+        """What `store` and `attend` need to rotate a pass's rows. All its layers share it."""
+        return text_positions(rotary, positions) or self.joint_rotation(rotary, positions)
+
+    def project(self, x: Array, norm: Norm, linear: JoinedProjection) -> list[Array]:
+        """The projections of the normalised rows."""
+        return linear(self.rms_norm(x, norm.weight, norm.eps))
+
+    def add_residual(
+        self, x: Array, y: Array, norm: Norm | None = None, scale: mx.array | None = None
+    ) -> Array:
+        """(x + norm(y)) * scale."""
+        if norm is not None:
+            return chains.add_scaled(x, self.rms_norm(y, None, norm.eps), norm.weight, scale)
+        return x + y if scale is None else chains.add_scaled(x, y, None, scale)
+
+    def add_projection(
+        self,
+        x: Array,
+        y: Array,
+        linear: Projection,
+        post_norm: Norm | None = None,
+        scale: mx.array | None = None,
+    ) -> Array:
+        """(x + post_norm(linear(y))) * scale."""
+        return self.add_residual(x, linear(y), post_norm, scale)
+
+    def feed_forward(self, x: Array, norm: Norm, ffn: GatedFeedForward) -> Array:
+        """ffn(norm(x))."""
+        return ffn.down(self._hidden(x, norm, ffn), ffn.headroom)
+
+    def add_feed_forward(
+        self,
+        x: Array,
+        norm: Norm,
+        ffn: GatedFeedForward,
+        post_norm: Norm | None = None,
+        scale: mx.array | None = None,
+    ) -> Array:
+        """(x + post_norm(ffn(norm(x)))) * scale."""
+        if post_norm is None or ffn.down.bias is not None:
+            return self.add_residual(x, self.feed_forward(x, norm, ffn), post_norm, scale)
+        # The norm undoes the headroom by itself, if its epsilon shrinks as the squares did.
+        shrunk = ffn.down(self._hidden(x, norm, ffn))
+        normed = self.rms_norm(shrunk, None, post_norm.eps / ffn.headroom**2)
+        return chains.add_scaled(x, normed, post_norm.weight, scale)
+
+    def sigmoid_gate(self, x: Array, gate: Array) -> Array:
+        """x * sigmoid(gate)."""
+        return chains.sigmoid_gate(x, gate)
+
+    def experts(self, x: Array, scores: Array, ffn: RoutedFeedForward) -> Array:
+        """In float32, each row's best experts, weighted by the softmax of just their scores."""
+        rows, used = len(x), ffn.used
+        chosen = mx.argpartition(scores, -used, axis=-1)[:, -used:]
+        shares = mx.softmax(mx.take_along_axis(scores, chosen, axis=-1), axis=-1)
+        shares = shares if ffn.headroom == 1 else shares * ffn.headroom
+        x, experts = x.astype(self.dtype), chosen.flatten()
+        if rows * used < _SORT_FROM:
+            y = self._run_experts(mx.repeat(x, used, axis=0), experts, ffn, is_sorted=False)
+        else:
+            order = mx.argsort(experts)
+            y = self._run_experts(x[order // used], experts[order], ffn, is_sorted=True)
+            y = y[mx.argsort(order)]
+        return (y.reshape(rows, used, -1) * shares[..., None]).sum(axis=1)
+
+    def store(
+        self, projected: Sequence[Array], heads: Heads, rotation: Any, views: Sequence[CacheView]
+    ) -> None:
+        """Normalise and rotate the keys, and write them and the values into each view."""
+        _write(split_heads(projected, heads, rotation), views)
+
+    def attend(
+        self,
+        projected: Sequence[Array],
+        heads: Heads,
+        rotation: Any,
+        views: Sequence[CacheView],
+        store: bool,
+    ) -> Array:
+        """Each row's attention over its view, after doing what `store` does if that is asked."""
+        split, mixed = split_heads(projected, heads, rotation), []
+        if store:
+            _write(split, views)
+        for view in views:
+            q = _of_view(split.queries, view)
+            rows = q.shape[2]
+            for start, stop, visibility in view.runs:
+                seen = _ALL, _ALL, slice(view.end - (rows - stop))
+                run = q if stop - start == rows else q[:, :, start:stop]
+                y = self.attention(run, view.keys[seen], view.values[seen], heads.scale, visibility)
+                mixed.append(y if stop - start == 1 else y.swapaxes(0, 2))
+        y = mixed[0] if len(mixed) == 1 else mx.concatenate(mixed)
+        return (y if split.gates is None else self.sigmoid_gate(y, split.gates)).flatten(1)
+
+    def delta_rule(
+        self, projected: Sequence[Array], rule: DeltaRule, sequences: int, state: DeltaState | None
+    ) -> tuple[Array, DeltaState]:
+        """The gated outputs of sequences of one length, laid end to end, and their new state.
+
+        `projected` is qkv, z, beta and alpha. `state` is None at first, and is never written to.
+        """
+        return delta_rule(projected, rule, sequences, state)
+
+    def _hidden(self, x: mx.array, norm: Norm, ffn: GatedFeedForward) -> mx.array:
+        gate, up = self.project(x, norm, ffn.gate_up)
+        return self.activate(ffn.activation, gate, up, 1 / ffn.headroom)
+
+    def _run_experts(
+        self, x: mx.array, experts: mx.array, ffn: RoutedFeedForward, is_sorted: bool
+    ) -> mx.array:
+        def product(stack: ExpertStack, x: mx.array) -> mx.array:
+            y = stack.matrices.routed(x, experts, is_sorted)
+            return y if stack.scales is None else y * stack.scales[experts][:, None]
+
+        parts = [product(stack, x) for stack in ffn.gate_up]
+        gate, up = parts if len(parts) == 2 else mx.split(parts[0], 2, axis=-1)
+        return product(ffn.down, self.activate(ffn.activation, gate, up, 1 / ffn.headroom))
+
+
+def _write(split: SplitHeads, views: Sequence[CacheView]) -> None:
+    assert split.keys is not None
+    assert split.values is not None
+    for view in views:
+        keys = _of_view(split.keys, view)
+        columns = _ALL, _ALL, slice(view.end - keys.shape[2], view.end)
+        view.keys[columns], view.values[columns] = keys, _of_view(split.values, view)
+
+
+def _of_view(x: mx.array, view: CacheView) -> mx.array:
+    """A view's part of [rows, heads, 1, size], as [sequences, heads, rows of each, size]."""
+    rows = view.stop - view.start
+    if rows < len(x):
+        x = x[view.start : view.stop]
+    return x if rows == len(view.keys) else x.swapaxes(0, 2)

@@ -1,0 +1,80 @@
+"""A matrix of sub-blocks: multiplied as it is for a few rows, and unpacked for many."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_vischat.kernels.metal import sub_block as metal
+from mlx_vischat.kernels.mlx import sub_blocks
+from mlx_vischat.kernels.mlx.matrices import Matrix, routed_product
+from mlx_vischat.kernels.mlx.sub_blocks import Format, SubBlocks
+
+# Beyond this many rows, unpacking once costs less than passing over the weights again and again.
+_FEW_ROWS = 32
+# Each routed row makes a pass of its own, so a stack repays unpacking sooner.
+_FEW_ROWS_AN_EXPERT = 4
+UNPACKED_VALUES = 128 << 20
+"""The most weights that are unpacked at once."""
+# The plain operations hold several float32 arrays of the size that they unpack.
+_PLAIN_SHARE = 8
+
+
+class SubBlockMatrix(Matrix):
+    def __init__(self, form: Format, dtype: mx.Dtype, *arrays: mx.array) -> None:
+        """`arrays` are those of `SubBlocks`."""
+        super().__init__(arrays[0].shape[-2])
+        self.format, self.dtype = form, dtype
+        for name, array in zip(SubBlocks._fields[1:], arrays, strict=False):
+            self[name] = array
+
+    @property
+    def weight(self) -> SubBlocks:
+        return SubBlocks(self.format, *self.values())
+
+    def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
+        flat, weight = x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), self.weight
+        if not 0 < len(flat) <= _FEW_ROWS:
+            y = self._unpacked(flat, lambda block: flat @ block.T)
+        elif metal.product_passes(flat, weight):
+            y = metal.product(flat, weight)
+        else:
+            limit = UNPACKED_VALUES // _PLAIN_SHARE
+            y = self._in_blocks(flat, limit, lambda w, ids: sub_blocks.plain_product(flat, w, ids))
+        y = y if x.ndim == 2 else y.reshape(*x.shape[:-1], self.outputs)
+        return y if bias is None else y + bias
+
+    def rows(self, ids: mx.array) -> mx.array:
+        return self._unpacker(self.dtype)(self.weight, ids, self.dtype)
+
+    def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
+        stack, count = self.weight, len(self.words)
+        if 0 < len(x) <= _FEW_ROWS_AN_EXPERT * count and metal.product_passes(x, stack):
+            return metal.product(x, stack, experts)
+        if 0 < len(x) <= min(count, _FEW_ROWS):
+            return sub_blocks.plain_routed(x, stack, experts)
+        return self._unpacked(x, lambda block: routed_product(x, block, experts, is_sorted))
+
+    def _unpacker(self, dtype: mx.Dtype) -> Callable[[SubBlocks, mx.array, mx.Dtype], mx.array]:
+        return metal.unpack if metal.unpack_passes(self.format, dtype) else sub_blocks.plain_unpack
+
+    def _unpacked(self, x: mx.array, multiply: Callable[[mx.array], mx.array]) -> mx.array:
+        unpack = self._unpacker(x.dtype)
+        limit = UNPACKED_VALUES // (1 if unpack is metal.unpack else _PLAIN_SHARE)
+        return self._in_blocks(x, limit, lambda weight, ids: multiply(unpack(weight, ids, x.dtype)))
+
+    def _in_blocks(
+        self, x: mx.array, limit: int, product: Callable[[SubBlocks, mx.array], mx.array]
+    ) -> mx.array:
+        """`product` for runs of outputs that hold at most `limit` weights, over all experts."""
+        weight, shape = self.weight, self.words.shape[:-1]
+        ids = np.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
+        step = max(1, limit * self.outputs // (ids.size * weight.inputs))
+        blocks = [x]
+        for start in range(0, self.outputs, step):
+            # Depending on the step before keeps MLX from unpacking everything first, with no wait.
+            ordered = mx.depends(mx.array(ids[..., start : start + step]), blocks[-1])
+            blocks.append(product(weight, ordered))
+        return blocks[1] if len(blocks) == 2 else mx.concatenate(blocks[1:], axis=1)

@@ -1,0 +1,1 @@
+"""Pictures: decoding to upright sRGB, and sizing as each family needs."""

@@ -1,0 +1,1 @@
+"""Clips: frames with their times."""

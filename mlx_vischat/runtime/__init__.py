@@ -1,1 +1,0 @@
-"""Models, chats, sessions and replies: the Python API over the engine."""

@@ -1,0 +1,1 @@
+"""What stands in front of the routes: guards, limits, errors and logging."""

@@ -1,0 +1,107 @@
+"""POST /decision."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from itertools import count
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from mlx_vischat.decision.fields import Value
+from mlx_vischat.decision.request import DecisionBody, parse_request, refuse_repeats
+from mlx_vischat.decision.run import DecisionRun, Result
+from mlx_vischat.engine.events import Scored
+from mlx_vischat.engine.ordering import InOrder
+from mlx_vischat.engine.requests import ScoreRequest
+from mlx_vischat.server.http.errors import error_body
+from mlx_vischat.server.http.limits import check_media
+from mlx_vischat.server.http.openapi import operation
+from mlx_vischat.server.http.wire import JsonReply, event, event_stream
+from mlx_vischat.server.service import Service, ServiceOfApp
+from mlx_vischat.server.worker import Subscription
+
+
+class FieldAnswer(BaseModel):
+    value: Value
+    probability: float = Field(description="The model's preference, not the chance of being right.")
+    probabilities: dict[str, float] | None = Field(None, description="Absent in greedy mode.")
+    interval_p10_p90: list[float] | None = Field(None, description="Numeric tree fields only.")
+    scored_nodes: int
+    tree: bool
+
+
+class ContextUsage(BaseModel):
+    context_tokens: int
+    scored_rows: int
+
+
+class DecisionResult(BaseModel):
+    decision: dict[str, Value]
+    fields: dict[str, FieldAnswer]
+    usage: ContextUsage
+
+
+class DecisionUsage(ContextUsage):
+    prompt_tokens: int
+    cached_tokens: int
+
+
+class DecisionTimings(BaseModel):
+    prefill_ms: float
+    scoring_ms: float
+    total_ms: float
+    rounds: int = Field(description="Scoring passes through the decoder.")
+    per_decision_ms: float
+
+
+class DecisionReply(BaseModel):
+    object: Literal["decision"]
+    results: list[DecisionResult]
+    usage: DecisionUsage
+    timings: DecisionTimings
+
+
+router = APIRouter(tags=["Decisions"])
+_OPERATION = operation(DecisionBody, DecisionReply)
+
+
+@router.post("/decision", **_OPERATION)
+@router.post("/v1/decision", **_OPERATION)
+async def decide(request: Request, service: ServiceOfApp) -> Response:
+    """Answer a finite schema about each context, with probabilities.
+
+    A stream has the events `start`, a `result` with its `index` for each context, and `done`.
+    """
+    run, work = await service.parse(request, _parse, refuse_repeats)
+    subscription = service.start(request, work, run.request.cache_prompt)
+    if run.request.stream:
+        return event_stream(
+            request, _events(run, subscription), lambda e: event(error_body(e), "error")
+        )
+    results = [result async for result in _results(run, subscription)]
+    return JsonReply({"object": "decision", "results": results, **run.summary(subscription.ticket)})
+
+
+def _parse(body: object, service: Service) -> tuple[DecisionRun, list[ScoreRequest]]:
+    run = DecisionRun(service.pair.model, service.pair.embedder, parse_request(body))
+    work = [run.score_request(context) for context in run.request.contexts]
+    check_media(work, service)
+    return run, work
+
+
+async def _results(run: DecisionRun, subscription: Subscription) -> AsyncIterator[Result]:
+    order = InOrder()
+    async for number, update in subscription:
+        for scored in order.add(number, update):
+            assert isinstance(scored, Scored)
+            yield run.result(scored)
+
+
+async def _events(run: DecisionRun, subscription: Subscription) -> AsyncIterator[str]:
+    yield event({"count": len(run.request.contexts)}, "start")
+    numbers = count()
+    async for result in _results(run, subscription):
+        yield event({"index": next(numbers), **result}, "result")
+    yield event(run.summary(subscription.ticket), "done")

@@ -1,0 +1,11 @@
+"""The ways in which models write a tool call. Each format has a grammar and a parser."""
+
+from mlx_vischat.text.constraints.tool_formats.base import ToolFormat
+from mlx_vischat.text.constraints.tool_formats.gemma import GemmaCalls
+from mlx_vischat.text.constraints.tool_formats.json_calls import JsonCalls, PlainCalls
+from mlx_vischat.text.constraints.tool_formats.tags import TagCalls
+
+__all__ = ["PLAIN", "TRAINED", "ToolFormat"]
+
+TRAINED = (JsonCalls(), TagCalls(), GemmaCalls())
+PLAIN = PlainCalls()

@@ -1,0 +1,80 @@
+"""What every tool-call format provides, and the helpers that they share."""
+
+import json
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from mlx_vischat.text.constraints.json_schema import Schema
+from mlx_vischat.text.constraints.rules import Rules
+from mlx_vischat.text.constraints.tools import Tool
+
+# Templates print these values as Python does, and models copy them.
+PYTHON_WORDS = {"True": True, "False": False, "None": None}
+
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_BARE_KEY = re.compile(r'[^\s:{}"]+(?: [^\s:{}"]+)*')
+
+
+class ToolFormat(ABC):
+    """A call is `open`, a body and `close`."""
+
+    name: str
+    open: str
+    close: str
+    sample: str
+    """The body of a call of `probe` with {"key": "value"}, to recognise a template by."""
+    markers: tuple[str, ...] = ()
+    """Texts that may be single tokens, and must be readable even if they are control tokens."""
+    separator = "\n"
+    """What may stand between two calls."""
+    no_call: str | None = None
+    """What follows `open` when the model, made to choose, answers in text instead."""
+
+    @abstractmethod
+    def body_rule(self, rules: Rules, tool: Tool) -> str:
+        """The grammar of a body that calls `tool` with arguments that fit its schema."""
+
+    @abstractmethod
+    def read_body(self, text: str, tools: Mapping[str, Tool]) -> tuple[str, Any, int]:
+        """The name and arguments of the body that `text` starts with, and where it ends.
+
+        Raises ValueError if there is no whole body there.
+        """
+
+    def __repr__(self) -> str:
+        return f"<tool format {self.name}>"
+
+
+def expect(pattern: str, text: str, position: int) -> re.Match[str]:
+    match = re.compile(pattern, re.DOTALL).match(text, position)
+    if match is None:
+        raise ValueError(f"expected {pattern} at {position}")
+    return match
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a JSON number")
+    return number
+
+
+read_json = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).raw_decode
+
+
+def listed_members(node: Schema) -> list[tuple[str, Schema, bool]] | None:
+    """(key, schema, whether required) for each property, if they say all about the object."""
+    if node.get("type") != "object" or "properties" not in node or node.keys() - _OBJECT_KEYWORDS:
+        return None
+    properties, required = node["properties"], set(node.get("required", ()))
+    if (
+        node.get("additionalProperties", not properties) is not False
+        or not required <= properties.keys()
+        or not all(map(_BARE_KEY.fullmatch, properties))
+    ):
+        return None
+    return [
+        (key, value, key in required) for key, value in properties.items() if value is not False
+    ]

@@ -1,0 +1,268 @@
+"""Render a conversation with a file's own chat template, keeping users' text apart from markup."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from mlx_vischat.errors import InvalidInputError, TemplateError
+from mlx_vischat.text.constraints.tool_formats import PLAIN, TRAINED, ToolFormat
+from mlx_vischat.text.constraints.tools import Tool, ToolUse
+from mlx_vischat.text.message import (
+    Fragment,
+    Markup,
+    MediaSlot,
+    Message,
+    Plain,
+    ToolCall,
+    ToolResult,
+)
+from mlx_vischat.text.reply.reasoning import EMPTY_BLOCKS, ReasoningMarkers, find_markers
+from mlx_vischat.text.template.budget import OverBudgetError
+from mlx_vischat.text.template.builtin_formats import builtin_format
+from mlx_vischat.text.template.conversation import Turn, arrangements, turns_of, with_instructions
+from mlx_vischat.text.template.sandbox import SandboxedTemplate
+from mlx_vischat.text.template.stand_ins import StandIns
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["ChatTemplate", "Message", "ReasoningMarkers"]
+
+_ANOTHER_TEMPLATE = "give another template with --chat-template FILE"
+
+
+class _RefusalError(TemplateError):
+    """The template refuses this arrangement of the messages, and may take another."""
+
+
+class ChatTemplate:
+    """A model's chat template.
+
+    `source` names the file in errors. `override` is Jinja text to use in place of the file's own.
+    A broken template fails at its first use, not before.
+    """
+
+    def __init__(
+        self,
+        metadata: Mapping[str, Any],
+        tokenizer: Tokenizer,
+        source: str,
+        override: str | None = None,
+    ) -> None:
+        self._subject = f"The chat template {'of' if override is None else 'given for'} {source}"
+        self._source = source
+        text = metadata.get("tokenizer.chat_template") if override is None else override
+        # Some files hold only a format's name, such as "chatml".
+        own = text if isinstance(text, str) and "{" in text else None
+        if override is not None and own is None:
+            raise self._error("is not a Jinja template", "Give the text of one")
+        self._text = own or builtin_format(tokenizer)
+        self.reasoning = find_markers(own, tokenizer)
+        self._named_tokens = {
+            name: "" if token is None else tokenizer.text_of(token)
+            for name, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id))
+        }
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        generation_prompt: bool = True,
+        thinking: bool = False,
+        tools: ToolUse | None = None,
+    ) -> list[Fragment]:
+        """The whole prompt. A BOS that the template writes is left in.
+
+        Raises InvalidInputError for bad messages, and TemplateError if the template is broken or
+        refuses them in every arrangement.
+        """
+        return self._render(turns_of(messages, self.reasoning), tools, generation_prompt, thinking)
+
+    def render_continuation(
+        self,
+        messages: Sequence[Message],
+        *,
+        thinking: bool = False,
+        after: int | None = None,
+        tools: ToolUse | None = None,
+    ) -> list[Fragment]:
+        """What follows a reply's text and calls: its end, later turns, and the prompt.
+
+        `after` is that reply's index in `messages`; by default it is the last reply.
+        """
+        turns = turns_of(messages, self.reasoning)
+        replies = {turn.number - 1: i for i, turn in enumerate(turns) if turn.role == "assistant"}
+        if not replies:
+            raise InvalidInputError("messages holds no assistant message to continue. Use render.")
+        index = replies[max(replies) if after is None else after % len(messages)]
+        # The reply may be empty or repeat another, so a text that no user can guess marks its end.
+        mark, reply = secrets.token_hex(16), turns[index]
+        in_call = bool(reply.calls) and self.tool_format is not PLAIN
+        if in_call:
+            last = replace(reply.calls[-1], arguments={"key": mark})
+            turns[index] = replace(reply, content=(), calls=(*reply.calls[:-1], last))
+        else:
+            turns[index] = replace(reply, content=(mark,), calls=())
+        rest = _following(self._render(turns, tools, True, thinking), Plain, mark)
+        if rest and in_call:
+            rest = _following(rest, Markup, self.tool_format.close)
+        if rest is None:
+            raise self._error("leaves out earlier replies", "Start a new chat for each question")
+        return rest
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        """How the template writes a call, found by having it write one."""
+        call = ToolCall("probe", {"key": "value"}, "call12345")
+        messages = [
+            Message("user", ["Go"]),
+            Message("assistant", [call]),
+            Message("tool", [ToolResult(call.id, ["Done"])]),
+        ]
+        schema = {"type": "object", "properties": {"key": {"type": "string"}}}
+        tool = Tool(call.name, "The probe's description", schema)
+        try:
+            fragments = self._attempt(turns_of(messages, None), [tool], self._needs_parts)
+        except _RefusalError:
+            return PLAIN
+        text = "".join(part.text for part in fragments if not isinstance(part, MediaSlot))
+        written = (form for form in TRAINED if form.open + form.sample + form.close in text)
+        return next(written, PLAIN) if tool.description in text else PLAIN
+
+    def _render(
+        self, turns: list[Turn], use: ToolUse | None, generation_prompt: bool, thinking: bool
+    ) -> list[Fragment]:
+        tools = use.tools if use else ()
+        has_tools = tools or any(turn.calls or turn.answers for turn in turns)
+        knows_tools = not has_tools or self.tool_format is not PLAIN
+        if use and not knows_tools:
+            tools = ()
+            turns = with_instructions(turns, PLAIN.instructions(use)) if use.offered else turns
+        refusals = []
+        for arrangement in arrangements(turns, knows_tools):
+            try:
+                return self._attempt(
+                    arrangement, tools, self._needs_parts, generation_prompt, thinking
+                )
+            except _RefusalError as refusal:
+                refusals.append(refusal)
+        raise TemplateError(str(refusals[0])) from refusals[0].__cause__
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether content must be a list of typed parts, because a string fails or vanishes."""
+        try:
+            self._attempt([Turn("user", ("Go",), 1, essential=True)], (), as_parts=False)
+        except _RefusalError:
+            return True
+        return False
+
+    def _attempt(
+        self,
+        turns: list[Turn],
+        tools: Sequence[Tool],
+        as_parts: bool,
+        generation_prompt: bool = True,
+        thinking: bool = False,
+    ) -> list[Fragment]:
+        stand_ins = StandIns()
+        texts = [stand_ins.hide(turn.content) for turn in turns]
+        variables = {
+            "messages": [
+                _entry(turn, [{"type": "text", "text": text}] if as_parts else text, stand_ins)
+                for turn, text in zip(turns, texts, strict=True)
+            ],
+            "tools": [stand_ins.hide_json(tool.definition()) for tool in tools] or None,
+            "documents": None,
+            "add_generation_prompt": generation_prompt,
+            "enable_thinking": bool(thinking),
+            **self._named_tokens,
+        }
+        prompt = self._run(stand_ins, variables)
+        for turn, lost in zip(turns, stand_ins.missing(texts, prompt), strict=True):
+            if any(turn.essential or isinstance(part, MediaSlot) for part in lost):
+                raise _RefusalError(
+                    f"{self._subject} leaves out part of message {turn.number} ({turn.role}). "
+                    f"Put that part in a user message, or {_ANOTHER_TEMPLATE}."
+                )
+        # Gemma 4's template ends the turn after a reply of text and calls, and opens no other.
+        if generation_prompt and turns[-1].answers and prompt.endswith("<turn|>\n"):
+            prompt += "<|turn>model\n"
+        if generation_prompt and not thinking:
+            prompt = self._close_reasoning(prompt)
+        return stand_ins.restore(prompt)
+
+    def _run(self, stand_ins: StandIns, variables: Mapping[str, Any]) -> str:
+        template = self._compiled
+        try:
+            return template.render(stand_ins, variables)
+        except OverBudgetError as error:
+            way_out = f"Shorten the conversation, or {_ANOTHER_TEMPLATE}"
+            raise self._error(str(error), way_out) from None
+        # A template is a program from the file, and can fail in any way that Python can.
+        except Exception as error:
+            raise _RefusalError(
+                f"{self._subject} fails on this conversation ({error!s:.300}). It may need more "
+                f"than roles and content. Change the messages, or {_ANOTHER_TEMPLATE}."
+            ) from error
+
+    def _close_reasoning(self, prompt: str) -> str:
+        markers = self.reasoning
+        if markers is None or not prompt.rstrip().endswith(markers.open):
+            return prompt
+        return prompt.rstrip().removesuffix(markers.open) + EMPTY_BLOCKS[markers]
+
+    @cached_property
+    def _compiled(self) -> SandboxedTemplate:
+        if self._text is None:
+            raise TemplateError(
+                f"{self._source} has no chat template, and its control tokens fit no built-in "
+                f"format. Use the model's instruction-tuned file, or {_ANOTHER_TEMPLATE}."
+            )
+        way_out = f"Download or convert it again, or {_ANOTHER_TEMPLATE}"
+        try:
+            return SandboxedTemplate(self._text)
+        except OverBudgetError as error:
+            raise self._error(str(error), way_out) from None
+        except (
+            jinja2.TemplateError,
+            SyntaxError,
+            ValueError,
+            RecursionError,
+            MemoryError,
+        ) as error:
+            raise self._error(f"is broken ({error})", way_out) from error
+
+    def _error(self, cause: str, way_out: str) -> TemplateError:
+        return TemplateError(f"{self._subject} {cause}. {way_out}.")
+
+
+def _entry(turn: Turn, content: object, stand_ins: StandIns) -> dict[str, Any]:
+    """A turn as OpenAI's API writes it, but with arguments as an object."""
+    hide = stand_ins.hide_json
+    entry = {"role": turn.role, "content": content}
+    if turn.calls:
+        entry["tool_calls"] = [
+            {
+                "id": hide(call.id),
+                "type": "function",
+                "function": {"name": hide(call.name), "arguments": hide(call.arguments)},
+            }
+            for call in turn.calls
+        ]
+    if turn.answers:
+        entry |= {"tool_call_id": hide(turn.answers.id), "name": hide(turn.answers.name)}
+    return entry
+
+
+def _following(
+    fragments: list[Fragment], kind: type[Markup | Plain], text: str
+) -> list[Fragment] | None:
+    """What follows the first `text` in a fragment of that kind."""
+    for index, fragment in enumerate(fragments):
+        if isinstance(fragment, kind) and text in fragment.text:
+            rest = fragment.text.partition(text)[2]
+            return [*([kind(rest)] if rest else []), *fragments[index + 1 :]]
+    return None

@@ -1,0 +1,108 @@
+"""Keep users' text out of a template's sight, and put it back into the output afterwards.
+
+The template gets a numbered stand-in for each text and picture, so all else that it writes is its
+own markup. The whitespace at a text's ends gets a stand-in made of characters that Python also
+counts as whitespace, so `trim` removes it just when it would have removed the real thing.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import Any
+
+from mlx_vischat.text.message import Fragment, Markup, MediaSlot, Plain
+
+# Unicode keeps U+FDD0 to U+FDEF for a program's own use.
+_TO_RESERVED = str.maketrans("0123456789abcdef", "".join(map(chr, range(0xFDE0, 0xFDF0))))
+_TO_BLANK = str.maketrans("01", "\x1c\x1d")
+_STAND_IN = re.compile("(\ufdd0[\ufde0-\ufdef]+\ufdd1|\x1e[\x1c\x1d]+\x1f)")
+# Templates look for these words in a tool's definition, and none of them can be markup.
+_SCHEMA_WORDS = frozenset(
+    {"function", "name", "description", "parameters", "type", "properties", "required", "items"}
+    | {"enum", "nullable", "default", "title", "anyOf", "oneOf", "additionalProperties"}
+    | {"string", "number", "integer", "boolean", "array", "object", "null"}
+)
+
+
+class StandIns:
+    """The stand-ins of one rendering."""
+
+    def __init__(self) -> None:
+        self._hidden: dict[str, Plain | MediaSlot] = {}
+        self._by_text: dict[str, str] = {}
+        self._revealed: set[str] = set()
+
+    def hide(self, content: Iterable[Any]) -> str:
+        """One string that stands for a message's text and media."""
+        hidden = []
+        for is_text, run in groupby(content, lambda part: isinstance(part, str)):
+            if is_text:
+                hidden.append(self._hide_text("".join(run)))
+            else:
+                hidden += [self._add(m if isinstance(m, MediaSlot) else MediaSlot(m)) for m in run]
+        return "".join(hidden)
+
+    def hide_json(self, value: Any) -> Any:
+        """A JSON value with its keys and strings hidden. Equal strings get equal stand-ins."""
+        if isinstance(value, str) and value not in _SCHEMA_WORDS:
+            if value not in self._by_text:
+                self._by_text[value] = self._hide_text(value)
+            return self._by_text[value]
+        if isinstance(value, Mapping):
+            return {self.hide_json(key): self.hide_json(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.hide_json(item) for item in value]
+        return value
+
+    def reveal(self, value: Any) -> Any:
+        """A value with its real text back, for filters that sort or escape. Media are left out."""
+        if isinstance(value, str):
+            return _STAND_IN.sub(self._text_of, value)
+        if isinstance(value, Mapping):
+            return {self.reveal(key): self.reveal(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.reveal(item) for item in value]
+        return value
+
+    def missing(self, texts: Iterable[str], output: str) -> list[list[Plain | MediaSlot]]:
+        """For each hidden text, what it stands for and `output` lacks, whitespace aside."""
+        shown = self._revealed.union(_STAND_IN.findall(output))
+        return [
+            [self._hidden[s] for s in _STAND_IN.findall(text) if not s.isspace() and s not in shown]
+            for text in texts
+        ]
+
+    def size(self, text: str) -> int:
+        """How many characters the stand-ins in `text` stand for."""
+        hidden = map(self._hidden.get, _STAND_IN.findall(text))
+        return sum(len(fragment.text) for fragment in hidden if isinstance(fragment, Plain))
+
+    def restore(self, output: str) -> list[Fragment]:
+        parts = (self._hidden.get(part) or Markup(part) for part in _STAND_IN.split(output) if part)
+        fragments: list[Fragment] = []
+        for is_plain, group in groupby(parts, lambda part: isinstance(part, Plain)):
+            run: list[Any] = list(group)
+            fragments += [Plain("".join(part.text for part in run))] if is_plain else run
+        return fragments
+
+    def _text_of(self, match: re.Match[str]) -> str:
+        fragment = self._hidden.get(match[0])
+        if not isinstance(fragment, Plain):
+            return ""
+        self._revealed.add(match[0])
+        return fragment.text
+
+    def _hide_text(self, text: str) -> str:
+        before = text[: len(text) - len(text.lstrip())]
+        core = text.strip()
+        after = text[len(before) + len(core) :]
+        return "".join(self._add(Plain(part)) for part in (before, core, after) if part)
+
+    def _add(self, fragment: Plain | MediaSlot) -> str:
+        number = len(self._hidden)
+        if isinstance(fragment, Plain) and fragment.text.isspace():
+            stand_in = "\x1e" + f"{number:b}".translate(_TO_BLANK) + "\x1f"
+        else:
+            stand_in = "\ufdd0" + f"{number:x}".translate(_TO_RESERVED) + "\ufdd1"
+        self._hidden[stand_in] = fragment
+        return stand_in
