@@ -131,7 +131,7 @@ def test_a_picture_is_one_page():
 
 
 def test_too_many_pages_are_refused(five, monkeypatch):
-    for module in ("formats", "pages"):
+    for module in ("image.formats", "pages"):
         monkeypatch.setattr(f"mlx_vischat.media.{module}.MAX_PAGES", 4)
     assert media_kind(five) == "document"
     with pytest.raises(vc.ImageError, match="over the limit of 4"):
