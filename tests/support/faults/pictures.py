@@ -12,7 +12,7 @@ from support.patching import (
     setting,
 )
 
-GEOMETRY = "media.geometry"
+GEOMETRY = "media.image.geometry"
 
 
 # fmt: off
