@@ -21,7 +21,6 @@ from vischat_conformance.deviations import ALL_DEVIATIONS, known_deviations
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.expected import read_expected_failures
 from vischat_conformance.outcome import CaseOutcome, Report, Stage, known_stages
-from vischat_conformance.plain_help import Command, Group
 from vischat_conformance.reports.machine import to_json, to_junit
 from vischat_conformance.reports.page import to_html
 from vischat_conformance.reports.terminal import print_report
@@ -30,7 +29,7 @@ from vischat_conformance.suite import Suite, matches
 from vischat_conformance.tolerances import PROFILES, check_profile
 
 app = typer.Typer(
-    cls=Group,
+    rich_markup_mode=None,
     help="Check a vision-language runtime against llama.cpp, and find where it first goes wrong.",
     no_args_is_help=True,
     add_completion=False,
@@ -127,7 +126,7 @@ def _finish(report: Report, json: Path | None, junit: Path | None, html: Path | 
     raise typer.Exit(0 if report.ok else 1)
 
 
-@app.command(cls=Command)
+@app.command()
 def run(
     patterns: Patterns = None,
     backend: Annotated[
@@ -172,7 +171,7 @@ def run(
         _finish(report, json, junit, html)
 
 
-@app.command(cls=Command)
+@app.command()
 def export(
     folder: Folder,
     patterns: Patterns = None,
@@ -200,7 +199,7 @@ def export(
         print(f"Results from before this export are in {folder / exchange.EARLIER_RESULTS}.")
 
 
-@app.command(cls=Command)
+@app.command()
 def check(
     folder: Folder,
     patterns: Patterns = None,
@@ -233,7 +232,7 @@ def check(
         _finish(runner.report(exported.describe(), _judge_all(runner, cases)), json, junit, html)
 
 
-@app.command(cls=Command)
+@app.command()
 def dump(
     folder: Folder,
     files: Annotated[
@@ -278,7 +277,7 @@ def dump(
     print(f"Goldens are in {folder}. Check a backend with `run --golden` and that folder.")
 
 
-@app.command("list", cls=Command)
+@app.command("list")
 def list_pairs(
     patterns: Patterns = None, golden: GoldenFolder = None, debug: Debug = False
 ) -> None:

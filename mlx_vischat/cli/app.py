@@ -21,25 +21,17 @@ from mlx_vischat.cli.models import models, pull
 from mlx_vischat.cli.output import note, printable
 from mlx_vischat.cli.serve import serve
 from mlx_vischat.errors import VischatError
-from vischat_conformance.plain_help import Command, Group
 
 app = typer.Typer(
-    cls=Group,
+    rich_markup_mode=None,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(cls=Command)(ask)
-app.command(cls=Command)(chat)
-app.command(cls=Command)(caption)
-app.command(cls=Command)(decide)
-app.command(cls=Command)(serve)
-app.command(cls=Command)(models)
-app.command(cls=Command)(pull)
-app.command(cls=Command)(inspect)
-app.command(cls=Command)(doctor)
-app.command(cls=Command)(bench)
+for command in (ask, chat, caption, decide, serve, models, pull, inspect, doctor, bench):
+    # Without short_help, the list of commands cuts a summary off at the end of its line.
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
 
 
 def _print_version(wanted: bool) -> None:
