@@ -13,29 +13,22 @@ from pydantic import BaseModel
 
 from mlx_vischat.api import structured
 from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat, create_chat, load_chat
-from mlx_vischat.api.loading import checked_context, token_limits
 from mlx_vischat.api.messages import read_conversation, split_opening
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.reply import Reply
 from mlx_vischat.api.transcript import Transcript
 from mlx_vischat.decision.request import DEFAULT_TREE_MAX, python_request
 from mlx_vischat.decision.run import decide
-from mlx_vischat.decoder.config import read_config
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.events import Failed, Finished, LastEvent
 from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.params import SamplingParams, given_or_default
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
-from mlx_vischat.hub.fit import check_memory
-from mlx_vischat.hub.resolve import resolve_pair
-from mlx_vischat.kernels import select_kernels
 from mlx_vischat.media import ImageSource, Pages, VisionVideo
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
-from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.soft_tokens import SoftTokens
-from mlx_vischat.weights.gguf_file import GGUFFile
 
 DEFAULT_QUESTION = "Describe this image."
 
@@ -280,41 +273,3 @@ def _finished_reply(event: LastEvent) -> Reply:
         raise event.error
     assert isinstance(event, Finished)
     return Reply(event.completion)
-
-
-def load(
-    model: str | os.PathLike[str] | None = None,
-    mmproj: str | os.PathLike[str] | None = None,
-    *,
-    dtype: object = None,
-    min_image_tokens: int | None = None,
-    max_image_tokens: int | None = None,
-    kernels: str | None = None,
-    context_length: int | None = None,
-    chat_template: str | None = None,
-    min_tokens: int | None = None,
-    max_tokens: int | None = None,
-) -> Pair:
-    """Load a decoder and its mmproj, downloading them if needed, and return the Pair.
-
-    `model` is a file, a folder, an alias such as "qwen3.5-4b", or a hub name such as
-    "org/repo:Q4_K_M"; None is the default model. `min_image_tokens` and `max_image_tokens` limit
-    the rows of each picture, and `min_tokens` and `max_tokens` are older names for them.
-    `chat_template` is Jinja text to use in place of the file's.
-
-    Raises ModelNotFoundError, ModelFileError, UnsupportedModelError, PairMismatchError or
-    MemoryLimitError.
-    """
-    chosen = select_kernels(kernels, dtype)
-    limits = token_limits(min_image_tokens, max_image_tokens, min_tokens, max_tokens)
-    paths = resolve_pair(model, mmproj, chosen)
-    decoder, *projectors = files = [
-        GGUFFile(path) for path in (paths.decoder, paths.mmproj) if path
-    ]
-    # Refuse what can be refused before any weight is read.
-    read_config(decoder)
-    for projector in projectors:
-        family_of_mmproj(projector)
-    check_memory(files, chosen, checked_context(context_length))
-    loaded = Model(decoder, chosen, context_length, chat_template)
-    return Pair(loaded, *(VisionEmbedder(projector, chosen, limits) for projector in projectors))

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mlx_vischat.api.pair import Pair, load
+from mlx_vischat.api.loading import load
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.generate import Described, describe
 from mlx_vischat.caption.media_choice import MediaChoice
 from mlx_vischat.caption.settings import RunSettings

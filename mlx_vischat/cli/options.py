@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mlx_vischat.api.loading import load
 from mlx_vischat.api.model import Model
-from mlx_vischat.api.pair import Pair, load
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.files import read_text_file

@@ -36,7 +36,7 @@ def spliced(model, head, rows, tail):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("name", UNTILED)
 def test_spliced_rows_equal_the_chat(tiny, name, kernels):
-    pair = tiny(name, kernels, max_tokens=24)
+    pair = tiny(name, kernels, max_image_tokens=24)
     _, expected, reply = easy_path(pair, picture())
     _, soft, head, tail = by_hand(pair, picture())
     span = spliced(pair.model, head, soft.rows, tail)
@@ -54,7 +54,7 @@ def test_spliced_rows_equal_the_chat(tiny, name, kernels):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_parts_and_rows_from_a_file_equal_the_chat(tiny, tmp_path, name):
-    pair = tiny(name, max_tokens=24)
+    pair = tiny(name, max_image_tokens=24)
     _, expected, _ = easy_path(pair, picture())
     _, soft, head, tail = by_hand(pair, picture())
     assert_same_logits(logits_after(pair.model, [head, soft, tail]), expected)
@@ -71,7 +71,7 @@ def test_parts_and_rows_from_a_file_equal_the_chat(tiny, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3vl", "smolvlm"])
 def test_a_second_turn_by_hand_equals_the_chat(tiny, name):
-    pair = tiny(name, max_tokens=24)
+    pair = tiny(name, max_image_tokens=24)
     chat, _, reply = easy_path(pair, picture())
     renderer, soft, head, tail = by_hand(pair, picture())
     renderer.add_assistant(reply.read())
@@ -92,7 +92,7 @@ def test_tokens_equal_their_rows(tiny, name):
 
 
 def test_a_narrow_splice_equals_zeros_in_the_deepstack_slices(tiny):
-    pair = tiny("qwen3vl", max_tokens=24)
+    pair = tiny("qwen3vl", max_image_tokens=24)
     _, soft, head, tail = by_hand(pair, picture())
     width, zeroed = pair.model.config.width, np.array(soft.rows)
     zeroed[:, width:] = 0
@@ -152,7 +152,7 @@ def test_bad_input_is_refused_before_the_session_changes(tiny, cause):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_forks_and_sessions_leave_each_other_alone(tiny, kernels):
-    pair = tiny("qwen25vl", kernels, max_tokens=24)
+    pair = tiny("qwen25vl", kernels, max_image_tokens=24)
     start = [[20], pair.embedder.encode_image(picture())]
     first, other = pair.model.create_session(), pair.model.create_session()
     first.decode_parts(start)
@@ -171,7 +171,7 @@ def test_forks_and_sessions_leave_each_other_alone(tiny, kernels):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("name", ["gemma4e", "qwen3vlmoe", "qwen35", "smolvlm"])
 def test_a_chat_moves_between_threads(pair_files, name, kernels):
-    pair = vc.load(*pair_files(name), kernels=kernels, max_tokens=24)
+    pair = vc.load(*pair_files(name), kernels=kernels, max_image_tokens=24)
     chat, replies = pair.create_chat(max_tokens=3), []
 
     def turn():

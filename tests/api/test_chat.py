@@ -27,7 +27,7 @@ REWRITTEN_HEADERS = {"gemma4moe": 4, "gemma4uv": 4, "qwen35": 7, "qwen35moe": 7}
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_nothing_is_encoded_or_prefilled_twice(tiny, monkeypatch, rows_fed, name):
-    pair, encoded, fed_again = tiny(name, max_tokens=24), [], 0
+    pair, encoded, fed_again = tiny(name, max_image_tokens=24), [], 0
     encode = pair.embedder.encode_steps
     monkeypatch.setattr(pair.embedder, "encode_steps", lambda x: encoded.extend(x) or encode(x))
     script(monkeypatch, [100])
@@ -49,7 +49,7 @@ def test_nothing_is_encoded_or_prefilled_twice(tiny, monkeypatch, rows_fed, name
 @pytest.mark.parametrize("name", ["gemma3", "gemma4e", "qwen25vl", "qwen3vl"])
 @pytest.mark.parametrize("stop", [(), ("dog",)])
 def test_later_turns_equal_the_whole_conversation(tiny, monkeypatch, rows_fed, name, stop):
-    pair = tiny(name, max_tokens=24)
+    pair = tiny(name, max_image_tokens=24)
     chat, params = pair.create_chat(), vc.SamplingParams(stop=stop)
     chat.add_user_image(picture())
     for _ in range(2):
@@ -67,7 +67,7 @@ def test_later_turns_equal_the_whole_conversation(tiny, monkeypatch, rows_fed, n
 
 
 def test_reasoning_comes_apart_and_leaves_the_cache(tiny, monkeypatch, rows_fed):
-    pair = tiny("gemma4moe", max_tokens=24)
+    pair = tiny("gemma4moe", max_image_tokens=24)
     chat = pair.create_chat(thinking=True)
     chat.add_user_image(picture())
     say(monkeypatch, pair.model, "<|channel>thought\nfur, ears<channel|>a cat")
@@ -152,7 +152,7 @@ def test_typed_control_tokens_stay_text(tiny):
 
 
 def test_a_chat_survives_bad_input(tiny, tmp_path):
-    pair = tiny("qwen3vl", max_tokens=24, context_length=200)
+    pair = tiny("qwen3vl", max_image_tokens=24, context_length=200)
     (tmp_path / "notes.jpg").write_text("not a picture")
     clean, troubled = pair.create_chat(max_tokens=2), pair.create_chat(max_tokens=2)
     for chat in (clean, troubled):
@@ -229,7 +229,7 @@ def test_memory_that_runs_out_on_evaluation_drops_the_turn(tiny, monkeypatch):
 
 
 def test_given_replies_are_fed_after_what_the_cache_holds(tiny, monkeypatch):
-    pair = tiny("qwen3vl", max_tokens=24)
+    pair = tiny("qwen3vl", max_image_tokens=24)
     chat, renderer = pair.create_chat(), vc.create_chat_renderer(pair.model)
     chat.add_user_image(picture())
     say(monkeypatch, pair.model, "a cat")
@@ -248,7 +248,7 @@ def test_given_replies_are_fed_after_what_the_cache_holds(tiny, monkeypatch):
 
 
 def test_dropped_reasoning_takes_no_room_from_the_next_picture(tiny, monkeypatch):
-    pair = tiny("gemma4moe", max_tokens=70, context_length=200)
+    pair = tiny("gemma4moe", max_image_tokens=70, context_length=200)
     chat = pair.create_chat(thinking=True)
     chat.add_user("Hi")
     say(monkeypatch, pair.model, f"<|channel>thought\n{'Z' * 120}<channel|>Hello")
@@ -266,7 +266,7 @@ def test_ask_warns_when_reasoning_leaves_no_answer(tiny, monkeypatch):
 
 
 def test_arguments_of_the_wrong_kind_are_named(tiny):
-    pair = tiny("qwen3vl", max_tokens=24)
+    pair = tiny("qwen3vl", max_image_tokens=24)
     soft, session = pair.embedder.encode_image(picture()), pair.model.create_session()
     for name, call in (
         ("model", lambda: vc.create_chat(pair)),

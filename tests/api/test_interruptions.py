@@ -86,7 +86,7 @@ def lines_run(call, interrupt_at=None):
     ],
 )
 def test_ctrl_c_at_any_line_leaves_a_chat_consistent(tiny, name, kernels, points):
-    pair, image = tiny(name, kernels, max_tokens=8), picture(64, 64)
+    pair, image = tiny(name, kernels, max_image_tokens=8), picture(64, 64)
     params = vc.SamplingParams(max_tokens=3, logit_bias=PARAMS.logit_bias)
 
     def start():

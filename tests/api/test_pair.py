@@ -120,17 +120,14 @@ def test_a_schema_holds_after_free_reasoning(tiny, monkeypatch):
     assert json.loads(reply.text).keys() == {"kind", "legs"}
 
 
-def test_image_limits_have_new_names_and_keep_the_old(pair_files):
+def test_both_loaders_take_the_image_limits(pair_files):
     decoder, mmproj = pair_files("qwen3vl")
     embedders = [
         vc.load(decoder, max_image_tokens=6).embedder,
-        vc.load(decoder, max_tokens=6).embedder,
         vc.load_vision_embedder(mmproj, max_image_tokens=6),
     ]
-    assert [embedder.count_tokens(900, 600) for embedder in embedders] == [6] * 3
+    assert [embedder.count_tokens(900, 600) for embedder in embedders] == [6, 6]
     assert vc.load_vision_embedder(mmproj, min_image_tokens=100).count_tokens(32, 32) == 100
-    with pytest.raises(vc.InvalidInputError, match="older name"):
-        vc.load(decoder, max_image_tokens=6, max_tokens=20)
 
 
 def test_a_given_template_replaces_the_files(pair_files):

@@ -18,13 +18,13 @@ def chat_of(pair):
 
 @pytest.fixture
 def saved(tiny, tmp_path):
-    chat_of(tiny("qwen3vl", max_tokens=24)).save(path := tmp_path / "chat.vischat")
+    chat_of(tiny("qwen3vl", max_image_tokens=24)).save(path := tmp_path / "chat.vischat")
     return path
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma3", "qwen25vl", "qwen35"])
 def test_a_loaded_chat_goes_on_as_the_saved_one_does(tiny, tmp_path, name):
-    pair = tiny(name, max_tokens=24)
+    pair = tiny(name, max_image_tokens=24)
     chat = chat_of(pair)
     chat.save(tmp_path / "chat.vischat")
     pair.model.clear_cache()
@@ -44,7 +44,7 @@ def test_another_model_is_refused(tiny, saved):
 
 
 def test_a_newer_or_damaged_file_is_refused(tiny, saved, tmp_path):
-    pair = tiny("qwen3vl", max_tokens=24)
+    pair = tiny("qwen3vl", max_image_tokens=24)
     with zipfile.ZipFile(newer := tmp_path / "newer", "w") as archive:
         archive.writestr("chat.json", json.dumps({"version": 2}))
     with pytest.raises(vc.InvalidInputError, match=r"version 2.*Upgrade"):
@@ -59,7 +59,7 @@ def test_a_newer_or_damaged_file_is_refused(tiny, saved, tmp_path):
 
 
 def test_a_failed_save_leaves_the_old_file(tiny, saved, monkeypatch):
-    before, chat = saved.read_bytes(), chat_of(tiny("qwen3vl", max_tokens=24))
+    before, chat = saved.read_bytes(), chat_of(tiny("qwen3vl", max_image_tokens=24))
 
     def disk_full(*_):
         raise OSError(28, "No space left on device")

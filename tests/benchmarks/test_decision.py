@@ -49,7 +49,7 @@ def generate(model, soft):
 
 
 def test_an_eight_field_decision_beats_generating_its_json(benchmark):
-    pair = vc.load(max_tokens=64)
+    pair = vc.load(max_image_tokens=64)
     soft = pair.embedder.encode_image((files("mlx_vischat") / "assets/cat.jpg").read_bytes())
     unseen = (replace(soft, rows=soft.rows + 1e-4 * number) for number in count())
     seconds, generated = [], {}

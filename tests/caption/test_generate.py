@@ -38,7 +38,7 @@ def text_of(result):
     + [pytest.param(name, "mlx", marks=pytest.mark.slow) for name in FAMILIES],
 )
 def test_a_batch_gives_what_asking_one_at_a_time_gives(tiny, tmp_path, name, kernels):
-    pair, paths = tiny(name, kernels, max_tokens=24), make_pictures(tmp_path, *NAMES)
+    pair, paths = tiny(name, kernels, max_image_tokens=24), make_pictures(tmp_path, *NAMES)
     wording = vc.Wording(prompt="What is {name}?", system="Be brief.")
     # Stopping on common letters makes the replies end at different steps.
     params = vc.SamplingParams(max_tokens=8, stop=["e", "t"])
@@ -54,7 +54,7 @@ def test_a_batch_gives_what_asking_one_at_a_time_gives(tiny, tmp_path, name, ker
 
 
 def test_a_finished_caption_gives_its_place_to_the_next(tiny, tmp_path, monkeypatch):
-    pair, sizes, plan = tiny("qwen3vl", max_tokens=24), [], Scheduler.plan
+    pair, sizes, plan = tiny("qwen3vl", max_image_tokens=24), [], Scheduler.plan
     monkeypatch.setattr(Scheduler, "plan", lambda *a: sizes.append(len(a[1])) or plan(*a))
     params = vc.SamplingParams(max_tokens=12, stop=["e", "t"])
     replies(pair, make_pictures(tmp_path, *NAMES), params=params, batch_size=2)
@@ -63,7 +63,7 @@ def test_a_finished_caption_gives_its_place_to_the_next(tiny, tmp_path, monkeypa
 
 
 def test_reading_runs_ahead_but_not_far(tiny, tmp_path, monkeypatch):
-    pair, read = tiny("qwen3vl", max_tokens=24), []
+    pair, read = tiny("qwen3vl", max_image_tokens=24), []
     prepare = pair.embedder.prepare
     monkeypatch.setattr(pair.embedder, "prepare", lambda *a: read.append(a) or prepare(*a))
     paths = make_pictures(tmp_path, *(f"{number}.png" for number in range(30)))
@@ -74,7 +74,7 @@ def test_reading_runs_ahead_but_not_far(tiny, tmp_path, monkeypatch):
 
 
 def test_the_iterator_stores_flags_and_resumes(tiny, tmp_path):
-    pair = tiny("qwen3vl", max_tokens=24)
+    pair = tiny("qwen3vl", max_image_tokens=24)
     make_pictures(tmp_path, "a.png", "b.png")
     (tmp_path / "bad.jpg").write_text("No picture")
     settings = {"wording": vc.Wording(opening="A photo of", prefix="sks,"), "params": SHORT}
@@ -90,7 +90,7 @@ def test_the_iterator_stores_flags_and_resumes(tiny, tmp_path):
 
 
 def test_the_model_continues_the_opening(tiny, tmp_path):
-    pair, paths = tiny("qwen3vl", max_tokens=24), make_pictures(tmp_path, "a.png")
+    pair, paths = tiny("qwen3vl", max_image_tokens=24), make_pictures(tmp_path, "a.png")
     plain, opened = (
         text_of(replies(pair, paths, wording=vc.Wording(opening=opening), params=SHORT)[paths[0]])
         for opening in ("", "A photo of")
@@ -99,7 +99,7 @@ def test_the_model_continues_the_opening(tiny, tmp_path):
 
 
 def test_a_loop_ends_the_reply_early(tiny, tmp_path, monkeypatch):
-    pair, draws = tiny("qwen3vl", max_tokens=24), []
+    pair, draws = tiny("qwen3vl", max_image_tokens=24), []
     token = mx.array([pair.model.tokenizer.token_id("a")], mx.uint32)
     monkeypatch.setattr(Sampler, "__call__", lambda *_: draws.append(1) or token)
     (reply,) = replies(pair, make_pictures(tmp_path, "a.png")).values()
@@ -109,7 +109,7 @@ def test_a_loop_ends_the_reply_early(tiny, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("preset", "flag"), [("short", "loop"), ("transcription", "truncated")])
 def test_a_transcription_may_repeat_a_line(tiny, tmp_path, monkeypatch, preset, flag):
-    pair, line = tiny("qwen3vl", max_tokens=24), "abcdefghijklmnopqrstuvwxyz"
+    pair, line = tiny("qwen3vl", max_image_tokens=24), "abcdefghijklmnopqrstuvwxyz"
     tokens = itertools.cycle(map(pair.model.tokenizer.token_id, line))
     monkeypatch.setattr(Sampler, "__call__", lambda *_: mx.array([next(tokens)], mx.uint32))
     settings = {"wording": vc.Wording(preset), "params": vc.SamplingParams(max_tokens=90)}
@@ -118,7 +118,7 @@ def test_a_transcription_may_repeat_a_line(tiny, tmp_path, monkeypatch, preset, 
 
 
 def test_a_picture_beyond_the_context_fails_alone(tiny, tmp_path):
-    pair = tiny("qwen3vl", max_tokens=24, context_length=200)
+    pair = tiny("qwen3vl", max_image_tokens=24, context_length=200)
     long, short = make_pictures(tmp_path, "x y" * 60 + ".png", "b.png")
     results = replies(pair, [long, short], wording=vc.Wording(prompt="{name}" * 3), params=SHORT)
     assert "context" in results[long].error
@@ -128,7 +128,9 @@ def test_a_picture_beyond_the_context_fails_alone(tiny, tmp_path):
 @pytest.mark.real
 def test_the_default_model_names_the_subjects_of_real_photographs(tmp_path):
     outputs = vc.Outputs(output_dir=tmp_path)
-    results = list(vc.caption_pictures(vc.load(max_tokens=128), photo_paths(), outputs=outputs))
+    results = list(
+        vc.caption_pictures(vc.load(max_image_tokens=128), photo_paths(), outputs=outputs)
+    )
     assert [(result.status, result.flag) for result in results] == [("captioned", "")] * 12
     missed = [
         r for r in results if not any(word in r.text.lower() for word in SUBJECTS[r.path.name])

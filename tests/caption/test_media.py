@@ -62,7 +62,7 @@ def test_a_short_named_sidecar_that_was_made_for_the_picture_stays_its_own():
 
 
 def test_a_clip_is_captioned_from_the_frames_that_are_asked_for(tiny):
-    pair, clip = tiny("qwen3vl", max_tokens=24), numbered_clip(Path("a.mp4"), 30)
+    pair, clip = tiny("qwen3vl", max_image_tokens=24), numbered_clip(Path("a.mp4"), 30)
     Path("cut.mp4").write_bytes(clip.read_bytes()[:200])
     wording = vc.Wording(prompt="What?")
     results = captions(pair, ".", include="video", max_frames=2, wording=wording)
@@ -73,7 +73,7 @@ def test_a_clip_is_captioned_from_the_frames_that_are_asked_for(tiny):
 
 @pytest.mark.parametrize("name", ["a.pdf", "a.tiff"])
 def test_a_transcription_has_every_page_in_order(tiny, name):
-    pair = tiny("qwen3vl", max_tokens=24)
+    pair = tiny("qwen3vl", max_image_tokens=24)
     pages = [printed_page("", (85, 110)).point(lambda _, v=v: v) for v in (0, 255, 90)]
     Path(name).write_bytes(document(pages, name[2:].upper()))
     each = [captions(pair, name, wording=TRANSCRIPTION, pages=page)[name].text for page in "123"]

@@ -93,7 +93,7 @@ def test_save_replaces_no_other_file(run):
 
 
 def test_python_and_the_server_answer_as_ask_does(run, tiny):
-    pair = tiny("qwen3vl", max_tokens=PAGE_ROWS)
+    pair = tiny("qwen3vl", max_image_tokens=PAGE_ROWS)
     for name in ("four.tiff", "four.pdf", "clip.mp4"):
         expected = json.loads(run("ask", name, "What?")[1])
         assert pair.ask(name, "What?", max_tokens=2) == expected["text"]

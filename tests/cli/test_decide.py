@@ -41,7 +41,7 @@ def records(out):
 
 def test_jsonl_equals_the_python_api(decide, pair_files):
     code, out, _ = decide(".", "--schema", "schema.json", "--json", "--instructions", "Look.")
-    pair = vc.load(*pair_files("qwen25vl"), max_tokens=6)
+    pair = vc.load(*pair_files("qwen25vl"), max_image_tokens=6)
     first, second = pair.decide_batch(SCHEMA, ["", "Some\ntext."], ["a.png", None], "Look.")[
         "results"
     ]
@@ -118,7 +118,7 @@ def test_the_chosen_frames_and_pages_are_decided_on(decide, pair_files, tmp_path
     for kind in ("PDF", "TIFF"):
         (tmp_path / f"scan.{kind}").write_bytes(document(pages, kind))
     clip = numbered_clip(tmp_path / "clip.mp4", 30)
-    pair = vc.load(*pair_files("qwen25vl"), max_tokens=6)
+    pair = vc.load(*pair_files("qwen25vl"), max_image_tokens=6)
     schema = {"answer": {"type": "boolean", "description": QUESTION[1]}}
     found = set()
     for arguments, media in (

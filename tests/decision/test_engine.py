@@ -21,7 +21,7 @@ SCHEMA = {"pet": {"choices": ["cat", "dog"]}, "ok": {"type": "boolean"}}
 @pytest.fixture
 def pair(tiny):
     """With empty caches, and an embedder whose calls are recorded."""
-    shared = tiny("qwen25vl", max_tokens=6)
+    shared = tiny("qwen25vl", max_image_tokens=6)
     return vc.Pair(shared.model, Mock(wraps=shared.embedder))
 
 

@@ -92,7 +92,7 @@ def distributions(result):
     + [pytest.param(name, "mlx", marks=pytest.mark.slow) for name in FAMILIES[1:6] + FAMILIES[7:]],
 )
 def test_tree_equals_each_candidate_alone_whatever_the_neighbours(tiny, name, kernels):
-    pair = tiny(name, kernels, max_tokens=30)
+    pair = tiny(name, kernels, max_image_tokens=30)
     soft = pair.embedder.encode_image(picture(72, 40))
     contexts, images = ["Look <__media__> here", "Only text.", ""], [soft, None, [soft, soft]]
     together = pair.decide_batch(SCHEMA, contexts, images)
@@ -107,7 +107,7 @@ def test_tree_equals_each_candidate_alone_whatever_the_neighbours(tiny, name, ke
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3vl"])
 def test_passes_smaller_than_a_picture_or_a_trie_change_nothing(tiny, name, monkeypatch):
-    pair = tiny(name, "host", max_tokens=30)
+    pair = tiny(name, "host", max_image_tokens=30)
     soft = pair.embedder.encode_image(picture(72, 40))
     expected = [scored_alone(pair, SCHEMA, content) for content in ([soft, "x"], ["Text."])]
     monkeypatch.setattr(pair.model.kernels, "prefill_rows", 16)
@@ -120,7 +120,7 @@ def test_passes_smaller_than_a_picture_or_a_trie_change_nothing(tiny, name, monk
 @pytest.mark.parametrize("name", ["gemma3", "qwen3vl", "smolvlm"])
 @pytest.mark.parametrize("wording", WORDINGS)
 def test_text_that_could_merge_with_the_prefix_is_scored_exactly(tiny, name, wording):
-    pair, schema = tiny(name, "host", max_tokens=30), {"$": {"type": "boolean"}}
+    pair, schema = tiny(name, "host", max_image_tokens=30), {"$": {"type": "boolean"}}
     contexts = ["\n\n\nlines", "   indented", ":colon", " "]
     results = pair.decide_batch(schema, contexts, wording=wording)["results"]
     for text, result in zip(contexts, results, strict=True):

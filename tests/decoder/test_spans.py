@@ -51,7 +51,11 @@ def test_span_attention_equals_an_explicit_mask(tiny, name, kernels):
 
 @pytest.mark.parametrize("name", ["gemma4moe", "qwen25vl", "qwen3vl"])
 def test_spans_and_tower_windows_need_no_dense_mask(tiny, monkeypatch, name):
-    pair, fused, masks = tiny(name, "mlx", max_tokens=35), mx.fast.scaled_dot_product_attention, []
+    pair, fused, masks = (
+        tiny(name, "mlx", max_image_tokens=35),
+        mx.fast.scaled_dot_product_attention,
+        [],
+    )
 
     def record(*arguments, mask, **options):
         masks.append(mask)
@@ -66,7 +70,7 @@ def test_spans_and_tower_windows_need_no_dense_mask(tiny, monkeypatch, name):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_chunks_and_single_tokens_equal_one_pass(tiny, monkeypatch, name, kernels):
-    pair = tiny(name, kernels, max_tokens=24)
+    pair = tiny(name, kernels, max_image_tokens=24)
     wide, tall = (pair.embedder.encode_image(picture(*size)) for size in ((200, 90), (70, 160)))
     parts, tail = [list(range(20, 31)), wide, [40, 41], tall], list(range(50, 55))
     expected = logits_after(pair.model, [*parts, tail])
@@ -79,7 +83,7 @@ def test_chunks_and_single_tokens_equal_one_pass(tiny, monkeypatch, name, kernel
 
 
 def test_a_span_across_a_chunk_edge_after_8000_tokens(tiny, monkeypatch):
-    pair = tiny("gemma4uv", max_tokens=70)
+    pair = tiny("gemma4uv", max_image_tokens=70)
     text = np.random.default_rng(0).integers(20, 200, 8000).tolist()
     parts = [text, pair.embedder.encode_image(picture()), [30, 31]]
     monkeypatch.setattr(pair.model.kernels, "prefill_rows", 8192)
@@ -114,7 +118,7 @@ def test_shared_kv_layers_run_on_the_output_row_alone(tiny):
 @pytest.mark.parametrize("name", ["gemma3-overflow", "gemma4-std-bias"])
 def test_half_precision_survives_published_magnitudes(tiny, name, dtype):
     def run(precision):
-        pair = tiny(name, "mlx", precision, max_tokens=12)
+        pair = tiny(name, "mlx", precision, max_image_tokens=12)
         return logits_after(pair.model, [[20], pair.embedder.encode_image(picture()), [21, 22]])
 
     assert logit_gap(run(dtype), run("float32")) < (0.05 if dtype == "half" else 0.4)

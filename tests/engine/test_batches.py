@@ -19,7 +19,7 @@ from support.engine import FAMILIES, KERNELS, assert_same_logits, picture, scrip
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_batch_equals_single_runs(tiny, monkeypatch, name, kernels):
-    pair = tiny(name, kernels, max_tokens=16)
+    pair = tiny(name, kernels, max_image_tokens=16)
     monkeypatch.setattr(pair.model.kernels, "prefill_rows", 60)
     images = [Attachment(picture(*size)) for size in ((200, 90), (70, 160))]
     contents = [[images[0], "What?"], ["Just text."], [images[1]], [*images, "Both?"]]

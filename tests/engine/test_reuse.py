@@ -50,7 +50,7 @@ def shared(pair, first, second):
 
 @pytest.fixture(params=KINDS)
 def pair(request, tiny, monkeypatch):
-    pair = tiny(request.param, max_tokens=24)
+    pair = tiny(request.param, max_image_tokens=24)
     script(monkeypatch, pair.model.tokenizer.encode("Z")[-1:])
     return pair
 

@@ -68,7 +68,7 @@ def test_each_family_gets_its_text_tokenised_as_one_with_its_neighbours(tiny, na
     ],
 )
 def test_time_goes_into_the_positions_and_text_resumes_after_them(tiny, name, times, expected):
-    pair = tiny(name, max_tokens=6)
+    pair = tiny(name, max_image_tokens=6)
     soft = pair.embedder.encode_video(given(*times))
     assert soft.grid == (3, 2)
     positions = pair.model.prompter.prompt([[5], soft, [5]]).positions

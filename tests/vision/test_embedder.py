@@ -19,7 +19,7 @@ def test_odd_sizes_encode_to_the_promised_count(tiny, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_pictures_in_a_batch_equal_single_ones(tiny, name):
-    embedder = tiny(name, max_tokens=24).embedder
+    embedder = tiny(name, max_image_tokens=24).embedder
     images = [picture(seed=0), picture(60, 130), picture(seed=1), picture(seed=0)]
     together = embedder.encode_prepared([embedder.prepare(image) for image in images])
     for soft, image in zip(together, images, strict=True):
@@ -50,7 +50,7 @@ def test_a_batch_that_runs_out_of_memory_goes_one_at_a_time(tiny, monkeypatch):
 
 @pytest.mark.parametrize("name", ["gemma4e", "gemma4uv", "qwen25vl", "qwen3vl", "smolvlm"])
 def test_the_token_limit_bounds_a_large_photograph(tiny, name):
-    embedder = tiny(name, max_tokens=20).embedder
+    embedder = tiny(name, max_image_tokens=20).embedder
     prepared = embedder.prepare(np.zeros((4284, 5712, 3), np.uint8))
     assert sum(view.size for view in prepared.views) <= 20 * 48 * 48 * 3
     assert 8 <= len(embedder.encode_prepared([prepared])[0]) <= 20
@@ -60,11 +60,11 @@ def test_limits_replace_the_familys_in_either_direction(tiny):
     def count(side, **limits):
         return tiny("gemma4uv", **limits).embedder.count_tokens(side, side)
 
-    assert (count(48), count(48, min_tokens=1)) == (81, 1)
-    assert (count(1920), count(1920, max_tokens=1600)) == (1089, 1600)
-    assert count(48, min_tokens=1600) == 1600
-    with pytest.raises(vc.InvalidInputError, match="min_tokens"):
-        count(48, min_tokens=9, max_tokens=8)
+    assert (count(48), count(48, min_image_tokens=1)) == (81, 1)
+    assert (count(1920), count(1920, max_image_tokens=1600)) == (1089, 1600)
+    assert count(48, min_image_tokens=1600) == 1600
+    with pytest.raises(vc.InvalidInputError, match="min_image_tokens"):
+        count(48, min_image_tokens=9, max_image_tokens=8)
 
 
 def test_an_unknown_projector_is_named(tmp_path):

@@ -42,8 +42,8 @@ class MlxVischat:
             mmproj,
             kernels=self.kernels,
             dtype=self.dtype,
-            min_tokens=min_tokens,
-            max_tokens=max_tokens,
+            min_image_tokens=min_tokens,
+            max_image_tokens=max_tokens,
         )
         self._ran = model.kernels.describe()
         return MlxPair(model, embedder)

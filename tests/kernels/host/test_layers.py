@@ -85,4 +85,4 @@ def test_whole_models(loops, tiny, name):
         return logits_after(pair.model, [[5, 6, 7], pair.embedder.encode_image(picture()), [8]])
 
     host = tiny.__wrapped__(name, max_tokens=12)  # Not the shared pair, which has other loops.
-    assert_same_logits(logits(host), logits(tiny(name, "mlx", max_tokens=12)))
+    assert_same_logits(logits(host), logits(tiny(name, "mlx", max_image_tokens=12)))
