@@ -17,11 +17,10 @@ except ImportError as error:
         sys.exit(f"error: {_NEEDS_MLX}")
     raise ImportError(_NEEDS_MLX, name="mlx") from error
 
-from mlx_vischat.api.chat import Chat, create_chat
+from mlx_vischat.api.chat import Chat, ChatRenderer, create_chat, create_chat_renderer
 from mlx_vischat.api.loading import load, load_model, load_vision_embedder
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.pair import Pair
-from mlx_vischat.api.renderer import ChatRenderer, create_chat_renderer
 from mlx_vischat.api.reply import Reply
 from mlx_vischat.api.session import Session
 from mlx_vischat.caption.api import caption_pictures

@@ -1,4 +1,4 @@
-"""A conversation: a transcript, and the cache entry that it pins."""
+"""Conversations: `Chat` generates the replies, and `ChatRenderer` only gives the tokens."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mlx_vischat.api.chat_file import SavedChat, read_chat, write_chat
+import mlx.core as mx
+
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.reply import Reply
 from mlx_vischat.api.session import Session
-from mlx_vischat.api.transcript import Transcript
+from mlx_vischat.api.transcript import SavedChat, Transcript, read_chat, write_chat
 from mlx_vischat.engine.events import Encoded, Failed
 from mlx_vischat.engine.params import SamplingParams, given_or_default
 from mlx_vischat.engine.requests import Attachment, EncodeRequest, GenerateRequest
@@ -30,7 +31,7 @@ from mlx_vischat.media.image.decode import ImageSource, load_image_rgb
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
-from mlx_vischat.vision.soft_tokens import NO_GRID, SoftTokens
+from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -162,7 +163,7 @@ class Chat:
         write_chat(path, self.model, saved)
 
     def _transcript(self) -> Transcript:
-        """The conversation as it stands, once any open reply is ended and added."""
+        """End any open reply, add it to the transcript, and return the transcript."""
         if isinstance(self._history, _OpenReply):
             asked, reply, opening = self._history
             reply.close()
@@ -208,7 +209,7 @@ class Chat:
         return sum(map(len, self.model.prompter.render(messages, thinking=self._thinking)))
 
     def _rows_taken(self, transcript: Transcript) -> int:
-        """At least this much of the context is in use. The cache may hold rows that will go."""
+        """A lower bound on the rows in use. The cache counts only if all of it will be reused."""
         messages, turn = transcript
         rows = sum(len(part) for part in turn if isinstance(part, SoftTokens))
         if messages and messages[-1].tokens:
@@ -237,3 +238,59 @@ def load_chat(path: str | os.PathLike[str], model: Model, embedder: VisionEmbedd
     chat = Chat(model, embedder, saved.system, saved.max_tokens, saved.thinking)
     chat._history = saved.transcript
     return chat
+
+
+class ChatRenderer:
+    """Gives the tokens of a conversation's turns, to feed to a Session. It holds no cache.
+
+    Once a rendered turn has its `add_assistant`, later turns give only what follows that reply.
+    """
+
+    def __init__(self, model: Model, system: str = "", thinking: bool = False) -> None:
+        require_type("model", model, Model)
+        self._prompter, self._thinking = model.prompter, thinking
+        self._transcript = Transcript.begin(system)
+        self._placeholder = SoftTokens(mx.zeros((1, model.config.width)))
+        self._turn_is_rendered = False
+        self._last_fed_reply: int | None = None
+
+    def add_user(self, text: str) -> None:
+        """Add text to the open turn."""
+        self._transcript.add_text(text)
+
+    def add_assistant(self, text: str) -> None:
+        """Answer the open turn with the text that the model wrote."""
+        if self._turn_is_rendered and not self._transcript.turn:
+            self.add_user("")  # The turn was a picture alone.
+        self._transcript = self._transcript.with_reply(text)
+        if self._turn_is_rendered:
+            self._last_fed_reply = len(self._transcript.messages) - 1
+        self._turn_is_rendered = False
+
+    def render_turn(self) -> list[int]:
+        """The tokens of a turn with no picture, up to where the reply starts."""
+        (tokens,) = self._render()
+        assert isinstance(tokens, list)
+        return tokens
+
+    def render_turn_image(self) -> tuple[list[int], list[int]]:
+        """The tokens before and after the rows of a picture that opens the turn."""
+        parts = self._render(self._placeholder)
+        at = parts.index(self._placeholder)
+        head, tail = (
+            [token for part in side if isinstance(part, list) for token in part]
+            for side in (parts[:at], parts[at + 1 :])
+        )
+        return head, tail
+
+    def _render(self, *leading: SoftTokens) -> list[Part]:
+        prompter, messages = self._prompter, self._transcript.asked(*leading)
+        self._turn_is_rendered = True
+        if self._last_fed_reply is None:
+            return prompter.render(messages, thinking=self._thinking)
+        return prompter.render_continuation(messages, self._last_fed_reply, thinking=self._thinking)
+
+
+def create_chat_renderer(model: Model, system: str = "", *, thinking: bool = False) -> ChatRenderer:
+    """Start a ChatRenderer for the model's template, with an optional system prompt."""
+    return ChatRenderer(model, system, thinking)

@@ -1,18 +1,35 @@
-"""A conversation's messages."""
+"""A conversation's messages, and the file that stores them.
+
+The file is a zip archive of chat.json and a soft-token file for each picture or clip.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import hashlib
+import io
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Literal, NamedTuple
 
-from mlx_vischat.errors import InvalidInputError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from mlx_vischat.api.model import Model
+from mlx_vischat.atomic import replacing
+from mlx_vischat.errors import InvalidInputError, OutputError, PairMismatchError
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
+FORMAT_VERSION = 1
+_INDEX = "chat.json"
+
 
 class Transcript(NamedTuple):
-    """Finished messages, and the user's turn that is being put together.
+    """The finished messages, and the parts of the user's open turn.
 
-    Each change is one append, or gives a new transcript, so Ctrl-C can't leave half of one.
+    A change is one append or returns a new transcript, so Ctrl-C can't leave it half done.
     """
 
     messages: tuple[Message, ...]
@@ -33,7 +50,7 @@ class Transcript(NamedTuple):
         return Transcript(self.messages, [])
 
     def asked(self, *leading: SoftTokens) -> list[Message]:
-        """The messages with the open turn, which `leading` opens."""
+        """The messages, then the open turn with `leading` put first."""
         if not self.turn and not leading:
             raise InvalidInputError("There is nothing to answer. Add a message or a picture first.")
         return [*self.messages, Message("user", [*leading, *self.turn])]
@@ -43,3 +60,119 @@ def _text(text: object) -> str:
     if not isinstance(text, str):
         raise InvalidInputError(f"A message must be text, not a {type(text).__name__}.")
     return text
+
+
+class SavedChat(NamedTuple):
+    transcript: Transcript
+    system: str
+    max_tokens: int | None
+    thinking: bool
+
+
+class _Header(BaseModel):
+    version: int
+
+
+class _Media(BaseModel):
+    file: str
+
+
+class _Message(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: list[str | _Media]
+    tokens: list[NonNegativeInt] = []
+
+
+class _Index(_Header):
+    model: str
+    model_digest: str
+    system: str
+    max_tokens: PositiveInt | None
+    thinking: bool
+    messages: list[_Message]
+    turn: list[str | _Media]
+
+
+def write_chat(path: str | os.PathLike[str], model: Model, chat: SavedChat) -> None:
+    media: dict[str, SoftTokens] = {}
+
+    def stored(part: str | SoftTokens) -> str | _Media:
+        if isinstance(part, str):
+            return part
+        media[name := f"{part.digest.hex()[:16]}.npz"] = part
+        return _Media(file=name)
+
+    index = {
+        "version": FORMAT_VERSION,
+        "model": model.name,
+        "model_digest": _digest(model),
+        "system": chat.system,
+        "max_tokens": chat.max_tokens,
+        "thinking": bool(chat.thinking),
+        "messages": [
+            {"role": one.role, "content": list(map(stored, one.content)), "tokens": one.tokens}
+            for one in chat.transcript.messages
+        ],
+        "turn": list(map(stored, chat.transcript.turn)),
+    }
+    try:
+        with replacing(Path(path).expanduser()) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_INDEX, json.dumps(index, indent=1, default=_Media.model_dump))
+            for name, soft in media.items():
+                soft.write(content := io.BytesIO())
+                archive.writestr(name, content.getbuffer())
+    except OSError as error:
+        raise OutputError(
+            f"{path} can't be written: {error.strerror}. Save it elsewhere."
+        ) from None
+
+
+def read_chat(path: str | os.PathLike[str], model: Model) -> SavedChat:
+    try:
+        with zipfile.ZipFile(Path(path).expanduser()) as archive:
+            content = json.loads(archive.read(_INDEX))
+            if (version := _Header.model_validate(content).version) <= FORMAT_VERSION:
+                return _saved_chat(path, _Index.model_validate(content), archive, model)
+    except OSError as error:
+        raise InvalidInputError(
+            f"{path} can't be read: {error.strerror}. Check the path."
+        ) from None
+    except (ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        cause = str(error).partition("\n")[0][:200] or "it is cut off"
+        raise InvalidInputError(
+            f"{path} is not a saved chat, or is damaged ({cause}). Give a file from Chat.save."
+        ) from None
+    raise InvalidInputError(
+        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+        "Upgrade mlx-vischat."
+    )
+
+
+def _saved_chat(path: object, index: _Index, archive: zipfile.ZipFile, model: Model) -> SavedChat:
+    if index.model_digest != _digest(model):
+        raise PairMismatchError(
+            f"{path} was saved with another model, {index.model}, and its pictures are encoded for "
+            f"that one, not for {model.file.path}. Load that model, in any quantisation."
+        )
+
+    def loaded(part: str | _Media) -> str | SoftTokens:
+        if isinstance(part, str):
+            return part
+        soft = SoftTokens.read(io.BytesIO(archive.read(part.file)))
+        model.prompter.check_whole_picture(soft)
+        return soft
+
+    messages = tuple(
+        Message(one.role, list(map(loaded, one.content)), tuple(one.tokens))
+        for one in index.messages
+    )
+    transcript = Transcript(messages, list(map(loaded, index.turn)))
+    return SavedChat(transcript, index.system, index.max_tokens, index.thinking)
+
+
+def _digest(model: Model) -> str:
+    """The same for every quantisation of a model, as the norms are never quantised."""
+    digest = hashlib.sha256(f"{model.config.name} {len(model.tokenizer)}".encode())
+    for name in ("output_norm.weight", "blk.0.attn_norm.weight"):
+        digest.update(model.file.tensors[name].floats().tobytes())
+    return digest.hexdigest()[:16]
