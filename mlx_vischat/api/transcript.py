@@ -158,7 +158,7 @@ def _saved_chat(path: object, index: _Index, archive: zipfile.ZipFile, model: Mo
     def loaded(part: str | _Media) -> str | SoftTokens:
         if isinstance(part, str):
             return part
-        soft = SoftTokens.read(io.BytesIO(archive.read(part.file)))
+        soft = SoftTokens.load(io.BytesIO(archive.read(part.file)))
         model.prompter.check_whole_picture(soft)
         return soft
 

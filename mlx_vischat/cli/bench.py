@@ -10,8 +10,14 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from mlx_vischat.bench.benchmark import MEASURES, OURS, Engine, run_benchmark
-from mlx_vischat.bench.job import SAMPLE_PICTURE, Workload
+from mlx_vischat.bench.benchmark import (
+    MEASURES,
+    OURS,
+    SAMPLE_PICTURE,
+    Runtime,
+    Workload,
+    run_benchmark,
+)
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note
 from mlx_vischat.kernels import select_kernels
@@ -52,11 +58,11 @@ def bench(
     workload = Workload(
         model, mmproj, dtype, picture, max_image_tokens, max_tokens, pictures, sequences
     )
-    engines = [Engine(OURS, "mlx_vischat", runs_on_mlx=select_kernels().name == "mlx")]
-    rivals = [] if alone else [Engine("llama.cpp", "llama_cpp")]
+    engines = [Runtime(OURS, "mlx_vischat", runs_on_mlx=select_kernels().name == "mlx")]
+    rivals = [] if alone else [Runtime("llama.cpp", "llama_cpp")]
     if not alone and not pictures:
         if checkpoint := mlx_vlm_model or workload.checkpoint():
-            rivals.append(Engine("mlx-vlm", "mlx_vlm", mlx_vlm_python, checkpoint, True))
+            rivals.append(Runtime("mlx-vlm", "mlx_vlm", mlx_vlm_python, checkpoint, True))
         else:
             note("mlx-vlm is left out: it reads no GGUF. Name a checkpoint with --mlx-vlm-model.")
     for rival in rivals:

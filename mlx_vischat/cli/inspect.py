@@ -14,12 +14,11 @@ from mlx_vischat.cli.output import note, printable
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import ModelNotFoundError, PairMismatchError, VischatError
 from mlx_vischat.hub.fit import memory_budget
-from mlx_vischat.hub.ollama import refuse_ollama_layout
-from mlx_vischat.hub.pairing import is_mmproj, pair_problem, projector_type, row_width
+from mlx_vischat.hub.pairing import pair_problem, refuse_ollama_layout, row_width
 from mlx_vischat.hub.resolve import default_model, resolve_decoder, resolve_mmproj, resolve_pair
 from mlx_vischat.kernels import Kernels, select_kernels
 from mlx_vischat.kernels.device import memory_limit
-from mlx_vischat.vision.families import family_of_mmproj
+from mlx_vischat.vision.families import family_of_mmproj, is_mmproj, projector_type
 from mlx_vischat.vision.tower import TowerConfig
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.loader import Weights, weight_bytes

@@ -57,7 +57,7 @@ def pull(
 
 def _facts(name: str, alias: Alias, limit: int) -> dict[str, Any]:
     # Imported here, so that other commands never wait for the HTTP libraries to load.
-    from mlx_vischat.hub.fetching import is_cached
+    from mlx_vischat.hub.download import is_cached
 
     weights = round((alias.decoder_gb * _GROWTH + alias.mmproj_gb) * 1e9)
     needed = weights + min(_CACHE_AND_SCRATCH, weights)

@@ -8,16 +8,13 @@ from pathlib import Path
 
 from gguf import GGUFValueType
 
-from mlx_vischat.errors import PairMismatchError
-from mlx_vischat.vision.families import FAMILIES, Family, has_vision, is_mmproj, projector_type
+from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
+from mlx_vischat.hub.aliases import ALIASES
+from mlx_vischat.vision.families import find_family, has_vision, is_mmproj, projector_type
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 PEEK_BYTES = 1 << 16
 _DEEPSTACK_LAYER = re.compile(r"v\.deepstack\.\d+\.fc1\.weight")
-
-
-def _family(mmproj: GGUFFile) -> Family | None:
-    return next((one for one in FAMILIES if projector_type(mmproj) in one.projectors), None)
 
 
 def peek(path: Path, count: int = PEEK_BYTES) -> bytes:
@@ -40,7 +37,7 @@ def _stored(key: str, value: str) -> bytes:
 
 def row_width(mmproj: GGUFFile) -> int | None:
     """The width of the rows that it makes, or None if its projector is not known here."""
-    family = _family(mmproj)
+    family = find_family(mmproj)
     if family is None or family.output_tensor not in mmproj.tensors:
         return None
     slices = 1 + sum(bool(_DEEPSTACK_LAYER.fullmatch(name)) for name in mmproj.tensors)
@@ -56,7 +53,7 @@ def pair_problem(decoder: GGUFFile, mmproj: GGUFFile) -> str | None:
     if not has_vision(mmproj):
         audio = mmproj.metadata.get("clip.has_audio_encoder")
         return "the mmproj encodes audio only" if audio else "the mmproj has no vision encoder"
-    name, architecture, family = projector_type(mmproj), decoder.architecture, _family(mmproj)
+    name, architecture, family = projector_type(mmproj), decoder.architecture, find_family(mmproj)
     if family is None:
         return None
     if architecture not in family.architectures:
@@ -81,3 +78,23 @@ def check_pair(decoder: GGUFFile, mmproj: GGUFFile) -> None:
             f"{decoder.path} (as the decoder) and {mmproj.path} (as the mmproj) are not a pair: "
             f"{problem}. Give the decoder first, then the mmproj that was published with it."
         )
+
+
+def refuse_ollama_layout(file: GGUFFile) -> GGUFFile:
+    """Returns the file. Raises UnsupportedModelError for Ollama's decoders with a tower inside."""
+    if is_mmproj(file) or not (
+        f"{file.architecture}.vision.block_count" in file.metadata
+        or any(name.startswith("v.") for name in file.tensors)
+    ):
+        return file
+    architecture = "qwen2vl" if file.architecture == "qwen25vl" else file.architecture
+    alike = [name for name, alias in ALIASES.items() if alias.architecture == architecture]
+    nearest = min(
+        alike, key=lambda name: abs(ALIASES[name].download_bytes - file.nbytes), default=""
+    )
+    example = f", such as {ALIASES[nearest].repo} (-m {nearest})" if nearest else ""
+    raise UnsupportedModelError(
+        f"{file.path} is in Ollama's layout, with the vision tower inside the decoder's file and "
+        f"keys of its own. Use a decoder and mmproj made for llama.cpp{example}. "
+        "`vischat models` lists some."
+    )

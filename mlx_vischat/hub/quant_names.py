@@ -45,7 +45,7 @@ def is_accessory(name: str) -> bool:
 
 
 def without_drafts(names: Sequence[str]) -> list[str]:
-    """Those with no draft's word anywhere, if any: whole models with an MTP layer use it too."""
+    """Leaves out names with a word such as mtp, unless all have one: whole models use it too."""
     return [name for name in names if not _DRAFT_WORD.search(name)] or list(names)
 
 
@@ -69,7 +69,7 @@ def without_quant(name: str) -> str:
 
 
 def best_quant(names: Sequence[str], preference: Sequence[str]) -> list[str]:
-    """The names at the most preferred quantisation; past the list, the one with the most bits."""
+    """The names at the most preferred quantisation. Unlisted ones rank last, by their bits."""
 
     def rank(name: str) -> tuple[int, int, str, bool]:
         quant = quant_of(name).removeprefix("UD-")

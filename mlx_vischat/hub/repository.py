@@ -18,7 +18,7 @@ from mlx_vischat.hub.pairing import PEEK_BYTES, peek, starts_like_mmproj
 from mlx_vischat.hub.quant_names import group_shards, is_gguf_name, named_mmproj
 from mlx_vischat.hub.user_cache import recall, remember
 
-# Seconds to wait for the list of files: briefly if the cache may do instead.
+# Seconds to wait for the list of files: less if there is a cached copy to fall back on.
 _PATIENCE_IF_CACHED = 3.0
 _PATIENCE = 20.0
 

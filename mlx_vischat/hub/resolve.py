@@ -7,18 +7,19 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_vischat.errors import (
-    InvalidInputError,
-    ModelNotFoundError,
-    PairMismatchError,
-)
+from mlx_vischat.errors import InvalidInputError, ModelNotFoundError, PairMismatchError
 from mlx_vischat.hub import aliases
 from mlx_vischat.hub.catalogue import Catalogue, imported_catalogue
-from mlx_vischat.hub.importer import is_checkpoint
-from mlx_vischat.hub.ollama import refuse_ollama_layout
-from mlx_vischat.hub.pairing import check_pair, is_mmproj, peek, starts_like_mmproj
+from mlx_vischat.hub.importer.checkpoint import is_checkpoint
+from mlx_vischat.hub.pairing import (
+    check_pair,
+    peek,
+    refuse_ollama_layout,
+    starts_like_mmproj,
+)
 from mlx_vischat.hub.quant_names import is_gguf_name, named_mmproj, quant_of
 from mlx_vischat.kernels import Kernels
+from mlx_vischat.vision.families import is_mmproj
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
@@ -37,15 +38,6 @@ class ModelFiles:
     mmproj: Path | None
 
 
-@dataclass(frozen=True)
-class _Choice:
-    """A place with any number of models, and what the name says of the one that is meant."""
-
-    catalogue: Catalogue
-    quant: str | None = None
-    folder: Path | None = None
-
-
 def default_model() -> str:
     return os.environ.get("VISCHAT_MODEL") or DEFAULT_MODEL
 
@@ -57,19 +49,15 @@ def resolve_pair(
 
     A download is refused beforehand if `kernels`, or else the default set, could not run it.
     """
-    given = None
-    if mmproj is not None:
-        given = _locate(mmproj, "mmproj", kernels, decoder=False, mmproj=True)
-    found = _locate(model, "model", kernels, decoder=True, mmproj=given is None)
+    given = None if mmproj is None else _locate(mmproj, kernels, decoder=False, mmproj=True)
+    found = _locate(model, kernels, decoder=True, mmproj=given is None)
     if isinstance(given, GGUFFile):
-        decoder = (
-            found if isinstance(found, GGUFFile) else found.catalogue.decoder(found.quant, given)
-        )
+        decoder = found if isinstance(found, GGUFFile) else found.decoder(given)
         check_pair(decoder, given)
         return ModelFiles(decoder.path, given.path)
     decoder = _decoder(found)
     if given is not None:
-        return ModelFiles(decoder.path, given.catalogue.mmproj(decoder, given.quant).path)
+        return ModelFiles(decoder.path, given.mmproj(decoder, given.quant).path)
     catalogue = _mmproj_catalogue(found)
     return ModelFiles(
         decoder.path, catalogue.mmproj(decoder).path if catalogue.offers_mmproj else None
@@ -77,12 +65,12 @@ def resolve_pair(
 
 
 def resolve_decoder(model: ModelName | None = None, kernels: Kernels | None = None) -> Path:
-    return _decoder(_locate(model, "model", kernels, decoder=True, mmproj=False)).path
+    return _decoder(_locate(model, kernels, decoder=True, mmproj=False)).path
 
 
 def resolve_mmproj(name: ModelName | None = None, kernels: Kernels | None = None) -> Path:
-    found = _locate(name, "mmproj", kernels, decoder=False, mmproj=True)
-    if isinstance(found, _Choice):
+    found = _locate(name, kernels, decoder=False, mmproj=True)
+    if isinstance(found, Catalogue):
         return _mmproj_catalogue(found).mmproj(quant=found.quant).path
     if name is None:  # VISCHAT_MODEL names a decoder file
         return _mmproj_catalogue(found).mmproj(found).path
@@ -94,9 +82,9 @@ def resolve_mmproj(name: ModelName | None = None, kernels: Kernels | None = None
     return found.path
 
 
-def _decoder(found: GGUFFile | _Choice) -> GGUFFile:
-    if isinstance(found, _Choice):
-        return found.catalogue.decoder(found.quant)
+def _decoder(found: GGUFFile | Catalogue) -> GGUFFile:
+    if isinstance(found, Catalogue):
+        return found.decoder()
     if is_mmproj(found):
         raise PairMismatchError(
             f"{found.path} is an mmproj file, not a decoder. "
@@ -106,17 +94,18 @@ def _decoder(found: GGUFFile | _Choice) -> GGUFFile:
 
 
 def _locate(
-    name: ModelName | None, argument: str, kernels: Kernels | None, *, decoder: bool, mmproj: bool
-) -> GGUFFile | _Choice:
+    name: ModelName | None, kernels: Kernels | None, *, decoder: bool, mmproj: bool
+) -> GGUFFile | Catalogue:
     if name is None:
         try:
-            return _locate(default_model(), argument, kernels, decoder=decoder, mmproj=mmproj)
+            return _locate(default_model(), kernels, decoder=decoder, mmproj=mmproj)
         except ModelNotFoundError as error:
             if default_model() == DEFAULT_MODEL:
                 raise
             raise ModelNotFoundError(f"VISCHAT_MODEL is {default_model()!r}. {error}") from error
     text = os.fspath(name) if isinstance(name, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip():
+        argument = "model" if decoder else "mmproj"
         raise InvalidInputError(
             f"{argument} is {name!r}. Give a GGUF file, a folder or a hub name like org/repo."
         )
@@ -131,17 +120,18 @@ def _locate(
     if folder and quant and os.path.isdir(_local_path(folder)):  # noqa: PTH112
         return _open_folder(_local_path(folder), quant)
     hub_name = _HUB_NAME.fullmatch(aliases.expand(text))
-    if hub_name is None or (_is_file_name(text) and not hub_name["quant"]):
+    is_file_name = text.lower().endswith((".gguf", ".safetensors"))
+    if hub_name is None or (is_file_name and not hub_name["quant"]):
         raise ModelNotFoundError(
             f"{path} does not exist. Check the path, or give a hub name like org/repo or an alias "
             f"from `vischat models`.{aliases.suggestion(text)}"
         )
     # Imported here, so that a local model never waits for the HTTP libraries to load.
-    from mlx_vischat.hub.fetching import RepositoryError, fetch_catalogue
+    from mlx_vischat.hub.download import RepositoryError, fetch_catalogue
 
     try:
         repo, wanted = hub_name["repo"], hub_name["quant"]
-        return _Choice(fetch_catalogue(repo, wanted, kernels, decoder=decoder, mmproj=mmproj))
+        return fetch_catalogue(repo, wanted, kernels, decoder=decoder, mmproj=mmproj)
     except RepositoryError as error:
         if text == DEFAULT_MODEL or hub_name["quant"] or "/" not in text:
             raise
@@ -150,51 +140,47 @@ def _locate(
         ) from error
 
 
-def _is_file_name(text: str) -> bool:
-    return text.lower().endswith((".gguf", ".safetensors"))
-
-
 def _local_path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (leaves an unknown ~user be)
 
 
-def _open_folder(folder: Path, quant: str | None = None) -> _Choice:
+def _open_folder(folder: Path, quant: str | None = None) -> Catalogue:
     files, subfolders = _list(folder)
-    catalogue = Catalogue(str(folder), folder, _files_with_parts(folder))
+    catalogue = Catalogue(folder, _files_with_parts(folder))
     if not catalogue.decoders and is_checkpoint(files):
         catalogue = imported_catalogue(str(folder), folder)
     elif not catalogue.decoders and not any(map(is_gguf_name, files)):
-        catalogue = Catalogue(str(folder), folder, _files_in(folder, subfolders))
-    return _Choice(catalogue, quant, folder)
+        catalogue = Catalogue(folder, _files_in(folder, subfolders))
+    catalogue.quant = quant
+    return catalogue
 
 
-def _mmproj_catalogue(found: GGUFFile | _Choice) -> Catalogue:
+def _mmproj_catalogue(found: GGUFFile | Catalogue) -> Catalogue:
     """The nearest place that has any mmproj.
 
     Links are not followed: in the hub cache they lead away from the siblings, into blobs/.
     """
-    folder: Path | None
     if isinstance(found, GGUFFile):
         folder = found.path.parent
         catalogue = _mmprojs_among(folder, _list(folder)[0])
         if not catalogue.offers_mmproj:
             catalogue = _mmprojs_among(folder, _files_with_parts(folder))
     else:
-        folder, catalogue = found.folder, found.catalogue
-    if catalogue.offers_mmproj or folder is None or not quant_of(folder.name):
+        folder, catalogue = found.folder, found
+    if catalogue.offers_mmproj or not quant_of(folder.name):
         return catalogue
     above = _mmprojs_among(folder.parent, _files_with_parts(folder.parent))
     return above if above.offers_mmproj else catalogue
 
 
 def _mmprojs_among(folder: Path, names: list[str]) -> Catalogue:
-    """Spares parsing the vocabulary of every decoder in a large collection."""
+    """Skips decoders by their first bytes, as parsing every vocabulary in a folder is slow."""
 
     def may_be_mmproj(name: str) -> bool:
         start = peek(folder / name)
         return starts_like_mmproj(start) or b"general.architecture" not in start
 
-    return Catalogue(str(folder), folder, filter(may_be_mmproj, filter(is_gguf_name, names)))
+    return Catalogue(folder, filter(may_be_mmproj, filter(is_gguf_name, names)))
 
 
 def _files_with_parts(folder: Path) -> list[str]:

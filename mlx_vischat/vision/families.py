@@ -1,27 +1,19 @@
-"""The registry: for each family, its tower, the text around a picture, and who attends to it."""
+"""The registry: for each family, its tower, its markers, its video format and its mask."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlx_vischat.decoder.config import ARCHITECTURES
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
 from mlx_vischat.kernels.mlx.attention import SpanAttention
-from mlx_vischat.vision import video_formats
+from mlx_vischat.vision import clips
 from mlx_vischat.vision.gemma4 import Gemma4Tower, Gemma4Unified
-from mlx_vischat.vision.markers import (
-    Brackets,
-    Markers,
-    TileLabels,
-    gemma_stamps,
-    qwen_stamps,
-    smolvlm_stamps,
-)
+from mlx_vischat.vision.markers import Brackets, Markers, TileLabels, gemma_stamps, qwen_stamps
 from mlx_vischat.vision.qwen import Qwen3Tower, Qwen25Tower
 from mlx_vischat.vision.siglip import Gemma3Tower, SmolVLMTower
 from mlx_vischat.vision.tower import Tower
-from mlx_vischat.vision.video_formats import VideoFormat
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.loader import Weights
 
@@ -33,14 +25,14 @@ class Family:
     architectures: tuple[str, ...]
     tower: Callable[[Weights], Tower]
     markers: Markers
-    video: VideoFormat
+    video: clips.VideoFormat
     output_tensor: str
     """The projector's last matrix, whose `output_axis` is as long as the decoder is wide."""
     attention: SpanAttention = SpanAttention.CAUSAL
     causal_widths: tuple[int, ...] = ()
-    """Decoder widths at which the family was trained with causal images after all."""
+    """Widths of the decoders that were trained with causal images, whatever `attention` says."""
     output_axis: int = 0
-    omni_video: VideoFormat | None = None
+    omni_video: clips.VideoFormat | None = None
     """For the Omni model of this family, whose mmproj also has an audio encoder."""
 
     @property
@@ -51,7 +43,7 @@ class Family:
     def is_tiled(self) -> bool:
         return isinstance(self.markers, TileLabels)
 
-    def video_format(self, mmproj: GGUFFile) -> VideoFormat:
+    def video_format(self, mmproj: GGUFFile) -> clips.VideoFormat:
         is_omni = (
             mmproj.metadata.get("clip.has_audio_encoder") or projector_type(mmproj) == "qwen2.5o"
         )
@@ -61,7 +53,16 @@ class Family:
         return SpanAttention.CAUSAL if decoder_width in self.causal_widths else self.attention
 
 
-_GEMMA4_MARKERS = Brackets((("<|image>", "<image|>"),), gemma_stamps)
+_GEMMA4 = Family(
+    "gemma4v",
+    ("gemma4v",),
+    ("gemma4",),
+    Gemma4Tower,
+    Brackets((("<|image>", "<image|>"),), gemma_stamps),
+    clips.GEMMA4,
+    "mm.input_projection.weight",
+    SpanAttention.SLIDING_LAYERS,
+)
 _QWEN_MARKERS = Brackets(
     (("<|vision_start|>", "<|vision_end|>"), ("<|vision_bos|>", "<|vision_eos|>")), qwen_stamps
 )
@@ -73,41 +74,23 @@ FAMILIES = (
         ("gemma3",),
         Gemma3Tower,
         Brackets((("<start_of_image>", "<end_of_image>"),), gemma_stamps),
-        video_formats.GEMMA3,
+        clips.GEMMA3,
         "mm.input_projection.weight",
         SpanAttention.ALL_LAYERS,
         output_axis=-1,
     ),
-    Family(
-        "gemma4v",
-        ("gemma4v",),
-        ("gemma4",),
-        Gemma4Tower,
-        _GEMMA4_MARKERS,
-        video_formats.GEMMA4,
-        "mm.input_projection.weight",
-        SpanAttention.SLIDING_LAYERS,
-        causal_widths=(1536, 2560),  # E2B and E4B. No key tells them apart from the rest.
-    ),
-    Family(
-        "gemma4uv",
-        ("gemma4uv",),
-        ("gemma4",),
-        Gemma4Unified,
-        _GEMMA4_MARKERS,
-        video_formats.GEMMA4,
-        "mm.input_projection.weight",
-        SpanAttention.SLIDING_LAYERS,
-    ),
+    # E2B and E4B are causal. No key tells them apart from the larger models.
+    replace(_GEMMA4, causal_widths=(1536, 2560)),
+    replace(_GEMMA4, name="gemma4uv", projectors=("gemma4uv",), tower=Gemma4Unified),
     Family(
         "qwen2.5vl",
         ("qwen2.5vl_merger", "qwen2.5o"),
         ("qwen2vl",),
         Qwen25Tower,
         _QWEN_MARKERS,
-        video_formats.QWEN25,
+        clips.QWEN25,
         "mm.2.weight",
-        omni_video=video_formats.QWEN25_OMNI,
+        omni_video=clips.QWEN25_OMNI,
     ),
     Family(
         "qwen3vl",
@@ -115,17 +98,17 @@ FAMILIES = (
         ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"),
         Qwen3Tower,
         _QWEN_MARKERS,
-        video_formats.QWEN3,
+        clips.QWEN3,
         "mm.2.weight",
-        omni_video=video_formats.QWEN3_OMNI,
+        omni_video=clips.QWEN3_OMNI,
     ),
     Family(
         "smolvlm",
         ("idefics3",),
         ("llama",),
         SmolVLMTower,
-        TileLabels(smolvlm_stamps),
-        video_formats.SMOLVLM,
+        TileLabels(),
+        clips.SMOLVLM,
         "mm.model.fc.weight",
     ),
 )
@@ -145,22 +128,24 @@ def projector_type(file: GGUFFile) -> str:
     return file.text("clip.projector_type", "") or file.text("clip.vision.projector_type", "")
 
 
+def find_family(mmproj: GGUFFile) -> Family | None:
+    return next((one for one in FAMILIES if projector_type(mmproj) in one.projectors), None)
+
+
 def family_of_mmproj(file: GGUFFile) -> Family:
     if not is_mmproj(file):
         raise PairMismatchError(
             f"{file.path} is a decoder, not an mmproj. Were the two files swapped?"
         )
-    projector = projector_type(file)
-    for family in FAMILIES:
-        if projector in family.projectors and has_vision(file):
-            return family
+    if has_vision(file) and (family := find_family(file)):
+        return family
     known = ", ".join(name for family in FAMILIES for name in family.projectors)
-    cause = f"the projector {projector!r}" if has_vision(file) else "no vision encoder"
+    cause = f"the projector {projector_type(file)!r}" if has_vision(file) else "no vision encoder"
     raise UnsupportedModelError(
         f"{file.path} has {cause}, which is not supported. Use an mmproj of one of these: {known}."
     )
 
 
 def families_of_decoder(architecture: str) -> list[Family]:
-    """Those that feed this architecture. The first stands for rows of unknown origin."""
+    """The families that feed this architecture. Rows that name no family count as the first."""
     return [family for family in FAMILIES if architecture in family.architectures]

@@ -29,7 +29,7 @@ def gemma_stamps(timeline: Timeline) -> list[str]:
     return [first, *(f" {stamp}" for stamp in rest), ""]
 
 
-def smolvlm_stamps(timeline: Timeline) -> list[str]:
+def _smolvlm_stamps(timeline: Timeline) -> list[str]:
     count, length = in_words(len(timeline.times)), timedelta(seconds=int(timeline.duration + 1e-6))
     opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"  # noqa: E501
     first, *rest = (f"\nFrame from {_clock(time)}:" for time in timeline.times)
@@ -60,10 +60,7 @@ class Brackets:
     spellings: tuple[tuple[str, str], ...]
     stamps: Stamps
 
-    def around_frame(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-        return self.outer(tokenizer)
-
-    def outer(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    def around_view(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
         known = (pair for pair in self.spellings if tokenizer.token_id(pair[0]) is not None)
         before, after = next(known, self.spellings[0])
         return tokenizer.encode(before, special=True), tokenizer.encode(after, special=True)
@@ -72,19 +69,15 @@ class Brackets:
         return [picture]
 
 
-@dataclass(frozen=True)
 class TileLabels:
     """Each tile after its row and column, a newline between rows, and the overview last."""
 
-    stamps: Stamps
+    stamps = staticmethod(_smolvlm_stamps)
 
-    def around_frame(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-        """A frame is marked as an overview is."""
+    def around_view(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+        """The tokens around the overview, or around a clip's frame."""
         label = tokenizer.encode("<fake_token_around_image><global-img>", special=True)
         return label, tokenizer.encode("<fake_token_around_image>", special=True)
-
-    def outer(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-        return [], []
 
     def inner(self, tokenizer: Tokenizer, picture: SoftTokens) -> list[Part]:
         if picture.tile_grid is None:
@@ -96,7 +89,7 @@ class TileLabels:
             label = f"<fake_token_around_image><row_{row + 1}_col_{column + 1}>"
             newline = _newlines(tokenizer, 1) if row and not column else []
             parts += [newline + tokenizer.encode(label, special=True), tile]
-        before, after = self.around_frame(tokenizer)
+        before, after = self.around_view(tokenizer)
         return [*parts, _newlines(tokenizer, 2) + before, overview, after]
 
 
@@ -108,10 +101,10 @@ def media_pieces(markers: Markers, tokenizer: Tokenizer, media: SoftTokens) -> l
 
     Stamps stay text, to be tokenised together with whatever text is next to them.
     """
+    before, after = markers.around_view(tokenizer)
     if media.timeline is None or not media.is_stamped:
-        before, after = markers.outer(tokenizer)
-        return [before, *markers.inner(tokenizer, media), after]
-    before, after = markers.around_frame(tokenizer)
+        inner = markers.inner(tokenizer, media)
+        return [*inner] if isinstance(markers, TileLabels) else [before, *inner, after]
     *stamps, closing = markers.stamps(media.timeline)
     pieces: list[Markup | Part] = []
     for stamp, view in zip(stamps, media.views, strict=True):
@@ -122,6 +115,5 @@ def media_pieces(markers: Markers, tokenizer: Tokenizer, media: SoftTokens) -> l
 def _newlines(tokenizer: Tokenizer, count: int) -> list[int]:
     """The one token for this many newlines, even where no merge leads to it."""
     spelled = (tokenizer.token_id(newline * count) for newline in ("\n", "Ċ"))
-    return sorted(token for token in spelled if token is not None)[:1] or tokenizer.encode(
-        "\n" * count
-    )
+    known = [token for token in spelled if token is not None]
+    return [min(known)] if known else tokenizer.encode("\n" * count)

@@ -18,9 +18,7 @@ import numpy as np
 from mlx_vischat.atomic import replacing
 from mlx_vischat.errors import InvalidInputError
 
-FORMAT_VERSION = 2
-"""Version 2 added clips. A picture is still written as version 1, which older releases read."""
-
+FORMAT_VERSION = 2  # A picture is version 1, and a clip, which adds its timeline, version 2.
 NO_GRID = (0, 0)
 
 
@@ -145,26 +143,20 @@ class SoftTokens:
         np.savez(file, rows=np.asarray(self.rows), soft_tokens=json.dumps(about))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> SoftTokens:
-        """Read what `save` wrote. Raises InvalidInputError for any other file."""
+    def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> SoftTokens:
+        """Read what `save` wrote, from a path or an open file. Raises InvalidInputError."""
+        name = path if isinstance(path, str | os.PathLike) else "The file"
         try:
-            with Path(path).open("rb") as file:
-                return cls.read(file, str(path))
-        except OSError as error:
-            raise _not_soft_tokens(str(path), error) from None
-
-    @classmethod
-    def read(cls, file: IO[bytes], name: str = "The file") -> SoftTokens:
-        """As `load`, from an open binary file that can seek. Errors call it `name`."""
-        try:
-            with np.lib.npyio.NpzFile(file) as archive:
+            with np.lib.npyio.NpzFile(path) as archive:  # type: ignore[arg-type]
                 about = json.loads(str(archive["soft_tokens"]))
                 if (version := about["version"]) <= FORMAT_VERSION:
                     timeline = _timeline(**about["timeline"]) if version > 1 else None
                     rows = checked_rows(archive["rows"])
                     return cls(rows, about["grid"], about["tile_grid"], about["family"], timeline)
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise _not_soft_tokens(name, error) from None
+            raise InvalidInputError(
+                f"{name} does not hold soft tokens ({error}). Give a file from SoftTokens.save."
+            ) from None
         raise InvalidInputError(
             f"{name} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade mlx-vischat."
@@ -176,7 +168,7 @@ Part = list[int] | SoftTokens
 
 
 def grid_positions(rows: int, grid: tuple[int, int]) -> np.ndarray:
-    """[3, rows] positions from 0: a picture's on its grid, or without one as text counts."""
+    """[3, rows] positions from 0: on the grid, or consecutive like text if there is none."""
     if grid == NO_GRID:
         return np.tile(np.arange(rows), (3, 1))
     y, x = np.divmod(np.arange(rows), grid[0])
@@ -216,12 +208,6 @@ def checked_grid(grid: Any, rows: int) -> tuple[int, int]:
 def _timeline(times: list[float], duration: float, positions: list[int] | None) -> Timeline:
     whole = None if positions is None else tuple(map(operator.index, positions))
     return Timeline(tuple(map(float, times)), float(duration), whole)
-
-
-def _not_soft_tokens(name: str, cause: Exception) -> InvalidInputError:
-    return InvalidInputError(
-        f"{name} does not hold soft tokens ({cause}). Give a file from SoftTokens.save."
-    )
 
 
 def _pair(value: Any, name: str) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import pytest
 
 import mlx_vischat as vc
 from mlx_vischat.media.image.geometry import Tiles
-from mlx_vischat.vision import video_formats
+from mlx_vischat.vision import clips
 from mlx_vischat.vision.markers import in_words
 from support.clips import write_clip
 from vischat_conformance.hf import write_checkpoint
@@ -34,17 +34,17 @@ def metadata(hf, total, rate, indices=None):
 @pytest.mark.parametrize(
     ("form", "processor", "options"),
     [
-        (video_formats.SMOLVLM, "SmolVLMVideoProcessor", {"fps": 1, "num_frames": 64}),
-        (video_formats.GEMMA4, "Gemma4VideoProcessor", {}),
-        (video_formats.QWEN25, "Qwen2VLVideoProcessor", {"fps": 2}),
-        (video_formats.QWEN3, "Qwen3VLVideoProcessor", {}),
+        (clips.SMOLVLM, "SmolVLMVideoProcessor", {"fps": 1, "num_frames": 64}),
+        (clips.GEMMA4, "Gemma4VideoProcessor", {}),
+        (clips.QWEN25, "Qwen2VLVideoProcessor", {"fps": 2}),
+        (clips.QWEN3, "Qwen3VLVideoProcessor", {}),
     ],
     ids=["smolvlm", "gemma4", "qwen2.5", "qwen3"],
 )
 def test_the_same_frames_are_chosen(hf, form, processor, options):
     theirs = getattr(hf, processor)()
     for total, rate in LENGTHS:
-        if form is video_formats.GEMMA4 and total < 32:
+        if form is clips.GEMMA4 and total < 32:
             continue  # transformers refuses such a clip.
         expected = theirs.sample_frames(metadata(hf, total, rate), **options)
         chosen = form.sampling.pick(total, rate, form.sampling.max_frames)
@@ -59,10 +59,10 @@ def test_frames_get_the_same_sizes(hf):
     sizes = [(1920, 1080), (1080, 1920), (3840, 2160), (640, 480), (176, 144), (2000, 20), (42, 70)]
     for width, height in sizes:
         for form, cell, (high, wide) in [
-            (video_formats.GEMMA4, 48, get_aspect_ratio_preserving_size(height, width, 16, 630, 3)),
-            (video_formats.QWEN25, 28, smart_resize(height, width, 28, 3136, 768 * 28**2)),
-            (video_formats.QWEN25_OMNI, 28, smart_resize(height, width, 28, 100_352, 602_112)),
-            (video_formats.QWEN3, 32, qwen3_resize(40, height, width, 2, 32, 4096, 25_165_824)),
+            (clips.GEMMA4, 48, get_aspect_ratio_preserving_size(height, width, 16, 630, 3)),
+            (clips.QWEN25, 28, smart_resize(height, width, 28, 3136, 768 * 28**2)),
+            (clips.QWEN25_OMNI, 28, smart_resize(height, width, 28, 100_352, 602_112)),
+            (clips.QWEN3, 32, qwen3_resize(40, height, width, 2, 32, 4096, 25_165_824)),
         ]:
             assert form.grid(width, height, cell, 40) == (wide // cell, high // cell)
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from mlx_vischat.bench.benchmark import OURS, Engine, run_benchmark
-from mlx_vischat.bench.job import SAMPLE_PICTURE, Workload
+from mlx_vischat.bench.benchmark import OURS, SAMPLE_PICTURE, Runtime, Workload, run_benchmark
 from support.full_size import FULL_SIZE
 from vischat_conformance.pairs import write_pair
 
@@ -17,9 +16,9 @@ pytestmark = pytest.mark.bench
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
-VISCHAT = Engine(OURS, "mlx_vischat")
-LLAMA_CPP = Engine("llama.cpp", "llama_cpp")
-MLX_VLM = Engine(
+VISCHAT = Runtime(OURS, "mlx_vischat")
+LLAMA_CPP = Runtime("llama.cpp", "llama_cpp")
+MLX_VLM = Runtime(
     "mlx-vlm", "mlx_vlm", os.environ.get("MLX_VLM_PYTHON", sys.executable), MODEL, runs_on_mlx=True
 )
 QUANTISED_TARGETS = {

@@ -7,7 +7,8 @@ import pytest
 from gguf import TokenType, dequantize
 
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
-from mlx_vischat.hub.importer import convert, import_checkpoint, store
+from mlx_vischat.hub.importer import convert, store
+from mlx_vischat.hub.importer.store import import_checkpoint
 from mlx_vischat.hub.resolve import resolve_decoder, resolve_mmproj, resolve_pair
 from mlx_vischat.hub.user_cache import cache_folder
 from mlx_vischat.weights.gguf_file import GGUFFile
@@ -47,7 +48,8 @@ def start_import(checkpoint, setup):
     """An import in another process, which runs `setup` first."""
     code = (
         "import os, pathlib, resource, signal, sys\n"
-        "from mlx_vischat.hub.importer import import_checkpoint, tensors\n"
+        "from mlx_vischat.hub.importer import tensors\n"
+        "from mlx_vischat.hub.importer.store import import_checkpoint\n"
         f"{setup}\n"
         "print(*import_checkpoint(pathlib.Path(sys.argv[1])))"
     )

@@ -1,7 +1,8 @@
 import pytest
 
 from mlx_vischat.errors import PairMismatchError
-from mlx_vischat.hub.pairing import check_pair, is_mmproj, pair_problem, projector_type
+from mlx_vischat.hub.pairing import check_pair, pair_problem
+from mlx_vischat.vision.families import is_mmproj, projector_type
 from mlx_vischat.weights.gguf_file import GGUFFile
 from support.pair_stubs import TOWER_WIDTH, audio_mmproj_stub, decoder_stub, mmproj_stub
 

@@ -12,8 +12,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mlx_vischat.errors import ModelFileError, ModelNotFoundError, UnsupportedModelError
-from mlx_vischat.hub.importer.checkpoint import SETTINGS_FILES, reading, weight_files
-from mlx_vischat.hub.importer.config import checkpoint_name, read_config
+from mlx_vischat.hub.importer.checkpoint import (
+    SETTINGS_FILES,
+    checkpoint_name,
+    read_sizes,
+    reading,
+    weight_files,
+)
 from mlx_vischat.hub.importer.convert import FORMAT_VERSION, VERSION_KEY, plan_pair
 from mlx_vischat.hub.user_cache import cache_folder, recall, remember
 from mlx_vischat.weights.gguf_file import GGUFFile
@@ -24,7 +29,7 @@ _ALWAYS_HASHED_BYTES = 16 << 20
 
 def import_checkpoint(folder: Path) -> tuple[Path, Path]:
     """The decoder and mmproj made from this checkpoint, converting it if it is new."""
-    read_config(folder)  # refuses another kind of model before its weights are hashed
+    read_sizes(folder)  # refuses another kind of model before its weights are hashed
     name = checkpoint_name(folder)
     entry = cache_folder() / "imported" / f"{name}-{_content_key(folder)}"
     pair = entry / f"{name}-F16.gguf", entry / f"mmproj-{name}-F16.gguf"

@@ -10,8 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from mlx_vischat.errors import ModelFileError, UnsupportedModelError
-from mlx_vischat.hub.importer.checkpoint import CheckpointTensor, read_tensors
-from mlx_vischat.hub.importer.config import DecoderConfig, TowerConfig, unsupported
+from mlx_vischat.hub.importer.checkpoint import (
+    CheckpointTensor,
+    TextSizes,
+    VisionSizes,
+    read_tensors,
+    unsupported,
+)
 
 _OUTPUT = "lm_head.weight"
 _KEPT_IN_FLOAT32 = ("v.patch_embd.weight", "v.position_embd.weight")
@@ -53,7 +58,7 @@ class PlannedTensor:
 
 
 def plan_tensors(
-    folder: Path, decoder: DecoderConfig, tower: TowerConfig
+    folder: Path, decoder: TextSizes, tower: VisionSizes
 ) -> tuple[list[PlannedTensor], list[PlannedTensor]]:
     """The decoder's tensors and the mmproj's. Every stored tensor must find its place."""
     stored = read_tensors(folder)
@@ -82,7 +87,7 @@ def plan_tensors(
     return decoder_plan, tower_plan
 
 
-def _decoder_layout(config: DecoderConfig) -> _Layout:
+def _decoder_layout(config: TextSizes) -> _Layout:
     width, ffn = config.width, config.ffn_width
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
     yield "model.text_model.embed_tokens.weight", "token_embd.weight", (config.vocabulary, width)
@@ -104,7 +109,7 @@ def _decoder_layout(config: DecoderConfig) -> _Layout:
     yield _OUTPUT, "output.weight", (config.vocabulary, width)
 
 
-def _tower_layout(config: TowerConfig, decoder_width: int) -> _Layout:
+def _tower_layout(config: VisionSizes, decoder_width: int) -> _Layout:
     width, ffn, patch = config.width, config.ffn_width, config.patch_size
     yield from _biased("embeddings.patch_embedding", "patch_embd", (width, 3, patch, patch))
     yield (

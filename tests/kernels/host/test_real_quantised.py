@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.bench.job import SAMPLE_PICTURE
+from mlx_vischat.bench.benchmark import SAMPLE_PICTURE
 from mlx_vischat.hub.resolve import DEFAULT_MODEL, resolve_pair
 from mlx_vischat.kernels.host.matrices import PackedMatrix
 from support.full_size import quantise

@@ -19,7 +19,7 @@ _CONTEXT = 8192
 _ALL_LAYERS = 999
 
 
-class Engine:
+class LlamaCpp:
     def __init__(self, job: dict[str, Any]) -> None:
         threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
         llama.llama_backend_init()
@@ -102,9 +102,9 @@ def _check(status: int) -> None:
 
 def measure(job: dict[str, Any]) -> dict[str, Any]:
     started = perf_counter()
-    engine = Engine(job)
-    engine.feed("Hello")
-    engine.clear()
+    runtime = LlamaCpp(job)
+    runtime.feed("Hello")
+    runtime.clear()
     loaded = perf_counter()
     device = "GPU" if llama.llama_supports_gpu_offload() else "CPU"
     figures = {
@@ -113,17 +113,17 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     }
     if job["folder"]:
         for picture in job["folder"]:
-            engine.clear()
-            engine.feed(job["rendered"], picture)
-            engine.generate(job["new_tokens"])
+            runtime.clear()
+            runtime.feed(job["rendered"], picture)
+            runtime.generate(job["new_tokens"])
         return figures | {
             "pictures_per_minute": 60 * len(job["folder"]) / (perf_counter() - loaded)
         }
-    tokens, encoding = engine.feed(job["rendered"], job["picture"])
+    tokens, encoding = runtime.feed(job["rendered"], job["picture"])
     prefilled = perf_counter()
-    engine.generate(job["new_tokens"])
+    runtime.generate(job["new_tokens"])
     decoded = perf_counter()
-    engine.feed(job["rendered_follow_up"])
+    runtime.feed(job["rendered_follow_up"])
     return figures | {
         "prompt_tokens": tokens,
         "encode_seconds": encoding,
