@@ -74,4 +74,4 @@ def _from_exif(image: Image.Image, name: str) -> list[str]:
     if name != "description":
         return []
     text = image.getexif().get(ExifTags.Base.ImageDescription, "")
-    return [decode_text(text.encode("latin-1").strip(b"\0"), "")]  # Pillow reads it as Latin-1.
+    return [decode_text(text.encode("latin-1"), "")]  # Pillow reads it as Latin-1.

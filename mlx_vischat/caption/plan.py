@@ -1,4 +1,4 @@
-"""Foresee what each picture needs, without a model and without writing anything."""
+"""Work out what each picture needs, without a model and without writing anything."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -18,8 +18,8 @@ from mlx_vischat.caption.outputs.tables import TableStore
 from mlx_vischat.caption.pictures import find_pictures
 from mlx_vischat.caption.resume import rule
 from mlx_vischat.caption.resume.cells import Cells
-from mlx_vischat.caption.resume.fingerprint import stamp_of
-from mlx_vischat.caption.resume.journal_v1 import OldEntry, OldJournals
+from mlx_vischat.caption.resume.journal import stamp_of
+from mlx_vischat.caption.resume.journal_v1 import V1Entry, V1Journals
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.walk import FoundFile, Neighbours
 from mlx_vischat.errors import OutputError, VischatError
@@ -40,13 +40,13 @@ class Task:
     """A digest of each cell's text, as the run began."""
     begins: bool
     """Whether the journal has something to note before the work starts."""
-    old: OldEntry | None
+    old: V1Entry | None
 
 
 class RunPlan:
     """The pictures of a run and a task for each. Raises if the outputs are unusable.
 
-    The plan only foresees. What is written is decided again at the moment of writing.
+    The plan is a forecast: what is written is decided again at the moment of writing.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class RunPlan:
         self._check_outputs(found.files)  # over all shards, as they share the folder
         folders = {store.path_for(p).parent for store in self.stores for p in found.files}
         self.cells = Cells(self.stores, folders.union(found.folders))
-        self.old_journals = OldJournals(settings, self.stores)
+        self.v1_journals = V1Journals(settings, self.stores)
         self.tasks: list[Task] = []
         for picture in self.pictures:
             try:
@@ -106,9 +106,9 @@ class RunPlan:
         seen = tuple(digest(cell.text) for cell in cells)
         old = self._old_entry(picture, stamp)
         rule.begin(cells, settings, seen, old)
-        begins = any(cell.has_news for cell in cells)
+        begins = any(cell.needs_recording for cell in cells)
         recovered = recovered_caption(old, stamp)
-        waiting = rule.settle(cells, settings, recovered).waiting
+        waiting = rule.apply(cells, settings, recovered).waiting
         changing = [cell for cell in cells if cell.is_written or cell in waiting]
         targets = tuple(dict.fromkeys(cell.path for cell in changing))
         for path in targets:
@@ -119,18 +119,18 @@ class RunPlan:
         action: Action = "caption" if waiting else "restore" if targets else "skip"
         return Task(picture, stamp, action, targets, replaces, seen, begins, old)
 
-    def _old_entry(self, picture: FoundFile, stamp: str) -> OldEntry | None:
+    def _old_entry(self, picture: FoundFile, stamp: str) -> V1Entry | None:
         settings = self.settings
-        if settings.mode in ("frame", "redo"):
+        if settings.mode in ("no model", "redo"):
             return None
-        old = self.old_journals.entry_for(picture, stamp)
+        old = self.v1_journals.entry_for(picture, stamp)
         if old and settings.restart and not old.restarting:
             return None
         # A changed picture needs a new caption, but what was added stays added.
         return old if old and (settings.adds or old.stamp == stamp) else None
 
 
-def recovered_caption(old: OldEntry | None, stamp: str) -> rule.Caption | None:
+def recovered_caption(old: V1Entry | None, stamp: str) -> rule.Caption | None:
     """The caption that a version 1 journal holds for a picture that has not changed since."""
     return rule.Caption({TEXT: old.text}, old.flag) if old and old.stamp == stamp else None
 

@@ -12,7 +12,7 @@ from mlx_vischat.caption.generate import Described
 from mlx_vischat.caption.plan import RunPlan, Task
 from mlx_vischat.caption.resume import rule
 from mlx_vischat.caption.resume.cells import Cell
-from mlx_vischat.caption.resume.fingerprint import stamp_of
+from mlx_vischat.caption.resume.journal import stamp_of
 from mlx_vischat.caption.resume.writer import Write, Writer
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.caption.wording import Subject
@@ -56,14 +56,14 @@ def run_plan(plan: RunPlan, describe: Describe) -> Generator[CaptionResult, None
     if plan.outputs.html:
         sheet, workers = Path(plan.outputs.html), plan.settings.workers
         write_contact_sheet(sheet, plan.pictures, lambda p: _card(plan, p, notable), workers)
-    writer.end(has_failures=any(result.error for result in notable.values()))
+    writer.finish(has_failures=any(result.error for result in notable.values()))
 
 
-def foreseen(plan: RunPlan, task: Task) -> CaptionResult:
+def skipped_result(plan: RunPlan, task: Task) -> CaptionResult:
     """The result for a picture that needs no write."""
     try:
         cells = plan.cells.read(task.picture, task.stamp)
-        notes = rule.settle(cells, plan.settings, None).notes
+        notes = rule.apply(cells, plan.settings, None).notes
     except OutputError as error:
         return CaptionResult(task.picture.path, "failed", error=str(error))
     return _stored(plan, cells, "skipped", notes)
@@ -74,11 +74,11 @@ def _results(
 ) -> Generator[CaptionResult, None, None]:
     for path, problem in plan.problems.items():
         yield CaptionResult(path, "failed", error=problem)
-    yield from (foreseen(plan, task) for task in plan.tasks if task.action == "skip")
+    yield from (skipped_result(plan, task) for task in plan.tasks if task.action == "skip")
     waiting = {task.picture.path: task for task in plan.tasks if task.action == "caption"}
     copies = (Write(task) for task in plan.tasks if task.action == "restore")
     for write in _written(plan, writer, copies):
-        if write.outcome.waiting and not write.error:  # What was to be copied has gone.
+        if write.outcome.waiting and not write.error:  # The text to copy was deleted meanwhile.
             waiting[write.task.picture.path] = write.task
         else:
             yield _result(plan, write)

@@ -9,8 +9,7 @@ from functools import cached_property
 from mlx_vischat.caption.media_choice import MediaChoice
 from mlx_vischat.caption.outputs.locking import digest
 from mlx_vischat.caption.outputs.targets import Outputs
-from mlx_vischat.caption.resume.fingerprint import fingerprint
-from mlx_vischat.caption.resume.journal import ADDITION
+from mlx_vischat.caption.resume.journal import ADDITION, fingerprint
 from mlx_vischat.caption.walk import Shard
 from mlx_vischat.caption.wording import Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
@@ -58,9 +57,9 @@ class RunSettings:
 
     @cached_property
     def mode(self) -> str:
-        """A choice of `--existing`, "redo", or "frame" for a run that has no model."""
+        """A choice of `--existing`, "redo", or "no model"."""
         if self.model_files is None:
-            return "frame"
+            return "no model"
         return "redo" if self.redo else self.outputs.existing
 
     @property
@@ -70,7 +69,7 @@ class RunSettings:
     @cached_property
     def job(self) -> str:
         """The journal's name for this run and its reruns. Empty if they need none."""
-        if self.mode in ("skip", "frame"):
+        if self.mode in ("skip", "no model"):
             return ""
         if self.mode == "redo":
             return f"redo-{digest(self.identity)}"

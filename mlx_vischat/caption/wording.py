@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_vischat.api.structured import Schema, json_schema_of
 from mlx_vischat.caption.columns import CATALOGUE_SCHEMA, DESCRIPTION, TEXT, Column, columns_of
@@ -26,8 +26,7 @@ from mlx_vischat.text.constraints.grammar import check_schema
 from mlx_vischat.text.files import read_text_file
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     prompt: str
     max_tokens: int
 
@@ -148,25 +147,20 @@ class Wording:
         texts = (self.prompt or "", self.system, self.opening, self.prefix, self.suffix)
         return any("{caption}" in text for text in texts)
 
-    def prompt_for(self, picture: Path | Subject) -> str:
+    def prompt_for(self, subject: Subject) -> str:
         """Return the question about this picture."""
         if self.schema is not None and self.prompt is None:
             return _SCHEMA_PROMPT + json.dumps(self.schema, ensure_ascii=False)
-        return fill(self.prompt or PRESETS[self.preset].prompt, picture)
+        return fill(self.prompt or PRESETS[self.preset].prompt, subject)
 
-    def opening_for(self, picture: Path | Subject) -> str:
+    def opening_for(self, subject: Subject) -> str:
         """Return the first words of the reply about this picture."""
         # Tokens begin with their space, so a trailing one would derail the model.
-        return fill(self.opening, picture).rstrip(" ")
+        return fill(self.opening, subject).rstrip(" ")
 
-    def caption_from(self, reply: str, picture: Path | Subject, *, unfinished: bool) -> str:
-        """Return the text to store for a reply that continues the opening. May be empty."""
-        text = self.tidied(reply, picture, unfinished=unfinished)
-        return text and self.framed(text, picture)
-
-    def tidied(self, reply: str, picture: Path | Subject, *, unfinished: bool) -> str:
+    def tidied(self, reply: str, subject: Subject, *, unfinished: bool) -> str:
         """Return the opening and the reply, without thoughts, repeated tags or a broken end."""
-        opening = self.opening_for(picture)
+        opening = self.opening_for(subject)
         text = plain_text(opening + without_thinking(reply)).lstrip()
         if unfinished and self.preset == "tags":
             text = re.sub(r"[,\n][^,\n]*\Z", "", text.rstrip())  # the last tag may be half a word
@@ -181,9 +175,9 @@ class Wording:
             return " ".join(text.split())  # trainers read one line as one caption
         return text
 
-    def framed(self, text: str, picture: Path | Subject, *, once: bool = False) -> str:
-        """Return the text between the prefix and the suffix. `once` leaves out one that it has."""
-        prefix, suffix = fill(self.prefix, picture), fill(self.suffix, picture)
+    def framed(self, text: str, subject: Subject, *, once: bool = False) -> str:
+        """Return the text between the prefix and the suffix. `once` skips those already there."""
+        prefix, suffix = fill(self.prefix, subject), fill(self.suffix, subject)
         if once and _starts_with(text, prefix.strip()):
             prefix = ""
         if once and _starts_with(text[::-1], suffix.strip()[::-1]):
@@ -207,13 +201,12 @@ def read_prompt_file(path: str | os.PathLike[str]) -> str:
     return prompt
 
 
-def fill(template: str, picture: Path | Subject) -> str:
+def fill(template: str, subject: Subject) -> str:
     """The template with the picture's values in place of its placeholders."""
-    subject = picture if isinstance(picture, Subject) else Subject(picture)
     return plain_text(_PLACEHOLDER.sub(lambda match: getattr(subject, match[1]), template))
 
 
 def _starts_with(text: str, words: str) -> bool:
-    """As whole words: "sks" is no start of "sksdog"."""
+    """Whole words only: "sksdog" does not start with "sks"."""
     rest = text.removeprefix(words)
     return rest != text and not (words[-1].isalnum() and rest[:1].isalnum())

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from mlx_vischat.caption.pictures import counted_by_type
 from mlx_vischat.caption.plan import RunPlan
-from mlx_vischat.caption.run import CaptionResult, foreseen
+from mlx_vischat.caption.run import CaptionResult, skipped_result
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.cli.output import note, printable
 
@@ -46,7 +46,7 @@ def print_plan(plan: RunPlan, as_json: bool) -> None:
         else:
             arrow = f" -> {', '.join(targets)}" if targets else ""
             print(_one_line(f"{task.action:8}{path}{arrow}"))
-        if task.action == "skip" and (remark := foreseen(plan, task).note):
+        if task.action == "skip" and (remark := skipped_result(plan, task).note):
             note(f"note: {path}: {remark}.")
     for failed, problem in plan.problems.items():
         note(f"failed: {problem}")
@@ -115,10 +115,10 @@ class Report:
             self._end_progress()
         self._summarise()
         settings, outputs = self._plan.settings, self._plan.outputs
-        if self._flags and settings.mode != "frame":
+        if self._flags and settings.mode != "no model":
             options = _redo_options(settings, self._flags)
             note(f"To do the flagged captions again, run the same command with {options}")
-        if self._counts["skipped"] and settings.mode not in ("redo", "frame"):
+        if self._counts["skipped"] and settings.mode not in ("redo", "no model"):
             again = "--existing overwrite" if outputs.existing == "skip" else "--restart"
             note(f"Skipped pictures have their caption already; {again} does them again.")
         if outputs.html:

@@ -9,10 +9,8 @@ from charset_normalizer import from_bytes
 
 from mlx_vischat.errors import InvalidInputError
 
-# "utf_16" needs a byte order mark. Without one, UTF-16 shows in the zero byte of every space and
-# line end. Left to itself, charset_normalizer takes some short UTF-8 texts for Chinese in UTF-16.
-_WITH_ZEROS = ["utf_16", "utf_16_le", "utf_16_be"]
-_WITHOUT_ZEROS = ["utf_16", "utf_8", "cp1252"]
+# The first that fits counts, as the library's own ranking takes "a → b" in UTF-8 for Windows-1252.
+_ENCODINGS = ["utf_16", "utf_8", "cp1252"]
 # Nearly any bytes are valid Windows-1252, so such text must also look like a language.
 _MOST_CHAOS = 0.5
 
@@ -29,20 +27,19 @@ def read_text_file(path: str | os.PathLike[str]) -> str:
 
 
 def decode_text(data: bytes, name: str, *, keep_line_ends: bool = False) -> str:
-    """Decode UTF-8, UTF-16 or Windows-1252. Every line ends in \\n, unless its own end is kept.
+    """Decode UTF-8, UTF-16 with its byte order mark, or Windows-1252. Lines end in \\n by default.
 
     Raises InvalidInputError, which gives `name`, for anything else.
     """
-    encodings = _WITH_ZEROS if data.count(0) > 1 else _WITHOUT_ZEROS
-    matches = from_bytes(data, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False)
-    likely = [match for match in matches if match.encoding != "cp1252" or match.chaos < _MOST_CHAOS]
-    match = min(likely, key=lambda match: match.encoding == "cp1252", default=None)
-    if match is None or "\0" in (text := str(match)):
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=inf, preemptive_behaviour=False)
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    text = str(match).rstrip("\0")  # C programs and power cuts leave zeros at the end.
+    if match is None or "\0" in text or (match.encoding == "cp1252" and match.chaos > _MOST_CHAOS):
         raise InvalidInputError(
             f"{name}: not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8 text."
         )
     # Files joined with `cat` carry a mark at the start of each part.
-    text = re.sub("(?<![^\r\n])\ufeff+", "", text) if "\ufeff" in text else text
+    text = re.sub("(?<![^\r\n])\ufeff+", "", text)
     return text if keep_line_ends else re.sub("\r\r\n|\r\n?", "\n", text)
 
 

@@ -150,11 +150,8 @@ def test_a_windows_caption_is_converted_and_an_unreadable_one_is_not_displaced()
 @pytest.mark.parametrize(
     ("table", "caption"),
     [
-        ("file_name,text\na.png,a cat, sitting\n", "a cat, sitting"),
-        ("file_name,text\na.png,cat,dog,,\n", "cat,dog"),
-        ("file_name,text,text_flag\na.png,a cat, sitting\n", "a cat, sitting"),
-        ("file_name,text,n\na.png,a cat, sitting,5\n", "a cat, sitting"),
-        ('file_name,text\na.png, "a cat, sitting"\n', "a cat, sitting"),
+        ("file_name,text\na.png,cat,,\n", "cat"),
+        ('file_name, text\na.png, "a cat, sitting"\n', "a cat, sitting"),
         ("file_name,text\n.\\a.png,mine\n", "mine"),
         ("File Name, Text\n a.png ,mine\n", "mine"),
         ("My pictures\n\nfile_name,text\na.png,\na.png,mine\n", "mine"),
@@ -166,12 +163,13 @@ def test_a_csv_as_people_type_it(table, caption):
         result = run(csv="c.csv")["a.png"]
         assert (result.status, result.text) == ("skipped", caption)
     assert text("c.csv").count("a.png") == table.count("a.png")
-    assert text("c.csv").lower().count('"text"') + text("c.csv").count('" Text"') == 1
+    assert text("c.csv").lower().count('"text"') == 1
 
 
 @pytest.mark.parametrize(
     ("table", "options"),
     [
+        ("file_name,text\na.png,a cat, sitting\n", {}),
         ("file_name,text,n\na.png,cat,dog,5\n", {}),
         ('file_name,text\na.png,a sign, "Open", on a door\n', {}),
         ("file_name,text\na.png,a cat, sitting\n", {"column": "tags"}),

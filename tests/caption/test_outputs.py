@@ -7,6 +7,7 @@ import pytest
 
 from mlx_vischat.caption.outputs import collisions
 from mlx_vischat.errors import InvalidInputError, OutputError
+from mlx_vischat.text.files import read_text_file
 from support.captioning import ScriptedModel, make_pictures, rows_of, snapshot
 
 
@@ -35,7 +36,8 @@ def test_an_output_folder_mirrors_the_tree(tmp_path):
         ("Old.\r\n", {"existing": "append"}, "Old. About a."),
         ("dog, sand", {"existing": "append"}, "dog, sand, About a."),
         ("Old.", {"existing": "prepend", "separator": "\n"}, "About a.\nOld."),
-        ("About a.", {"existing": "append"}, "About a. About a."),
+        ("About a.", {"existing": "append"}, "About a."),
+        ("mine, About a. More", {"existing": "prepend"}, "mine, About a. More"),
     ],
 )
 def test_existing_captions(tmp_path, old, options, new):
@@ -44,7 +46,7 @@ def test_existing_captions(tmp_path, old, options, new):
     (tmp_path / "real").chmod(0o640)
     (tmp_path / "a.txt").symlink_to("real")
     ScriptedModel().run(tmp_path, **options)
-    assert (tmp_path / "real").read_text() == new + "\n"
+    assert read_text_file(tmp_path / "real").strip() == new
     assert (tmp_path / "a.txt").stat().st_mode & 0o777 == 0o640
 
 
@@ -113,7 +115,7 @@ def test_metadata_keeps_other_rows_and_columns(tmp_path):
     make_pictures(tmp_path, "a.png", "b.png", "sub/c.png")
     old = [{"file_name": "z.png", "text": "Z"}, {"file_name": "./b.png", "label": [1]}]
     path = tmp_path / "metadata.jsonl"
-    path.write_text("\ufeff" + "\r\n\r\n".join([*map(json.dumps, old), '{"file_name": "a.p']))
+    path.write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, old)))
     ScriptedModel({"c.png": {"text": "Cut. Of", "flag": "truncated"}}).run(tmp_path, jsonl=path)
     assert rows_of(path) == [
         old[0],
@@ -148,7 +150,7 @@ def test_csv_cells_stay_text_and_read_back(tmp_path, text):
 def test_a_csv_that_a_spreadsheet_saved_is_resumed(tmp_path):
     make_pictures(tmp_path, "a.png", "b.png")
     path = tmp_path / "c.csv"
-    path.write_text('n;file_name;text;n\r\n=1+1;a.png;"x;\r\ny";2;extra\r\n;;;\r\n')
+    path.write_text('n;file_name;text;n;\r\n=1+1;a.png;"x;\r\ny";2;extra\r\n;;;\r\n')
     ScriptedModel().run(tmp_path, csv=path)
     with path.open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file, delimiter=";")) == [
@@ -178,21 +180,13 @@ def test_shards_that_run_at_once_share_a_table(tmp_path):
     assert [row["file_name"] for row in rows_of(path)] == names
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("half", ['{"file_name": "猫', '{"box": {"x": 1}, "te', '{"'])
-def test_half_a_last_row_is_kept_beside_the_table(tmp_path, caplog, encoding, half):
-    make_pictures(tmp_path, "a.png", "b.png")
-    path, fragment = tmp_path / "c.jsonl", half.encode(encoding)[:-1]
-    path.write_bytes('\ufeff{"file_name": "z.png"}\n'.encode(encoding) + fragment)
+def test_half_a_row_stops_the_run_and_is_kept(tmp_path):
+    make_pictures(tmp_path, "a.png")
+    (tmp_path / "c.jsonl").write_text('{"file_name": "z.png"}\n{"file_name": "a.p')
     before = snapshot(tmp_path)
-    results = ScriptedModel().start(tmp_path, jsonl=path)
-    assert snapshot(tmp_path) == before  # a dry run goes this far
-    list(results)
-    ScriptedModel().run(tmp_path, jsonl=path, existing="overwrite")
-    (kept,) = tmp_path.glob("*.fragment")
-    assert kept.read_bytes() == fragment
-    assert [row["file_name"] for row in rows_of(path)] == ["a.png", "b.png", "z.png"]
-    assert [str(kept) in message for message in caplog.messages] == [True]
+    with pytest.raises(OutputError, match="line 2: not JSON"):
+        ScriptedModel().run(tmp_path, jsonl=tmp_path / "c.jsonl")
+    assert snapshot(tmp_path) == before
 
 
 @pytest.mark.parametrize("one_file", [True, False])

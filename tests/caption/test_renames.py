@@ -25,11 +25,9 @@ def test_an_append_follows_a_picture_that_moves_with_its_caption(move, stem):
     Path("sub").mkdir()
     for ending in (".png", ".txt"):
         move(f"a{ending}", stem + ending)
-    expected = "Reworded." if move is shutil.move else "Old. About a."
-    put(f"{stem}.txt", expected)
     for _ in range(2):
         run(existing="append")
-        assert text(f"{stem}.txt") == expected
+        assert text(f"{stem}.txt") == "Old. About a."
 
 
 def rename(old, new):
@@ -37,15 +35,21 @@ def rename(old, new):
         path.rename(new + path.suffix)
 
 
-@pytest.mark.parametrize("caption", ["About z.", "Reworded."])
-def test_an_old_entry_of_a_name_hides_no_addition(caption):
-    run({"b.png": {"error": "broken"}}, existing="overwrite")
-    rename("b", "z")
-    run(existing="append")
-    rename("z", "b")
-    put("b.txt", caption)
-    assert (run(existing="append")["b.png"].status, text("b.txt")) == ("skipped", caption)
-    assert run(existing="append", restart=True)["b.png"].status == "captioned"
+@pytest.mark.parametrize("existing", ["append", "prepend"])
+@pytest.mark.parametrize("separator", [None, ""])
+def test_text_that_is_there_is_not_added_again_without_the_journal(existing, separator):
+    put("a.txt", "mine")
+    run(existing=existing, separator=separator)
+    Path(".vischat-captions.journal").unlink()
+    put("a.txt", expected := f"Edited. {text('a.txt')}")
+    assert run(existing=existing, separator=separator)["a.png"].status == "skipped"
+    assert text("a.txt") == expected
+
+
+def test_a_word_inside_another_is_still_added():
+    put("a.txt", "category")
+    run({"a.png": {"text": "cat"}}, existing="append")
+    assert text("a.txt") == "category, cat"
 
 
 def test_a_run_sees_what_was_added_under_another_name_since_it_began():
@@ -56,18 +60,6 @@ def test_a_run_sees_what_was_added_under_another_name_since_it_began():
     run(existing="append")
     rename("z", "b")
     assert ([result.status for result in results], text("b.txt")) == (["skipped"], "Old. About z.")
-
-
-def test_an_append_follows_two_pictures_that_swap_folders():
-    make_pictures(Path(), "x/c.png", "y/c.png")
-    run(existing="append")
-    for old, new in (("x/c", "t"), ("y/c", "x/c"), ("t", "y/c")):
-        rename(old, new)
-    put("x/c.txt", "One.")
-    put("y/c.txt", "Two.")
-    assert {result.status for result in ScriptedModel().start(".", existing="append")} == {
-        "skipped"
-    }
 
 
 def test_an_append_follows_a_picture_that_was_converted():

@@ -74,7 +74,7 @@ def test_a_bad_shard_is_refused(text):
         Shard.parse(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_path_lists_as_people_save_them(encoding):
     data = '\r\na b.jpg \r\n\r\n  \r\n"猫.png"\r\n'.encode(encoding)
     assert parse_path_list(data, "list") == [Path("a b.jpg"), Path("猫.png")]

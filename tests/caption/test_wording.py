@@ -3,10 +3,15 @@ from pathlib import Path
 import pytest
 
 from mlx_vischat.caption.replies import before_loop
-from mlx_vischat.caption.wording import Wording, read_prompt_file
+from mlx_vischat.caption.wording import Subject, Wording, read_prompt_file
 from mlx_vischat.errors import InvalidInputError
 
-PICTURE = Path("/photos/Rex/beach.{folder}.jpg")
+PICTURE = Subject(Path("/photos/Rex/beach.{folder}.jpg"))
+
+
+def caption_of(wording, reply, *, unfinished):
+    text = wording.tidied(reply, PICTURE, unfinished=unfinished)
+    return text and wording.framed(text, PICTURE)
 
 
 def test_only_the_two_placeholders_are_filled_and_only_once():
@@ -30,7 +35,7 @@ def test_only_the_two_placeholders_are_filled_and_only_once():
     ],
 )
 def test_a_reply_becomes_a_caption(settings, reply, caption):
-    assert Wording(**settings).caption_from(reply, PICTURE, unfinished=False) == caption
+    assert caption_of(Wording(**settings), reply, unfinished=False) == caption
 
 
 @pytest.mark.parametrize(
@@ -49,7 +54,7 @@ def test_a_reply_becomes_a_caption(settings, reply, caption):
     ],
 )
 def test_an_unfinished_reply_is_cut_at_its_last_sentence(settings, reply, caption):
-    assert Wording(**settings).caption_from(reply, PICTURE, unfinished=True) == caption
+    assert caption_of(Wording(**settings), reply, unfinished=True) == caption
 
 
 @pytest.mark.parametrize(
@@ -83,5 +88,5 @@ def test_a_prompt_file_as_notepad_saves_it(tmp_path):
 def test_a_transcription_loops_only_after_many_equal_lines(line):
     assert before_loop("ACME Inc.\n" + line * 12, verbatim=True) is None
     reply = before_loop("ACME Inc.\n" + line * 20 + line[:4], verbatim=True)
-    caption = Wording("transcription").caption_from(reply, PICTURE, unfinished=True)
+    caption = caption_of(Wording("transcription"), reply, unfinished=True)
     assert caption == "ACME Inc.\n" + line.strip()

@@ -5,8 +5,10 @@ from mlx_vischat.text.files import decode_text, read_text_file
 
 
 @pytest.mark.parametrize("text", ["Describe it.\n\nCafé 🐈\n", "猫を 説明して\nください\n", ""])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"),
+    [("utf-8", ""), *((e, "\ufeff") for e in ("utf-8", "utf-16-le", "utf-16-be"))],
+)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_every_way_of_saving_gives_the_same_text(text, encoding, mark, line_end):
     assert decode_text((mark + text.replace("\n", line_end)).encode(encoding), "a.txt") == text
@@ -23,7 +25,8 @@ def test_short_accented_text_is_not_taken_for_another_encoding(text, encoding):
 @pytest.mark.parametrize(
     "data",
     [
-        bytes(8),
+        "no mark".encode("utf-16-le"),
+        b"a cat\0on a mat",
         b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
         b"a\x81\x8d",
         "Кошка сидит на окне.".encode("cp1251"),
@@ -39,7 +42,11 @@ def test_a_missing_file_is_named(tmp_path):
         read_text_file(tmp_path / "gone.txt")
 
 
-@pytest.mark.parametrize("data", [b"a cat on a mat.\0", b"a cat\0on a mat", "caf\u00e9\0".encode()])
-def test_a_stray_zero_byte_does_not_make_text_utf_16(data):
-    with pytest.raises(InvalidInputError, match="Save it as UTF-8"):
-        decode_text(data, "a.txt")
+@pytest.mark.parametrize("text", ["a → b", "ok ✅", "§ 3", "a·b", "N° 5", "€", "ÀÉÎ", "猫"])
+def test_short_utf_8_is_never_taken_for_windows_1252(text):
+    assert decode_text(text.encode(), "a.txt") == text
+
+
+@pytest.mark.parametrize("text", ["", "a cat on a mat.", "café"])
+def test_zeros_at_the_end_are_dropped(text):
+    assert decode_text(text.encode() + bytes(3), "a.txt") == text

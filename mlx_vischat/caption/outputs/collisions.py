@@ -28,7 +28,7 @@ def check_collisions(
         return real
 
     originals = {identity(picture.path) for picture in pictures}
-    # A sidecar is as much theirs, though this run leaves them alone.
+    # Pictures outside this run may claim the same sidecar.
     beside = {identity(other.path): other for p in pictures for other in neighbours.pictures(p)}
     outsiders = [other for key, other in beside.items() if key not in originals]
     wanted: dict[str, list[str]] = defaultdict(list)

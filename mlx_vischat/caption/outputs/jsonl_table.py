@@ -1,65 +1,13 @@
 """A JSONL file of captions. Saved as metadata.jsonl, it makes a Hugging Face imagefolder."""
 
-import codecs
-import hashlib
 import json
-import logging
 import re
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from mlx_vischat.caption.columns import NAME_COLUMN, Column, find_title
-from mlx_vischat.caption.outputs.locking import rewriting
-from mlx_vischat.caption.outputs.store import Change
+from mlx_vischat.caption.outputs.store import decode_output
 from mlx_vischat.caption.outputs.tables import Row, TableStore
 from mlx_vischat.errors import OutputError
-from mlx_vischat.text.files import decode_text
-
-_ROW_START = re.compile(r'\s*\{\s*(?:"|\Z)')
-
-
-def split_fragment(data: bytes) -> tuple[bytes, bytes]:
-    """The whole lines, and the half row if there is one. The cut may lie inside a character."""
-    encoding, errors = _codec_of(data)
-    try:
-        text = codecs.getincrementaldecoder(encoding)(errors).decode(data)
-    except UnicodeError:  # reading the rows reports it
-        return data, b""
-    start = max(map(text.rfind, "\r\n")) + 1
-    last = text[start:].removeprefix("\ufeff")
-    if not _ROW_START.match(last) or _is_json(last):
-        return data, b""
-    end = len(text[:start].encode(encoding, errors))
-    return data[:end], data[end:]
-
-
-def keep_fragment(fragment: bytes, table: Path) -> None:
-    # Named by content, so that no fragment replaces another and a rerun makes no second copy.
-    path = table.with_name(f"{table.name}.{hashlib.sha256(fragment).hexdigest()[:8]}.fragment")
-    with rewriting(path) as file:
-        file.write(fragment)
-    logging.getLogger(__name__).warning(
-        "%s: its last line is not a whole row, and is kept in %s.", table, path
-    )
-
-
-def _codec_of(data: bytes) -> tuple[str, str]:
-    """JSONL starts with a mark or an ASCII character. Each handler gives back the same bytes."""
-    if data.startswith(codecs.BOM_UTF16_LE) or data[1:2] == b"\0":
-        return "utf-16-le", "surrogatepass"
-    if data.startswith((codecs.BOM_UTF16_BE, b"\0")):
-        return "utf-16-be", "surrogatepass"
-    return "utf-8", "surrogateescape"
-
-
-def _is_json(line: str) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
 
 _DECODER = json.JSONDecoder(strict=False)  # A person may type a tab into a string.
 _BETWEEN_VALUES = re.compile(r"\s*[{,:]?\s*")
@@ -69,10 +17,9 @@ class JsonlTable(TableStore[str]):
     """Each row is kept as its line, and a change is spliced in, so no number is rewritten."""
 
     def _parse(self, data: bytes) -> list[Row[str]]:
-        data, self._fragment = split_fragment(data)
         self._keys: dict[str, Any] = {}
         rows = []
-        for number, line in enumerate(decode_text(data, str(self.path)).split("\n"), 1):
+        for number, line in enumerate(decode_output(data, self.path).split("\n"), 1):
             if not (line := line.strip()):
                 continue
             try:
@@ -86,12 +33,6 @@ class JsonlTable(TableStore[str]):
             self._keys |= values
         return rows
 
-    def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes:
-        if self._fragment:
-            keep_fragment(self._fragment, self.path)
-            self._fragment = b""
-        return super()._changed(data, changes)
-
     def _format(self) -> str:
         return "".join(f"{row.content}\n" for row in self._rows)
 
@@ -99,9 +40,9 @@ class JsonlTable(TableStore[str]):
         return Row(name, _dumps({self._spelled(NAME_COLUMN): name}))
 
     def _spelled(self, key: str) -> str:
-        """As the other rows have it, so that `Text` gets no `text` beside it."""
-        place = find_title(keys := list(self._keys), key)
-        return key if place is None else keys[place]
+        """The key as other rows spell it, such as `Text` for `text`."""
+        index = find_title(keys := list(self._keys), key)
+        return key if index is None else keys[index]
 
     def _get(self, row: Row[str], column: Column) -> str:
         value = _value(_DECODER.decode(row.content), column.name)
@@ -123,8 +64,8 @@ class JsonlTable(TableStore[str]):
 def _value(values: dict[str, Any], key: str) -> Any:
     if key in values:
         return values[key]
-    place = find_title(list(values), key)
-    return None if place is None else list(values.values())[place]
+    index = find_title(list(values), key)
+    return None if index is None else list(values.values())[index]
 
 
 def _value_spans(line: str) -> dict[str, tuple[int, int]]:

@@ -9,12 +9,11 @@ from mlx_vischat.caption.columns import Column, split_tags
 from mlx_vischat.caption.embedded import embedded_properties
 from mlx_vischat.caption.outputs import xmp
 from mlx_vischat.caption.outputs.locking import read_if_present
-from mlx_vischat.caption.outputs.store import Change, Store
+from mlx_vischat.caption.outputs.store import Change, Store, decode_output
 from mlx_vischat.caption.replies import plain_text, without_tags
 from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours, is_picture_name
-from mlx_vischat.errors import InvalidInputError, OutputError
+from mlx_vischat.errors import OutputError
 from mlx_vischat.media.signatures import VIDEO_EXTENSIONS
-from mlx_vischat.text.files import decode_text
 
 
 class Sidecars(Store):
@@ -25,7 +24,7 @@ class Sidecars(Store):
         self._output_dir, self._neighbours = output_dir, neighbours
 
     def _named(self, picture: FoundFile, extension: str, keep_extension: bool) -> Path:
-        # The short name is the picture's, as in a Live Photo's IMG_1.HEIC and IMG_1.MOV.
+        # In a Live Photo, IMG_1.HEIC gets IMG_1.txt and IMG_1.MOV gets IMG_1.MOV.txt.
         if picture.path.suffix.lower() in MEDIA_EXTENSIONS and not is_picture_name(picture.path):
             keep_extension |= bool(self._neighbours.pictures(picture))
         place = self._output_dir / picture.relative if self._output_dir else picture.path
@@ -49,19 +48,14 @@ class TextSidecars(Sidecars):
 
     def read(self, picture: FoundFile, column: Column) -> str:
         path = self.path_for(picture)
-        data = read_if_present(path)
-        try:
-            return decode_text(data, str(path)).strip() if data else ""
-        except InvalidInputError:
-            # Still a caption, to be kept. A power cut leaves zeros, which are none.
-            return data.decode(errors="surrogateescape").strip("\0").strip()
+        return decode_output(read_if_present(path), path).strip()
 
     def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes:
         return f"{changes[0].new}\n".encode()
 
 
 class XmpSidecars(Sidecars):
-    """XMP sidecars. What a sidecar does not say is read from the picture, as libraries do.
+    """XMP sidecars. A property that a sidecar lacks is read from the picture, as Lightroom does.
 
     `keys` gives each column's Dublin Core property. With `keep_extension` None, a sidecar that
     exists under either name is the one used, unless it is another file's.
@@ -133,7 +127,7 @@ class XmpSidecars(Sidecars):
         return next(filter(os.path.exists, paths), paths[0])
 
     def _other_owner(self, picture: FoundFile, path: Path) -> str:
-        """The other file that a sidecar named by the stem alone is for, or may be for."""
+        """The name of another file that this a.xmp may describe, such as a.dng. May be empty."""
         if path.stem == picture.path.name or not (data := read_if_present(path)):
             return ""
         extension, mime = xmp.read_owner(data, str(path))

@@ -12,11 +12,13 @@ from mlx_vischat.caption.outputs.locking import (
     replace_unless_changed,
 )
 from mlx_vischat.caption.walk import FoundFile
+from mlx_vischat.errors import InvalidInputError, OutputError
+from mlx_vischat.text.files import decode_text
 
 
 @dataclass(frozen=True)
 class Change:
-    """`new` is to take the place of `old`, which is the text that it was decided from."""
+    """Replace the text `old` by `new`."""
 
     picture: FoundFile
     column: Column
@@ -63,3 +65,10 @@ class Store(ABC):
 
     @abstractmethod
     def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes: ...
+
+
+def decode_output(data: bytes, path: Path, *, keep_line_ends: bool = False) -> str:
+    try:
+        return decode_text(data, str(path), keep_line_ends=keep_line_ends)
+    except InvalidInputError as error:
+        raise OutputError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Files with a row for each picture. What a run does not change is kept as it is."""
+"""JSONL and CSV files with a row for each picture. Values that a run does not change are kept."""
 
 import os
 import posixpath
@@ -17,7 +17,6 @@ from mlx_vischat.caption.outputs.store import Change, Store
 from mlx_vischat.caption.walk import FoundFile, absolute
 from mlx_vischat.errors import OutputError
 
-FLAGS = ("", "truncated", "loop")
 Content = TypeVar("Content")
 
 
@@ -48,7 +47,7 @@ class TableStore(Store, Generic[Content]):
 
     def name_of(self, picture: FoundFile) -> str:
         """The picture's path from the table's folder."""
-        return way_to(picture.path, self.path.parent)
+        return relative_path(picture.path, self.path.parent)
 
     def refresh(self) -> None:
         data = read_if_present(self.path)
@@ -70,12 +69,12 @@ class TableStore(Store, Generic[Content]):
     def rows_without_a_file(self) -> list[str]:
         """The names in rows whose picture was deleted or renamed."""
         names = (row.name for row in self._rows if row.name.strip())
-        return [name for name in names if not self._status_of_typed(name)]
+        return [name for name in names if not self._stat_typed(name)]
 
     def repeated_names(self) -> list[str]:
         """The names of the pictures that have more than one row."""
         groups = ((first, rest) for key, (first, *rest) in self._index.items() if key != ".")
-        return [one.name for one, rest in groups if any(self._names(r, one.name) for r in rest)]
+        return [one.name for one, rest in groups if any(self._is_for(r, one.name) for r in rest)]
 
     def _changed(self, data: bytes, changes: Sequence[Change]) -> bytes:
         self._data = None  # The rows in memory are about to differ from the file's.
@@ -88,7 +87,7 @@ class TableStore(Store, Generic[Content]):
             self._set(row, self._titled(change.column), change.new)
             if change.column == TEXT:
                 self._set(row, self._flag, change.flag)
-        if names == sorted(names):  # A file in its owner's own order stays in it.
+        if names == sorted(names):  # A sorted table stays sorted, and any other keeps its order.
             self._rows.sort(key=lambda row: row.name)
         self._data = self._format().encode(errors="backslashreplace")
         return self._data
@@ -99,29 +98,29 @@ class TableStore(Store, Generic[Content]):
     def _row_of(self, picture: FoundFile, column: Column) -> Row[Content] | None:
         """Of several rows for one picture, the first that has text in the column."""
         name = self.name_of(picture)
-        rows = [row for row in self._index.get(self._key(name), ()) if self._names(row, name)]
+        rows = [row for row in self._index.get(self._key(name), ()) if self._is_for(row, name)]
         if len(rows) > 1:
             rows.sort(key=lambda row: not self._get(row, self._titled(column)).strip())
         return rows[0] if rows else None
 
     def _key(self, name: str) -> str:
-        """The same for all the ways to spell one path, and for some paths that only look alike."""
-        name = _as_meant(name.encode(errors="backslashreplace").decode())
+        """An index key that all spellings of a path share. `_is_for` tells look-alikes apart."""
+        name = _normalised(name.encode(errors="backslashreplace").decode())
         if name.startswith("/") and "\0" not in name:
-            name = way_to(Path(name), self.path.parent)
+            name = relative_path(Path(name), self.path.parent)
         return unicodedata.normalize("NFC", posixpath.normpath(name)).casefold()
 
-    def _names(self, row: Row[Content], name: str) -> bool:
-        """Whether the row is for this file: the disk says if two spellings are two files."""
+    def _is_for(self, row: Row[Content], name: str) -> bool:
+        """Whether the row names this file. The disk decides if two spellings are one file."""
         if row.name in (name, name.encode(errors="backslashreplace").decode()):
             return True
-        named, own = self._status_of_typed(row.name), self._status(name)
+        named, own = self._stat_typed(row.name), self._stat(name)
         return bool(named and own and os.path.samestat(named, own))
 
-    def _status_of_typed(self, name: str) -> os.stat_result | None:
-        return self._status(name) or self._status(_as_meant(name))
+    def _stat_typed(self, name: str) -> os.stat_result | None:
+        return self._stat(name) or self._stat(_normalised(name))
 
-    def _status(self, name: str) -> os.stat_result | None:
+    def _stat(self, name: str) -> os.stat_result | None:
         with suppress(OSError, ValueError):
             return (self._real_folder / name).lstat()
         return None
@@ -148,7 +147,7 @@ class TableStore(Store, Generic[Content]):
     def _set(self, row: Row[Content], column: Column, text: str) -> None: ...
 
 
-def way_to(path: Path, folder: Path) -> str:
+def relative_path(path: Path, folder: Path) -> str:
     """The relative path from `folder` to `path`."""
     path, folder = absolute(path), absolute(folder)
     if path.parts[: len(folder.parts)] == folder.parts:
@@ -156,6 +155,6 @@ def way_to(path: Path, folder: Path) -> str:
     return os.path.relpath(path.parent.resolve() / path.name, os.path.realpath(folder))
 
 
-def _as_meant(name: str) -> str:
+def _normalised(name: str) -> str:
     """A path without the padding and the Windows separators that it may have been typed with."""
     return name.strip().replace("\\", "/")

@@ -24,7 +24,11 @@ _EMPTY_SIDECAR = f"""<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>
 </x:xmpmeta>
 <?xpacket end="w"?>
 """.encode()
-_DECLARED_ENCODING = re.compile(r"""^(<\?xml[^>]*?)\s+encoding=["'][\w-]+["']""")
+# The encodings that decode_text reads. A sidecar is always saved as UTF-8.
+_DECLARED_ENCODING = re.compile(
+    r"""^(<\?xml[^>]*?)\s+encoding=["'](?:utf-8|utf-16|iso-8859-1|windows-1252)["']""",
+    re.IGNORECASE,
+)
 _ATTRIBUTE = re.compile(rb"""\s+([^\s=]+)\s*=\s*(?:"[^"]*"|'[^']*')""")
 _START_TAG = re.compile(rb"<([^\s/>]+)(?:" + _ATTRIBUTE.pattern + rb")*\s*/?>")
 
@@ -109,13 +113,11 @@ def _default_item(items: list[_Element]) -> _Element | None:
 
 class _Sidecar:
     def __init__(self, data: bytes, name: str) -> None:
-        self._encoding = "utf-8"
         try:
-            if b"\0" in data[:8] and data.strip(b"\0"):  # UTF-16 is stored back as UTF-8
-                data = _DECLARED_ENCODING.sub(r"\1", decode_text(data, name)).encode()
-            self._data = data.rstrip(b"\0").lstrip() or _EMPTY_SIDECAR
+            text = decode_text(data, name, keep_line_ends=True).lstrip()
+            self._data = _DECLARED_ENCODING.sub(r"\1", text).encode() or _EMPTY_SIDECAR
             self.rdf = self._parse()
-        except (expat.ExpatError, ValueError, LookupError) as error:
+        except (expat.ExpatError, ValueError) as error:
             raise OutputError(
                 f"{name}: not a sound XMP sidecar ({error}), so it is left as it is. "
                 "Repair it or move it away."
@@ -143,13 +145,12 @@ class _Sidecar:
         """The file with `markup` at the end of the element's content."""
         if not element.children:
             return self.put(element, markup)
-        content, end = markup.encode(self._encoding, "xmlcharrefreplace"), element.content_end
-        return self._data[:end] + content + self._data[end:]
+        end = element.content_end
+        return self._data[:end] + markup.encode() + self._data[end:]
 
     def put(self, element: _Element, markup: str, *, replace: bool = False) -> bytes:
         """The file with `markup` at the start of the element's content, or in its place."""
-        content = markup.encode(self._encoding, "xmlcharrefreplace")
-        start = element.tag.end()
+        content, start = markup.encode(), element.tag.end()
         if element.tag[0].endswith(b"/>"):
             closed = b">%b</%b>" % (content, element.tag[1])
             return self._data[: start - 2] + closed + self._data[start:]
@@ -170,8 +171,7 @@ class _Sidecar:
 
         def start(name: str, attributes: dict[str, str]) -> None:
             tag = _START_TAG.match(self._data, parser.CurrentByteIndex)
-            if tag is None:
-                raise ValueError("unknown encoding")
+            assert tag is not None  # Expat has just read it.
             elements.append(_Element(name, attributes, tag))
             if open_elements:
                 open_elements[-1].children.append(elements[-1])
@@ -184,7 +184,8 @@ class _Sidecar:
             open_elements[-1].text += text
 
         def declaration(_version: str, encoding: str | None, _standalone: int) -> None:
-            self._encoding = encoding or "utf-8"
+            if encoding:
+                raise ValueError(f"XMP is never {encoding}")
 
         def doctype(*_: object) -> None:
             raise ValueError("XMP allows no DOCTYPE")

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache
 from pathlib import Path
 
 from mlx_vischat.caption.columns import Column
 from mlx_vischat.caption.outputs.locking import digest
 from mlx_vischat.caption.outputs.store import Store
-from mlx_vischat.caption.outputs.tables import way_to
-from mlx_vischat.caption.resume.journal import Entry, Journal, Key
-from mlx_vischat.caption.resume.renames import FormerNames, Place, Record, picture_content
+from mlx_vischat.caption.outputs.tables import relative_path
+from mlx_vischat.caption.resume.journal import Entry, Journal, Key, fingerprint
 from mlx_vischat.caption.walk import FoundFile
+
+_PICTURE_SAMPLES = 8
 
 
 @dataclass(eq=False)
@@ -49,8 +51,8 @@ class Cell:
         return "" if self.is_edited else self.entry.flag
 
     @property
-    def has_news(self) -> bool:
-        """Whether the journal should be told `entry`."""
+    def needs_recording(self) -> bool:
+        """Whether `entry` differs from what the journal holds."""
         if self.journal.is_unsettled(self.key):
             return True
         return self.entry != (self.stored_entry or Entry(self.entry.stamp))
@@ -61,82 +63,74 @@ class Cell:
         self.entry = replace(entry, text=digest(text), own=own, **picture)  # type: ignore[arg-type]
 
     def mark(self, job: str, state: str | None) -> None:
-        """Set how far a job is here, or with None forget it."""
+        """Set a job's state in this cell. None removes it."""
         jobs = {name: value for name, value in self.entry.jobs.items() if name != job}
         self.entry = replace(self.entry, jobs=jobs if state is None else jobs | {job: state})
 
 
 class Cells:
-    """Reads cells, and follows the pictures that were renamed."""
+    """Reads the cells of a run's pictures."""
 
     def __init__(self, stores: Sequence[Store], folders: Iterable[Path]) -> None:
         self.stores = stores
         self.journals: dict[str, Journal] = {}
-        self.renamed: dict[Place, Record] = {}
-        """For a cell, the place and the entry that it had under the picture's former name."""
         self._real = cache(os.path.realpath)
-        self._contents: dict[tuple[Path, str], str] = {}
-        self._former_names = FormerNames()
+        self._by_text: dict[tuple[str, str], Entry] = {}
         for folder in folders:
             self.journal_in(folder)
 
     def journal_in(self, folder: Path) -> Journal:
         real = self._real(folder)
         if real not in self.journals:
-            self.journals[real] = Journal(Path(real), self._former_names.add)
+            self.journals[real] = Journal(Path(real), self._index)
         return self.journals[real]
 
     def read(self, picture: FoundFile, stamp: str) -> list[Cell]:
         cells = []
         for store in self.stores:
             path = store.path_for(picture)
-            journal, name = self.journal_in(path.parent), way_to(picture.path, path.parent)
+            journal, name = self.journal_in(path.parent), relative_path(picture.path, path.parent)
             for column in store.columns:
                 text, key = store.read(picture, column), Key(store.label_of(column), name)
                 stored = journal.get(key, text)
-                entry = stored or Entry()
+                entry = self._entry_for(key, text, stored or Entry(), stamp)
                 cell = Cell(picture, store, column, path, journal, key, text, stored, text, entry)
-                if entry.stamp != stamp:
-                    self._recognise(cell, stamp)
-                if stored and text and cell.is_edited:
-                    self._recall_additions(cell)
+                if entry.stamp not in ("", stamp):
+                    content = picture_content(picture.path, stamp)
+                    cell.picture_has_changed = content != entry.content
+                    reply_job = "" if cell.picture_has_changed else entry.reply_job
+                    entry = replace(entry, content=content, reply_job=reply_job)
+                cell.entry = replace(entry, stamp=stamp)
                 cells.append(cell)
         return cells
 
-    def places(self, picture: FoundFile) -> Iterator[Place]:
+    def keys_of(self, picture: FoundFile) -> Iterator[tuple[Journal, Key]]:
         """Where the picture's entries are."""
         for store in self.stores:
             folder = store.path_for(picture).parent
             for column in store.columns:
-                key = Key(store.label_of(column), way_to(picture.path, folder))
+                key = Key(store.label_of(column), relative_path(picture.path, folder))
                 yield self.journal_in(folder), key
 
-    def content_of(self, picture: FoundFile, stamp: str) -> str:
-        if (picture.path, stamp) not in self._contents:
-            # Only the last is asked for again.
-            self._contents = {(picture.path, stamp): picture_content(picture.path)}
-        return self._contents[picture.path, stamp]
+    def _index(self, key: Key, entry: Entry) -> None:
+        if entry.additions or entry.flag:
+            self._by_text[key.output, entry.text] = entry
 
-    def _recognise(self, cell: Cell, stamp: str) -> None:
-        """Bring the entry up to date for a picture that is new, touched, renamed or changed."""
-        place, entry = (cell.journal, cell.key), cell.entry
-        content = partial(self.content_of, cell.picture, stamp)
-        if not cell.stored_entry or entry.content != content():
-            output, text = cell.key.output, digest(cell.text)
-            if cell.text and (former := self._former_names.find(output, text, stamp, content)):
-                self.renamed[place] = former
-            if place in self.renamed:
-                journal, key, entry = self.renamed[place]
-                if journal.is_unsettled(key):
-                    entry = journal.get(key, cell.text) or Entry()
-                entry = replace(entry, content=content())
-            elif cell.stored_entry:
-                entry = replace(entry, content=content(), reply_job="")
-                cell.picture_has_changed = True
-        cell.entry = replace(entry, stamp=stamp)
+    def _entry_for(self, key: Key, text: str, stored: Entry, stamp: str) -> Entry:
+        """`stored`, unless the text was written under another name, as for a renamed picture."""
+        known = self._by_text.get((key.output, digest(text)))
+        if known is None or known.text == stored.text:
+            return stored
+        # The model may well give two pictures one caption.
+        if text == known.reply and known.stamp.split(":")[0] != stamp.split(":")[0]:
+            return stored
+        jobs = {**stored.jobs, **known.additions}
+        return replace(known, jobs=jobs, stamp=stored.stamp, content=stored.content)
 
-    def _recall_additions(self, cell: Cell) -> None:
-        """A picture that got an old name back may have been added to under the one in between."""
-        if former := self._former_names.find_additions(cell.key.output, cell.entry.content):
-            self.renamed.setdefault((cell.journal, cell.key), former)
-            cell.entry = replace(cell.entry, jobs={**former.entry.additions, **cell.entry.jobs})
+
+@lru_cache(1)
+def picture_content(path: Path, _stamp: str) -> str:
+    """A picture's fingerprint. Empty if it can't be read."""
+    with suppress(OSError):
+        return fingerprint([path], _PICTURE_SAMPLES)
+    return ""

@@ -1,13 +1,14 @@
-"""A folder's hidden record of what this tool wrote there.
+"""A folder's hidden record of the captions that runs wrote there.
 
-Without it, no text can be told from a person's. Each line is the whole entry for one picture in
+It tells generated text from a person's. Each line is the whole entry for one picture in
 one output, and the last line for them counts. Lines are added only under the folder's lock.
 """
 
+import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -27,6 +28,7 @@ NAME = ".vischat-captions.journal"
 DONE = "done"
 ADDITION = "+"
 """What the name of an appending or prepending job starts with."""
+_SAMPLE_BYTES = 4096
 
 
 class Key(NamedTuple):
@@ -41,7 +43,7 @@ class Entry:
     stamp: str = ""
     """The picture's size and time."""
     content: str = ""
-    """The picture's fingerprint, by which it is known after a rename."""
+    """The picture's fingerprint."""
     text: str = ""
     """A digest of the text as a run last left it. Any other text has been edited since."""
     own: bool = False
@@ -49,12 +51,12 @@ class Entry:
     preset: str = ""
     """The kind of text that was asked for: a preset, or a digest of a prompt."""
     reply: str = ""
-    """The model's last part of that text, with its flag and the job that asked for it."""
+    """The part of that text that the model wrote last. `flag` and `reply_job` describe it."""
     flag: str = ""
     reply_job: str = ""
     jobs: Mapping[str, str] = field(default_factory=dict)
-    """DONE for each job that has written here. An overwrite that has not yet has a digest of the
-    text that it began with, which is the only text that it may replace."""
+    """For each job, DONE once it has written here. Until then, an overwrite keeps a digest of the
+    text that it found at its start, and may replace only that text."""
 
     @property
     def additions(self) -> dict[str, str]:
@@ -63,12 +65,12 @@ class Entry:
 
 
 class Journal:
-    """The entries of one folder, as of the last `refresh`. `on_entry` hears of each one read."""
+    """The entries of one folder, as of the last `refresh`. `on_entry` gets each one read."""
 
-    def __init__(self, folder: Path, on_entry: Callable[["Journal", Key, Entry], None]) -> None:
+    def __init__(self, folder: Path, on_entry: Callable[[Key, Entry], None]) -> None:
         self.folder, self._path, self._on_entry = folder, folder / NAME, on_entry
         self.is_writable = os.access(nearest_existing(folder), os.W_OK)
-        self._start(b"")
+        self._reset(b"")
         self.refresh()
 
     def get(self, key: Key, text: str) -> Entry | None:
@@ -80,16 +82,12 @@ class Journal:
                 return entry
         return self.entries.get(key)
 
-    def latest(self, key: Key) -> Entry | None:
-        """The entry that was last announced or recorded."""
-        return self._announced[key][0] if key in self._announced else self.entries.get(key)
-
     def is_unsettled(self, key: Key) -> bool:
         """Whether a write was announced, and nothing has been recorded since."""
         return key in self._announced
 
     def announce(self, writes: Mapping[Key, tuple[Entry, str]]) -> None:
-        """Before a write: each entry that will hold, and the text that it replaces."""
+        """Record intended writes: for each, the new entry and the text that it replaces."""
         lines = [_line(key, entry, before=digest(old)) for key, (entry, old) in writes.items()]
         self._append(lines, durable=True)
 
@@ -118,7 +116,7 @@ class Journal:
         try:
             with self._path.open("rb") as file:
                 if (first := file.readline().strip()) != self._first:
-                    self._start(first)
+                    self._reset(first)
                     self._check_version(first)
                 file.seek(self._position)
                 for line in file:
@@ -126,13 +124,13 @@ class Journal:
                         break
                     self._position += len(line)
                     with suppress(ValueError, TypeError, KeyError, AttributeError):  # cut short
-                        self._take(json.loads(line, object_hook=_sharing_texts))
+                        self._read_line(json.loads(line, object_hook=_interned))
         except OSError:
             if os.path.lexists(self._path):
                 read_if_present(self._path)  # raises, with the cause
-            self._start(b"")
+            self._reset(b"")
 
-    def _start(self, first: bytes) -> None:
+    def _reset(self, first: bytes) -> None:
         self.entries: dict[Key, Entry] = {}
         self._announced: dict[Key, tuple[Entry, str]] = {}
         self._first, self._position, self._lines = first, 0, 0
@@ -145,12 +143,12 @@ class Journal:
                     "Upgrade to caption this folder."
                 )
 
-    def _take(self, line: dict[str, Any]) -> None:
+    def _read_line(self, line: dict[str, Any]) -> None:
         key = Key(line["output"], line["picture"])
         entry = line["entry"] and Entry(**line["entry"])
         self._lines += 1
         if entry:
-            self._on_entry(self, key, entry)
+            self._on_entry(key, entry)
         if line.get("before"):
             self._announced[key] = entry, line["before"]
             return
@@ -172,13 +170,34 @@ class Journal:
         self.refresh()
 
 
-def _sharing_texts(values: dict[str, Any]) -> dict[str, Any]:
-    """A picture's entries repeat most of their texts, and a large folder has many."""
+def fingerprint(paths: Iterable[Path], samples: int = 256) -> str:
+    """A hash of samples of the files, as hashing a whole model would slow every rerun."""
+    hashed = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as stream:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // samples)):
+                stream.seek(offset)
+                hashed.update(stream.read(_SAMPLE_BYTES))
+    return hashed.hexdigest()[:12]
+
+
+def stamp_of(path: Path) -> str:
+    """The file's size and time, which tell cheaply that it has not changed. Empty if it is gone."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def _interned(values: dict[str, Any]) -> dict[str, Any]:
+    """Intern the strings, most of which repeat, to save memory in a large folder."""
     return {k: sys.intern(v) if isinstance(v, str) else v for k, v in values.items()}
 
 
 def _first_line() -> bytes:
-    """The format's version, and a random id by which a reader knows a file that was made anew."""
+    """The format's version, and a random id that tells readers when the file was rewritten."""
     return json.dumps({"version": VERSION, "id": os.urandom(8).hex()}).encode() + b"\n"
 
 

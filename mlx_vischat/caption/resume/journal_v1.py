@@ -17,7 +17,7 @@ from mlx_vischat.caption.walk import FoundFile
 
 
 @dataclass(frozen=True)
-class OldEntry:
+class V1Entry:
     """A caption that was recorded before any output was touched."""
 
     picture: str
@@ -34,15 +34,15 @@ class OldEntry:
         return bool(text) and digest(text) != self.before[store.label]
 
 
-class OldJournals:
+class V1Journals:
     """The version 1 entries of one job."""
 
     def __init__(self, settings: RunSettings, stores: Sequence[Store]) -> None:
         self._settings, self._stores = settings, stores
-        self._folders: dict[tuple[Path, str], dict[str, OldEntry]] = {}
+        self._folders: dict[tuple[Path, str], dict[str, V1Entry]] = {}
         self._files: set[Path] = set()
 
-    def entry_for(self, picture: FoundFile, stamp: str) -> OldEntry | None:
+    def entry_for(self, picture: FoundFile, stamp: str) -> V1Entry | None:
         for store in self._stores:
             folder = store.path_for(picture).parent
             entries = self._entries_in(folder, store.label)
@@ -52,7 +52,7 @@ class OldJournals:
                 return entry
         return None
 
-    def forget(self, done: Iterable[OldEntry]) -> None:
+    def forget(self, done: Iterable[V1Entry]) -> None:
         """Drop these entries, and the files that hold no others."""
         gone = {(entry.picture, entry.stamp) for entry in done}
         for path in self._files:
@@ -65,7 +65,7 @@ class OldJournals:
                     with writing(path):
                         path.unlink(missing_ok=True)
 
-    def _entries_in(self, folder: Path, label: str) -> dict[str, OldEntry]:
+    def _entries_in(self, folder: Path, label: str) -> dict[str, V1Entry]:
         """By name, and by "/" and stamp for a picture that was renamed."""
         if (folder, label) not in self._folders:
             pattern = f".vischat-caption-{digest(self._settings.identity + label)}-*.journal"
@@ -83,10 +83,10 @@ class OldJournals:
         return self._folders[folder, label]
 
 
-def _read(path: Path) -> list[tuple[bytes, OldEntry]]:
+def _read(path: Path) -> list[tuple[bytes, V1Entry]]:
     entries = []
     for line in read_if_present(path).split(b"\n"):
         with suppress(ValueError, TypeError, KeyError):  # a line that was cut short
             values = json.loads(line)
-            entries.append((line, OldEntry(*(values[field.name] for field in fields(OldEntry)))))
+            entries.append((line, V1Entry(*(values[field.name] for field in fields(V1Entry)))))
     return entries

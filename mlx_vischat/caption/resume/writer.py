@@ -13,10 +13,8 @@ from mlx_vischat.caption.outputs.store import Change
 from mlx_vischat.caption.outputs.tables import TableStore
 from mlx_vischat.caption.plan import RunPlan, Task, recovered_caption
 from mlx_vischat.caption.resume import rule
-from mlx_vischat.caption.resume.cells import Cell
-from mlx_vischat.caption.resume.fingerprint import stamp_of
-from mlx_vischat.caption.resume.journal import Entry, Journal, Key
-from mlx_vischat.caption.resume.renames import Place
+from mlx_vischat.caption.resume.cells import Cell, picture_content
+from mlx_vischat.caption.resume.journal import Entry, Journal, Key, stamp_of
 from mlx_vischat.errors import OutputError
 
 _ATTEMPTS = 5
@@ -47,7 +45,7 @@ class Writer:
         )
 
     def begin(self) -> None:
-        """Record what the job may replace, and move the entries of renamed pictures."""
+        """Record what the job may replace."""
         tasks = [task for task in self._plan.tasks if task.begins]
         for journals, group in groupby(tasks, self.journals_of):
             with self._locked(journals):
@@ -59,11 +57,10 @@ class Writer:
                         continue
                     rule.begin(own, self._settings, task.seen, task.old)
                     cells += own
-                self._record([cell for cell in cells if cell.has_news], durable=True)
-        self._forget_former_names(list(self._cells.renamed))
+                self._record([cell for cell in cells if cell.needs_recording], durable=True)
 
     def write(self, writes: Sequence[Write]) -> None:
-        """Settle these pictures from what is on the disk now. Raises if the disk is full."""
+        """Apply the rule to what is on the disk now, and write. Raises if the disk is full."""
         with self._locked({j for write in writes for j in self.journals_of(write.task)}):
             left = writes
             for _ in range(_ATTEMPTS):
@@ -74,43 +71,33 @@ class Writer:
                 if not left:
                     break
                 self._refresh_stores()
-        cells = (cell for write in writes if not write.error for cell in write.cells)
-        self._forget_former_names((cell.journal, cell.key) for cell in cells)
 
-    def end(self, has_failures: bool) -> None:
+    def finish(self, has_failures: bool) -> None:
         """Forget the jobs that are over, and tidy the journals."""
-        places: dict[Journal, list[Key]] = defaultdict(list)
+        finished: dict[Journal, list[Key]] = defaultdict(list)
         for task in self._plan.tasks if self._settings.job else ():
-            for journal, key in self._cells.places(task.picture):
+            for journal, key in self._cells.keys_of(task.picture):
                 if key in journal.entries:
-                    places[journal].append(key)
-        for journal, keys in places.items():
+                    finished[journal].append(key)
+        for journal, keys in finished.items():
             with self._locked([journal]):
                 journal.record(dict(self._ended(journal, keys, has_failures)))
         for journal in self._cells.journals.values():
             if journal.is_writable and journal.has_dead_lines:
                 with self._locked([journal]):
                     journal.compact()
-        self._plan.old_journals.forget(task.old for task in self._plan.tasks if task.old)
-
-    def _forget_former_names(self, places: Iterable[Place]) -> None:
-        """Drop the entries that have moved to these places."""
-        for place in places:
-            former = self._cells.renamed.pop(place, None)
-            if former and former.journal.is_writable and former.has_left():
-                journal, key, entry = former
-                with self._locked([journal]):
-                    if journal.latest(key) == entry:
-                        journal.record({key: None})
+        self._plan.v1_journals.forget(task.old for task in self._plan.tasks if task.old)
 
     def _ended(
         self, journal: Journal, keys: Iterable[Key], has_failures: bool
     ) -> Iterator[tuple[Key, Entry | None]]:
         for key in keys:
             if (entry := journal.entries.get(key)) and not journal.is_unsettled(key):
-                ended = replace(entry, jobs=rule.end(entry.jobs, self._settings, has_failures))
+                ended = replace(
+                    entry, jobs=rule.remaining_jobs(entry.jobs, self._settings, has_failures)
+                )
                 if ended != entry:
-                    yield key, ended if self._matters(ended) else None
+                    yield key, ended if self._needs_entry(ended) else None
 
     def journals_of(self, task: Task) -> set[Journal]:
         folders = (store.path_for(task.picture).parent for store in self._plan.stores)
@@ -140,23 +127,23 @@ class Writer:
             write.cells = self._cells.read(task.picture, task.stamp)
             caption = write.caption or recovered_caption(task.old, task.stamp)
             took_caption = write.has_written and write.outcome.took_caption
-            write.outcome = rule.settle(write.cells, self._settings, caption)
+            write.outcome = rule.apply(write.cells, self._settings, caption)
             write.outcome.took_caption |= took_caption
         except OutputError as error:
             write.error = error
 
     def _write_files(self, writes: Sequence[Write]) -> None:
-        """The journal hears of each write before it and after it, so a kill leaves no doubt."""
+        """Journal each write before and after it, so that a rerun can tell if it happened."""
         files: dict[Path, list[tuple[Write, Cell]]] = defaultdict(list)
         announced: dict[Journal, dict[Key, tuple[Entry, str]]] = defaultdict(dict)
         for write in writes:
             for cell in (cell for cell in write.cells if cell.is_written):
                 files[cell.path].append((write, cell))
-                if cell.stored_entry or self._matters(cell.entry):
-                    announced[cell.journal][cell.key] = self._entry_of(cell), cell.stored_text
+                if cell.stored_entry or self._needs_entry(cell.entry):
+                    announced[cell.journal][cell.key] = _entry_of(cell), cell.stored_text
         for journal, entries in announced.items():
             journal.announce(entries)
-        # Tables come first: one is likelier to have changed, and then nothing is half done.
+        # Tables go first. They are likelier to fail, and then no sidecar has been changed.
         for path in sorted(files, key=lambda p: not isinstance(files[p][0][1].store, TableStore)):
             cells = [cell for write, cell in files[path] if not write.error]
             try:
@@ -173,23 +160,23 @@ class Writer:
                     cell.entry = cell.stored_entry or Entry(cell.entry.stamp)
             self._record([cell for _, cell in files[path] if cell.journal.is_unsettled(cell.key)])
         rest = [cell for write in writes if not write.error for cell in write.cells]
-        self._record([cell for cell in rest if not cell.is_written and cell.has_news])
+        self._record([cell for cell in rest if not cell.is_written and cell.needs_recording])
 
     def _record(self, cells: Iterable[Cell], durable: bool = False) -> None:
         entries: dict[Journal, dict[Key, Entry | None]] = defaultdict(dict)
         for cell in cells:
-            entries[cell.journal][cell.key] = self._entry_of(cell)
+            entries[cell.journal][cell.key] = _entry_of(cell)
         for journal, changed in entries.items():
             journal.record(changed, durable)
 
-    def _entry_of(self, cell: Cell) -> Entry:
-        entry = cell.entry
-        content = entry.content or self._cells.content_of(cell.picture, entry.stamp)
-        return replace(entry, content=content)
-
-    def _matters(self, entry: Entry) -> bool:
+    def _needs_entry(self, entry: Entry) -> bool:
         return bool(entry.jobs or entry.flag or (entry.text and not self._is_plain))
 
 
 def _change(cell: Cell) -> Change:
     return Change(cell.picture, cell.column, cell.stored_text, cell.text, cell.entry.flag)
+
+
+def _entry_of(cell: Cell) -> Entry:
+    entry = cell.entry
+    return replace(entry, content=entry.content or picture_content(cell.picture.path, entry.stamp))
