@@ -1,19 +1,19 @@
 """What users stored with a release opens whole. stored/ holds a file that each release wrote.
 
-The page's tests open answer-key-1.json.
+The page's tests open answer-key-1.json and page-store-1.json.
 """
 
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import mlx_vischat as vc
 from support.tiny_checkpoint import write_checkpoint
+from vischat_conformance.cli import app
 
 STORED = Path(__file__).with_name("stored")
 PICTURE_TIME = 1_700_000_000
@@ -23,6 +23,13 @@ def test_soft_tokens_open_with_their_rows_and_grid():
     soft = vc.SoftTokens.load(STORED / "soft-tokens-1.npz")
     np.testing.assert_array_equal(soft.rows, np.arange(24).reshape(6, 4))
     assert (soft.grid, soft.tile_grid, soft.family) == ((3, 2), None, "qwen3vl")
+
+
+def test_a_clips_soft_tokens_open_with_their_times():
+    soft = vc.SoftTokens.load(STORED / "soft-tokens-2.npz")
+    np.testing.assert_array_equal(soft.rows, np.load(STORED / "soft-tokens-2.npz")["rows"])
+    assert (soft.grid, len(soft.views), soft.family) == ((2, 2), 2, "qwen3vl")
+    assert (soft.timeline.times, soft.timeline.duration) == ((0.5, 2.5), 3)
 
 
 def test_a_chat_opens_with_its_picture_and_its_open_turn(tiny):
@@ -44,9 +51,10 @@ def test_an_imported_model_is_found_and_not_converted_again(tmp_path, monkeypatc
     assert {path: path.stat().st_ino for path in cache.rglob("*.gguf")} == files
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("existing", ["append", "overwrite"])
-def test_a_caption_journal_resumes(tmp_path, tiny, existing):
-    photos = shutil.copytree(STORED / f"captions-1-{existing}", tmp_path / "photos")
+def test_a_caption_journal_resumes(tmp_path, tiny, existing, version):
+    photos = shutil.copytree(STORED / f"captions-{version}-{existing}", tmp_path / "photos")
     os.utime(photos / "a.png", (PICTURE_TIME, PICTURE_TIME))
     done = (photos / "a.txt").read_bytes()
     outputs, params = vc.Outputs(existing=existing), vc.SamplingParams(max_tokens=6)
@@ -55,8 +63,11 @@ def test_a_caption_journal_resumes(tmp_path, tiny, existing):
     assert (photos / "a.txt").read_bytes() == done
 
 
-def test_goldens_open_and_pass():
-    command = [sys.executable, "-m", "vischat_conformance", "run", "--golden", STORED / "goldens-1"]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert "smolvlm" in run.stdout
+@pytest.mark.parametrize(
+    ("command", "folder"),
+    [("run --golden", "goldens-1"), ("run --golden", "goldens-2"), ("check", "exchange-1")],
+)
+def test_goldens_and_exchange_folders_open_and_pass(command, folder):
+    run = CliRunner().invoke(app, [*command.split(), str(STORED / folder)])
+    assert run.exit_code == 0, run.output
+    assert "1 passed" in run.output

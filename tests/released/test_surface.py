@@ -1,54 +1,71 @@
-"""Programs written against a release keep working. surface.json is what the releases offered."""
+"""A program that follows a release's user pages keeps working. surface.toml has what they show."""
 
+import inspect
 import json
+import re
+import tomllib
 from pathlib import Path
+from pkgutil import resolve_name
 from urllib.request import urlopen
 
 import pytest
+import typer
 
 import mlx_vischat as vc
+from mlx_vischat.cli.app import app
 from support.engine import picture
 from support.live_server import live_server
-from support.surface import command_flags, python_surface, routes
+from vischat_conformance.cli import app as conformance_app
 
-RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
-
-
-def breaks(released, now):
-    """How calls that fit the released arguments could fail now."""
-    positional = [name for name, kind, _ in released if kind == "POSITIONAL_OR_KEYWORD"]
-    if [name for name, kind, _ in now if kind == "POSITIONAL_OR_KEYWORD"][: len(positional)] != (
-        positional
-    ):
-        yield "the positional arguments moved"
-    before, after = ({name: default for name, _, default in side} for side in (released, now))
-    for name, default in before.items():
-        if name not in after or default not in ("required", after[name]):
-            yield f"{name} is gone, or has another default"
-    for name, kind, default in now:
-        if name not in before and default == "required" and not kind.startswith("VAR"):
-            yield f"{name} is new and required"
+RELEASED = tomllib.loads(Path(__file__).with_name("surface.toml").read_text())
+ENTRIES = [(module, entry) for module, entries in RELEASED["python"].items() for entry in entries]
 
 
-def test_every_export_member_and_argument_is_still_there():
-    now = python_surface()
-    assert [name for name in RELEASED["python"] if name not in now] == []
-    assert [
-        f"{name}: {fault}"
-        for name, released in RELEASED["python"].items()
-        if released is not None
-        for fault in breaks(released, now[name])
-    ] == []
+def check(module, entry):
+    """Raises AttributeError or TypeError if a use of the entry would fail now."""
+    name, is_call, arguments = entry.partition("(")
+    found = resolve_name(f"{module}:{name}")
+    if not is_call:
+        return
+    shown = inspect.signature(eval(f"lambda {arguments.removesuffix(')')}: None")).parameters
+    now = inspect.signature(found)
+    instance = ["self"] if "self" in now.parameters else []
+    by_place = [key for key, one in shown.items() if one.kind is not one.KEYWORD_ONLY]
+    by_name = {key: key for key, one in shown.items() if one.kind is not one.POSITIONAL_ONLY}
+    unnamed = [key for key in by_place if key not in by_name]
+    now.bind(*instance, *unnamed, **{key: key for key in by_name if shown[key].default is not ...})
+    keywords = {key: key for key in by_name if key not in by_place}
+    placed = now.bind(*instance, *by_place, **keywords).arguments
+    if placed != now.bind(*instance, *unnamed, **by_name).arguments:
+        raise TypeError(f"the arguments of {name} have moved")
+
+
+@pytest.mark.parametrize(("module", "entry"), ENTRIES)
+def test_every_name_and_call_still_works(module, entry):
+    check(module, entry)
+
+
+@pytest.mark.parametrize(
+    "entry", ["Pair.gone", "load(*, gone=...)", "load(mmproj, model)", "Chat.save(path=...)"]
+)
+def test_a_break_is_noticed(entry):
+    with pytest.raises((AttributeError, TypeError)):
+        check("mlx_vischat", entry)
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
 def test_every_flag_is_still_there(command):
-    assert set(RELEASED["flags"][command]) <= set(command_flags()[command])
+    program, name = command.split()
+    commands = typer.main.get_command(app if program == "vischat" else conformance_app).commands
+    flags = {flag for one in commands[name].params for flag in (*one.opts, *one.secondary_opts)}
+    assert set(RELEASED["flags"][command].split()) <= flags
 
 
 def test_every_route_is_still_there(tiny):
     with live_server(tiny("smolvlm")) as url, urlopen(f"{url}/openapi.json") as reply:
-        assert set(RELEASED["routes"]) <= set(routes(json.load(reply)))
+        paths = json.load(reply)["paths"]
+    routes = {re.sub("{.*}", "{}", f"{verb} {path}") for path in paths for verb in paths[path]}
+    assert set(RELEASED["routes"]) <= routes
 
 
 def test_documented_attributes_are_still_there(tiny):
@@ -74,4 +91,4 @@ def test_documented_attributes_are_still_there(tiny):
     assert tokenizer.decode(tokenizer.encode("a cat")) == "a cat"
     assert tokenizer.stop_ids
     assert pair.embedder.family == "qwen3vl"
-    assert "host" in pair.model.kernels.describe()
+    assert pair.embedder.page_side > 0
