@@ -1,4 +1,4 @@
-"""Messages and tools as OpenAI's chat API writes them, for the server and for `Pair.complete`."""
+"""From an API's messages and tools to a request, and the chat format that `Pair.complete` takes."""
 
 from __future__ import annotations
 
@@ -11,36 +11,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from mlx_vischat.engine.requests import Attachment
+from mlx_vischat.engine.params import SamplingParams
+from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ImageError, InvalidInputError
 from mlx_vischat.text.constraints.rules import Deadline
 from mlx_vischat.text.constraints.tools import MAX_TOOLS, Tool, ToolUse
 from mlx_vischat.text.message import Message, ToolCall, ToolResult
 from mlx_vischat.validation import Strict, validated
-
-_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
-_OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,30}:", re.IGNORECASE)
-_STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n")
-_WAY_OUT = "Send the file's bytes as base64, or as a data:image/...;base64, URL"
-
-
-def decode_inline(text: object, name: str) -> bytes:
-    """The bytes of base64 that may be wrapped in lines, URL-safe, unpadded or in a data URL."""
-    if not isinstance(text, str):
-        raise InvalidInputError(f"{name} is {reprlib.repr(text)}. {_WAY_OUT}.")
-    if prefix := _DATA_URL.match(text):
-        text = text[prefix.end() :]
-    elif _OTHER_URL.match(text):
-        raise ImageError(f"{name}: a URL is never fetched, and this is no base64. {_WAY_OUT}.")
-    digits = text.translate(_STANDARD_ALPHABET).rstrip("=")
-    try:
-        data = base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
-    except ValueError:
-        raise ImageError(f"{name}: not valid base64. {_WAY_OUT}.") from None
-    if not data:
-        raise ImageError(f"{name}: the picture is empty. {_WAY_OUT}.")
-    return data
-
+from mlx_vischat.vision.embedder import VisionEmbedder
 
 MAX_MESSAGES, MAX_PARTS = 4096, 4096
 # What OpenAI counts for a picture in low detail.
@@ -48,8 +26,41 @@ LOW_DETAIL_ROWS = 85
 
 Detail = Literal["auto", "low", "high", "original"]
 
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+_OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,30}:", re.IGNORECASE)
+_STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n")
+_REMEDY = "Send the file's bytes as base64, or as a data:image/...;base64, URL"
 
-class Part(Strict):
+
+class Conversation(Strict):
+    """What a request asks the model to answer. Each API's format is a subclass."""
+
+    messages_key: ClassVar[str] = "messages"
+
+    def history(self) -> list[Message]:
+        raise NotImplementedError
+
+    def tool_use(self) -> ToolUse | None:
+        raise NotImplementedError
+
+    def request(
+        self, params: SamplingParams, embedder: VisionEmbedder | None, thinking: bool
+    ) -> GenerateRequest:
+        """If the last message is the assistant's, the reply goes on from its text."""
+        messages, opening = self.history(), ""
+        if messages and messages[-1].role == "assistant":
+            parts = messages.pop().content
+            if not messages or not all(isinstance(part, str) for part in parts):
+                raise InvalidInputError(
+                    f"{self.messages_key}[{len(getattr(self, self.messages_key)) - 1}] is the last "
+                    "message and the assistant's, so the reply goes on from it. Give it text only, "
+                    "after a message from the user, or follow its calls with results."
+                )
+            opening = "".join(parts)
+        return GenerateRequest(messages, params, embedder, thinking, opening, self.tool_use())
+
+
+class MessagePart(Strict):
     hints = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
     def content(self, name: str) -> object:
@@ -57,8 +68,8 @@ class Part(Strict):
         raise NotImplementedError
 
 
-class TextPart(Part):
-    hints = Part.hints | {"annotations", "id", "index"}
+class TextPart(MessagePart):
+    hints = MessagePart.hints | {"annotations", "id", "index"}
 
     type: Literal["text"]
     text: str
@@ -74,7 +85,7 @@ class MediaUrl(Strict):
     detail: Detail = "auto"
 
 
-class ImageUrlPart(Part):
+class ImageUrlPart(MessagePart):
     type: Literal["image_url"]
     image_url: MediaUrl | str
 
@@ -82,7 +93,7 @@ class ImageUrlPart(Part):
         return inline_attachment(self.image_url, f"{name}.image_url")
 
 
-class VideoUrlPart(Part):
+class VideoUrlPart(MessagePart):
     type: Literal["video_url"]
     video_url: MediaUrl | str
 
@@ -97,7 +108,7 @@ class InlineFile(Strict):
     file_data: str = Field(description="A PDF, a picture or a clip, as a data URL.")
 
 
-class FilePart(Part):
+class FilePart(MessagePart):
     type: Literal["file"]
     file: InlineFile
 
@@ -116,7 +127,7 @@ class FunctionCall(Strict):
     arguments: dict[str, Any] | str = ""
 
 
-class GivenCall(Strict):
+class CallEntry(Strict):
     hints = frozenset({"index", "cache_control", "extra_content"})
 
     id: str = ""
@@ -139,7 +150,7 @@ class ChatMessage(Strict):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[ContentPart], Field(max_length=MAX_PARTS)] | str | None = None
-    tool_calls: list[GivenCall] = Field([], max_length=MAX_PARTS)
+    tool_calls: list[CallEntry] = Field([], max_length=MAX_PARTS)
     tool_call_id: str | None = None
 
     def message(self, name: str) -> Message:
@@ -159,7 +170,7 @@ class ChatMessage(Strict):
         return Message(self.role, [*filter(None, parts), *calls] if calls else parts)
 
 
-class Function(Strict):
+class FunctionSpec(Strict):
     hints = frozenset({"strict", "cache_control"})  # A schema is always enforced.
 
     name: str
@@ -171,7 +182,7 @@ class ToolEntry(Strict):
     hints = frozenset({"cache_control"})
 
     type: Literal["function"]
-    function: Function
+    function: FunctionSpec
 
 
 class FunctionName(Strict):
@@ -193,8 +204,8 @@ class AllowedTools(Strict):
     allowed_tools: ToolSubset
 
 
-class Conversation(Strict):
-    """The part of a chat request that says what to answer."""
+class ChatConversation(Conversation):
+    """OpenAI's chat format."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[ToolEntry] = Field([], max_length=MAX_TOOLS)
@@ -210,12 +221,74 @@ class Conversation(Strict):
     def tool_use(self) -> ToolUse | None:
         functions, choice = [entry.function for entry in self.tools], self.tool_choice
         if isinstance(choice, NamedTool):
-            return tool_use(functions, "required", self.parallel_tool_calls, choice.function.name)
+            return tool_use(functions, "required", name=choice.function.name)
         if isinstance(choice, AllowedTools):
-            subset = choice.allowed_tools
-            functions = only(functions, (tool.function.name for tool in subset.tools))
-            return tool_use(functions, subset.mode, self.parallel_tool_calls)
+            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            functions, mode = allowed_functions(functions, names), choice.allowed_tools.mode
+            return tool_use(functions, mode, self.parallel_tool_calls)
         return tool_use(functions, choice.replace("any", "required"), self.parallel_tool_calls)
+
+
+class ImagePart(MessagePart):
+    type: Literal["image"]
+    image: Any
+    detail: Detail = "auto"
+
+    def content(self, name: str) -> Attachment:
+        max_rows = LOW_DETAIL_ROWS if self.detail == "low" else None
+        return Attachment(self.image, f"{name}.image", max_rows)
+
+
+class VideoPart(MessagePart):
+    type: Literal["video"]
+    video: Any
+
+    def content(self, name: str) -> Attachment:
+        return Attachment(self.video, f"{name}.video", is_clip=True)
+
+
+_AnyPart = InlinePart | ImagePart | VideoPart
+
+
+class PythonMessage(ChatMessage):
+    content: list[Annotated[_AnyPart, Field(discriminator="type")]] | str | None = None  # type: ignore[assignment]
+
+
+class PythonConversation(ChatConversation):
+    """The chat format, with parts that hold paths and Python objects too."""
+
+    messages: list[PythonMessage] = Field(min_length=1)  # type: ignore[assignment]
+
+
+def read_conversation(messages: object, tools: object, tool_choice: object) -> Conversation:
+    """Raises InvalidInputError, naming the entry at fault."""
+    if isinstance(messages, str | dict) or not isinstance(messages, Iterable):
+        raise InvalidInputError(
+            f"messages is a {type(messages).__name__}. Give a list such as "
+            '[{"role": "user", "content": "Hello"}].'
+        )
+    # A client library's own message objects count as the dicts that they stand for.
+    plain = [one.model_dump() if isinstance(one, BaseModel) else one for one in messages]
+    given = {"messages": plain, "tools": tools, "tool_choice": tool_choice}
+    return validated(PythonConversation, given, strict=False)
+
+
+def decode_inline(text: object, name: str) -> bytes:
+    """The bytes of base64 that may be wrapped in lines, URL-safe, unpadded or in a data URL."""
+    if not isinstance(text, str):
+        raise InvalidInputError(f"{name} is {reprlib.repr(text)}. {_REMEDY}.")
+    if prefix := _DATA_URL.match(text):
+        text = text[prefix.end() :]
+    elif _OTHER_URL.match(text):
+        raise ImageError(f"{name}: a URL is never fetched, and this is no base64. {_REMEDY}.")
+    digits = text.translate(_STANDARD_ALPHABET).rstrip("=")
+    try:
+        data = base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise ImageError(f"{name}: not valid base64. {_REMEDY}.") from None
+    if not data:
+        raise ImageError(f"{name}: the picture is empty. {_REMEDY}.")
+    return data
 
 
 def inline_attachment(given: MediaUrl | str, name: str, is_clip: bool = False) -> Attachment:
@@ -224,7 +297,7 @@ def inline_attachment(given: MediaUrl | str, name: str, is_clip: bool = False) -
     return Attachment(decode_inline(url, name), name, max_rows, is_clip)
 
 
-def content_parts(content: Sequence[Part] | str, name: str) -> list[Any]:
+def content_parts(content: Sequence[MessagePart] | str, name: str) -> list[Any]:
     """Neighbouring texts are joined by a newline."""
     if isinstance(content, str):
         return [content]
@@ -249,13 +322,12 @@ def tool_call(function: FunctionCall, call_id: str, name: str) -> ToolCall:
 
 
 def written_call(call: ToolCall) -> dict[str, Any]:
-    """A call as a reply gives it, and as a history takes it back."""
+    """A call in the chat format."""
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}
 
 
-def only(functions: Sequence[Function], names: Iterable[str]) -> list[Function]:
-    allowed = set(names)
+def allowed_functions(functions: Sequence[FunctionSpec], allowed: set[str]) -> list[FunctionSpec]:
     if unknown := allowed - {function.name for function in functions}:
         raise InvalidInputError(
             f"tool_choice allows {min(unknown)!r:.140}, which is not among the tools. Add it there."
@@ -264,7 +336,7 @@ def only(functions: Sequence[Function], names: Iterable[str]) -> list[Function]:
 
 
 def tool_use(
-    functions: Sequence[Function], choice: str, parallel: bool, name: str | None = None
+    functions: Sequence[FunctionSpec], choice: str, parallel: bool = False, name: str | None = None
 ) -> ToolUse | None:
     if not functions and choice != "required":
         return None
@@ -273,58 +345,3 @@ def tool_use(
         tools.append(Tool(one.name, one.description, one.parameters))
         deadline.check()
     return ToolUse(tools, choice, name, parallel)
-
-
-def split_opening(messages: list[Message], name: str) -> tuple[list[Message], str]:
-    """The text of a last message from the assistant is the start of the reply."""
-    if not messages or messages[-1].role != "assistant":
-        return messages, ""
-    *earlier, last = messages
-    if not earlier or not all(isinstance(part, str) for part in last.content):
-        raise InvalidInputError(
-            f"{name} is the last message and the assistant's, so the reply goes on from it. "
-            "Give it text only, after a message from the user, or follow its calls with results."
-        )
-    return earlier, "".join(last.content)
-
-
-class ImagePart(Part):
-    type: Literal["image"]
-    image: Any
-    detail: Detail = "auto"
-
-    def content(self, name: str) -> Attachment:
-        max_rows = LOW_DETAIL_ROWS if self.detail == "low" else None
-        return Attachment(self.image, f"{name}.image", max_rows)
-
-
-class VideoPart(Part):
-    type: Literal["video"]
-    video: Any
-
-    def content(self, name: str) -> Attachment:
-        return Attachment(self.video, f"{name}.video", is_clip=True)
-
-
-_AnyPart = InlinePart | ImagePart | VideoPart
-
-
-class PythonMessage(ChatMessage):
-    content: list[Annotated[_AnyPart, Field(discriminator="type")]] | str | None = None  # type: ignore[assignment]
-
-
-class PythonConversation(Conversation):
-    messages: list[PythonMessage] = Field(min_length=1)  # type: ignore[assignment]
-
-
-def read_conversation(messages: object, tools: object, tool_choice: object) -> Conversation:
-    """Raises InvalidInputError, naming the entry at fault."""
-    if isinstance(messages, str | dict) or not isinstance(messages, Iterable):
-        raise InvalidInputError(
-            f"messages is a {type(messages).__name__}. Give a list such as "
-            '[{"role": "user", "content": "Hello"}].'
-        )
-    # A client library's own message objects count as the dicts that they stand for.
-    plain = [one.model_dump() if isinstance(one, BaseModel) else one for one in messages]
-    given = {"messages": plain, "tools": tools, "tool_choice": tool_choice}
-    return validated(PythonConversation, given, strict=False)

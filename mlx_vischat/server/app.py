@@ -1,4 +1,4 @@
-"""The application: its routes, and what stands in front of them."""
+"""The application, with its routes and middleware, and the server that runs it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from importlib.metadata import version
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -18,14 +19,14 @@ from mlx_vischat.decision.request import DecisionBody
 from mlx_vischat.errors import InvalidInputError, VischatError
 from mlx_vischat.server.http.guards import Guard, check_key, check_site
 from mlx_vischat.server.http.intake import Intake
-from mlx_vischat.server.http.openapi import describe
 from mlx_vischat.server.http.request_log import RequestLog
-from mlx_vischat.server.http.wire import error_reply
+from mlx_vischat.server.http.wire import SCHEMA_REFERENCE, Json, error_reply
 from mlx_vischat.server.routes import about, chat, decisions, responses
-from mlx_vischat.server.routes.chat_schema import ChatBody
 from mlx_vischat.server.routes.page import page_router
-from mlx_vischat.server.routes.responses_schema import ResponsesBody
 from mlx_vischat.server.service import Service
+
+_GRACE_SECONDS = 1
+_BODIES = (chat.ChatBody, responses.ResponsesBody, DecisionBody)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -58,7 +59,19 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(routes.router)
     if settings.ui:
         app.include_router(page_router())
-    describe(app, [ChatBody, ResponsesBody, DecisionBody], has_key=settings.api_key is not None)
+    generate_spec = app.openapi
+
+    def spec_with_bodies_and_key() -> Json:
+        """FastAPI sees neither, since the routes read their own bodies."""
+        spec, bodies = generate_spec(), [(body, "validation") for body in _BODIES]
+        _, schemas = models_json_schema(bodies, ref_template=SCHEMA_REFERENCE)  # type: ignore[arg-type]
+        spec["components"]["schemas"] |= schemas["$defs"]
+        if settings.api_key is not None:
+            spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            spec["security"] = [{"key": []}]
+        return spec
+
+    app.openapi = spec_with_bodies_and_key  # type: ignore[method-assign]
     return app
 
 
@@ -67,9 +80,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         asked = f"{request.method} {request.scope['path'][:200]}"
         error.detail = f"{asked}: {error.detail.lower()}. /docs lists the routes."
     return error_reply(error)
-
-
-_GRACE_SECONDS = 1
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from collections.abc import Sequence
+from typing import Annotated
 
 from fastapi import Depends, Request
 
@@ -13,11 +12,8 @@ from mlx_vischat.api.pair import Pair
 from mlx_vischat.engine.requests import Request as EngineRequest
 from mlx_vischat.hub.fit import memory_budget
 from mlx_vischat.kernels.device import device_name
-from mlx_vischat.server.http.wire import ObjectHook, read_json
 from mlx_vischat.server.settings import Settings
 from mlx_vischat.server.worker import Subscription, Worker
-
-Parsed = TypeVar("Parsed")
 
 _SMALLEST_CACHE, _LARGEST_CACHE = 32 << 20, 2 << 30
 
@@ -30,16 +26,6 @@ class Service:
         budget = _default_budget(pair) if settings.cache_bytes is None else settings.cache_bytes
         self.engine = pair.model.create_engine(settings.slots, cache_bytes=budget)
         self.worker = Worker(self.engine)
-
-    async def parse(
-        self,
-        request: Request,
-        parser: Callable[[Any, Service], Parsed],
-        make_object: ObjectHook | None = None,
-    ) -> Parsed:
-        """Off the event loop, since a body can hold many megabytes of base64."""
-        body, request.state.body = request.state.body, b""
-        return await asyncio.to_thread(lambda: parser(read_json(body, make_object), self))
 
     def start(
         self, request: Request, work: Sequence[EngineRequest], cache_prompt: bool
@@ -68,4 +54,4 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
-ServiceOfApp = Annotated[Service, Depends(_service)]
+CurrentService = Annotated[Service, Depends(_service)]

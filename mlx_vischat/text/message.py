@@ -67,7 +67,4 @@ class MediaSlot:
     media: Any
 
 
-ImageSlot = MediaSlot  # its name in the first release
-
-
 Fragment = Markup | Plain | MediaSlot

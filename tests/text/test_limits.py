@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlx_vischat.api.messages import Function, tool_use
+from mlx_vischat.api.messages import FunctionSpec, tool_use
 from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.text.constraints import rules
 from mlx_vischat.text.constraints.grammar import check_schema
 from mlx_vischat.text.constraints.tools import Tool
 from mlx_vischat.text.message import MediaSlot, Message, Plain, ToolCall
 from mlx_vischat.text.reply.stream import ReplyStream
-from mlx_vischat.text.template import budget
+from mlx_vischat.text.template import sandbox
 from mlx_vischat.text.template.chat_template import ChatTemplate
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import FAMILIES, qwen_like
@@ -91,7 +91,7 @@ def test_references_side_by_side_do_not_add_up():
 def test_tools_that_take_too_long_together_are_refused(monkeypatch):
     clock = itertools.count()
     monkeypatch.setattr(rules, "time", SimpleNamespace(thread_time=lambda: next(clock)))
-    functions = [Function(name=f"f{number}") for number in range(100)]
+    functions = [FunctionSpec(name=f"f{number}") for number in range(100)]
     assert tool_use(functions[:1], "auto", parallel=True)
     with pytest.raises(InvalidInputError, match="more than 10 seconds"):
         tool_use(functions, "auto", parallel=True)
@@ -144,7 +144,7 @@ def repeated(statement, start):
     ],
 )
 def test_a_template_that_would_run_for_ever_is_stopped(source, monkeypatch):
-    monkeypatch.setattr(budget, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
     with pytest.raises(TemplateError, match=r"m\.gguf runs for more than"):
         render(source)
 

@@ -192,9 +192,6 @@ def test_a_tool_conversation_equals_plain_jinja(published, name):
             source, messages, tools=definitions, enable_thinking=True
         )
         assert_typed_text_is_plain(fragments)
-    prompt = flat(chat.render(TOOL_MESSAGES, tools=TOOLS))
-    continuation = flat(chat.render_continuation(TOOL_MESSAGES, tools=TOOLS))
-    assert continuation == prompt.rpartition(chat.tool_format.close)[2]
 
 
 @pytest.mark.reference

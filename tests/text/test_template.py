@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.text.constraints.tools import Tool, ToolUse
-from mlx_vischat.text.message import Markup, MediaSlot, Plain, ToolCall, ToolResult
-from mlx_vischat.text.template.chat_template import ChatTemplate, Message, ReasoningMarkers
+from mlx_vischat.text.message import Markup, MediaSlot, Message, Plain, ToolCall, ToolResult
+from mlx_vischat.text.reply.reasoning import ReasoningMarkers
+from mlx_vischat.text.template.chat_template import ChatTemplate
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from support.vocabularies import gemma3_like, gemma4_like, qwen_like, vocabulary
 
@@ -250,14 +251,7 @@ def test_a_template_without_tools_gets_them_in_words():
     system, _, rest = flat(chat.render(messages, tools=use)).partition("[end]")
     assert system.startswith("[system]You can call these tools:")
     assert rest == '[user]Hi[end][assistant]{"tool": "x", "arguments": {"x": ["x"]}}' + ending
-    assert flat(chat.render_continuation(messages, tools=use)) == ending
     assert flat(chat.render(messages, tools=ToolUse(use.tools, "none"))) == rest
-
-
-def test_a_continuation_follows_the_calls_of_a_reply():
-    messages, use = tool_conversation("x")
-    continuation = template(WITH_TOOLS).render_continuation(messages, tools=use)
-    assert flat(continuation) == "[end][tool]x(image 0)[end][go]"
 
 
 def test_a_misplaced_call_or_result_is_refused():

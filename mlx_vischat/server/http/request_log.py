@@ -25,7 +25,7 @@ _CLIENT_LEFT = 499
 
 
 @dataclass
-class Record:
+class LogEntry:
     """What is known of a request. Routes find it in `request.state.record`."""
 
     status: int = _CLIENT_LEFT
@@ -54,7 +54,7 @@ class RequestLog:
         if scope["path"] == "/health":  # The page and process monitors poll it.
             await self._app(scope, receive, send)
             return
-        record = scope.setdefault("state", {})["record"] = Record()
+        record = scope.setdefault("state", {})["record"] = LogEntry()
         started, is_whole = time.perf_counter(), False
 
         async def watched(message: Message) -> None:

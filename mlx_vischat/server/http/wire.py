@@ -1,24 +1,79 @@
-"""JSON and server-sent events, in and out."""
+"""What goes over the wire: JSON bodies, errors and server-sent events."""
 
 from __future__ import annotations
 
+import asyncio
 import json
+import logging
 from collections.abc import AsyncIterator, Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from mlx_vischat import errors
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.server.http.errors import as_http_error, error_body
 
+Json = dict[str, Any]
 ObjectHook = Callable[[list[tuple[str, Any]]], Any]
+Parsed = TypeVar("Parsed")
 
 MAX_VALUES = 500_000
+SCHEMA_REFERENCE = "#/components/schemas/{model}"
+_CAUSED_BY_REQUEST = (
+    errors.ContextOverflowError,
+    errors.ImageError,
+    InvalidInputError,
+    errors.TemplateError,
+)
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+_DOCUMENTED_ERRORS = {
+    400: "The request is wrong. The message names the entry.",
+    401: "The API key is missing or wrong.",
+    403: "The Origin or Host is not allowed.",
+    413: "The body is too large.",
+    429: "The queue is full.",
+    503: "The server is stopping.",
+}
 
 
-def read_json(body: bytes, make_object: ObjectHook | None = None) -> Any:
+class ErrorDetail(BaseModel):
+    code: int
+    type: str
+    message: str
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+def operation(body: type[BaseModel], reply: type[BaseModel]) -> Json:
+    """The OpenAPI arguments of a route that reads its own body, and may stream its reply."""
+    schema = {"$ref": SCHEMA_REFERENCE.format(model=body.__name__)}
+    request = {"required": True, "content": {"application/json": {"schema": schema}}}
+    replies = {n: {"model": ErrorBody, "description": why} for n, why in _DOCUMENTED_ERRORS.items()}
+    replies[200] = {"model": reply, "content": {"text/event-stream": {}}}
+    return {"openapi_extra": {"requestBody": request}, "responses": replies}
+
+
+async def read_body(
+    request: Request, parse: Callable[[Any], Parsed], make_object: ObjectHook | None = None
+) -> Parsed:
+    """Off the event loop, since a body can hold many megabytes of base64."""
+    body, request.state.body = request.state.body, b""
+    return await asyncio.to_thread(lambda: parse(_read_json(body, make_object)))
+
+
+def _read_json(body: bytes, make_object: ObjectHook | None) -> Any:
     """Whatever the Content-Type says, since `curl -d` calls JSON a form."""
     if _has_too_many_values(body):
         raise InvalidInputError(f"The body has more than {MAX_VALUES:,} JSON values. Send less.")
@@ -52,30 +107,54 @@ class JsonReply(JSONResponse):
         return _ascii_json(content).encode()
 
 
+def as_http_error(error: Exception) -> HTTPException:
+    """An error that the request did not cause is also logged."""
+    if isinstance(error, HTTPException):
+        return error
+    if isinstance(error, _CAUSED_BY_REQUEST):
+        return HTTPException(400, str(error))
+    logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
+    if isinstance(error, errors.VischatError):
+        return HTTPException(500, str(error))
+    return HTTPException(500, f"The server failed ({type(error).__name__}). Its log says why.")
+
+
+def error_body(error: HTTPException) -> Json:
+    kind = _TYPES.get(error.status_code, "invalid_request_error")
+    return {"error": {"code": error.status_code, "type": kind, "message": error.detail}}
+
+
 def error_reply(error: Exception) -> Response:
     refusal = as_http_error(error)
     return JsonReply(error_body(refusal), refusal.status_code, refusal.headers)
 
 
-def event(data: object, name: str | None = None) -> str:
-    return (f"event: {name}\n" if name else "") + f"data: {_ascii_json(data)}\n\n"
+class ServerEvent(NamedTuple):
+    """A server-sent event."""
+
+    data: Json | str
+    name: str | None = None
+
+    def text(self) -> str:
+        data = self.data if isinstance(self.data, str) else _ascii_json(self.data)
+        return (f"event: {self.name}\n" if self.name else "") + f"data: {data}\n\n"
 
 
 def event_stream(
     request: Request,
-    events: AsyncIterator[str],
-    failed: Callable[[HTTPException], str] = lambda error: event(error_body(error)),
+    events: AsyncIterator[ServerEvent],
+    failed: Callable[[HTTPException], ServerEvent],
 ) -> Response:
     """A failure comes too late for the status line, so `failed` makes it the last event."""
 
     async def guarded() -> AsyncIterator[str]:
         try:
-            async for text in events:
-                yield text
+            async for event in events:
+                yield event.text()
         except Exception as error:
             refusal = as_http_error(error)
             request.state.record.cause = refusal.detail
-            yield failed(refusal)
+            yield failed(refusal).text()
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(guarded(), headers=headers, media_type="text/event-stream")

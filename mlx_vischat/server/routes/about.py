@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Literal
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from mlx_vischat.decision.request import MAX_CONTEXTS
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
-from mlx_vischat.server.http.errors import ErrorBody
-from mlx_vischat.server.service import ServiceOfApp
+from mlx_vischat.server.http.wire import ErrorBody
+from mlx_vischat.server.service import CurrentService
 
 router = APIRouter(tags=["Server"])
 
@@ -27,11 +27,6 @@ class Limits(BaseModel):
     queue: int
 
 
-class Requests(BaseModel):
-    running: int
-    waiting: int
-
-
 class Props(BaseModel):
     media_marker: str
     model: str
@@ -41,7 +36,7 @@ class Props(BaseModel):
     context_length: int
     slots: int
     limits: Limits
-    requests: Requests
+    requests: dict[str, int] = Field(description="How many are `running` and `waiting`.")
 
 
 class ModelEntry(BaseModel):
@@ -64,7 +59,7 @@ async def health() -> Health:
 
 
 @router.get("/props")
-async def props(service: ServiceOfApp) -> Props:
+async def props(service: CurrentService) -> Props:
     """What the model can do, the limits on a request, and how busy the server is."""
     model, settings = service.pair.model, service.settings
     return Props(
@@ -82,17 +77,17 @@ async def props(service: ServiceOfApp) -> Props:
             contexts=MAX_CONTEXTS,
             queue=settings.queue,
         ),
-        requests=Requests(**service.worker.load()),
+        requests=service.worker.load(),
     )
 
 
 @router.get("/v1/models")
-async def models(service: ServiceOfApp) -> ModelList:
+async def models(service: CurrentService) -> ModelList:
     return ModelList(data=[ModelEntry(id=service.model_name, created=service.started)])
 
 
 @router.get("/v1/models/{name:path}", responses={"4XX": {"model": ErrorBody}})
-async def model(name: str, service: ServiceOfApp) -> ModelEntry:
+async def model(name: str, service: CurrentService) -> ModelEntry:
     if name != service.model_name:
         raise HTTPException(404, f"No model has that id. This server has {service.model_name}.")
     return ModelEntry(id=name, created=service.started)

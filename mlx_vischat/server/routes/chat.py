@@ -2,100 +2,281 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+import time
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.exceptions import HTTPException
 
-from mlx_vischat.api.messages import split_opening
-from mlx_vischat.engine.events import Completion, Finished, Token
+from mlx_vischat.api.messages import CallEntry, ChatConversation, written_call
+from mlx_vischat.engine.events import Completion, Token, TokenLogprob
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.server.http.limits import check_media
-from mlx_vischat.server.http.openapi import operation
-from mlx_vischat.server.http.wire import JsonReply, event, event_stream
-from mlx_vischat.server.routes.chat_reply import ChatCompletion, ReplyWriter
-from mlx_vischat.server.routes.chat_schema import ChatBody, ObjectFormat, SchemaFormat
-from mlx_vischat.server.routes.options import one_of, wants_thinking
-from mlx_vischat.server.service import Service, ServiceOfApp
-from mlx_vischat.server.worker import Subscription
-from mlx_vischat.text.reply.stream import Delta
-from mlx_vischat.validation import validated
+from mlx_vischat.server.http.wire import Json, ServerEvent, error_body, operation
+from mlx_vischat.server.routes.generation import (
+    Effort,
+    GenerateBody,
+    NamedSchema,
+    ObjectFormat,
+    PlainFormat,
+    StreamOptions,
+    TokenLimit,
+    generate,
+    new_id,
+    one_of,
+)
+from mlx_vischat.server.service import CurrentService, Service
+from mlx_vischat.validation import Strict
+
+MAX_CHOICES, MAX_TOP_LOGPROBS = 16, 20
+_EXAMPLE: Any = {"messages": [{"role": "user", "content": "Name three colours."}], "max_tokens": 32}
+# JSON has no infinity. This is OpenAI's stand-in.
+_IMPOSSIBLE = -9999.0
+
+
+class SchemaFormat(Strict):
+    type: Literal["json_schema"]
+    json_schema: NamedSchema
+
+
+ResponseFormat = Annotated[PlainFormat | ObjectFormat | SchemaFormat, Field(discriminator="type")]
+
+
+class TemplateOptions(Strict):
+    enable_thinking: bool | None = None
+
+
+class ChatBody(ChatConversation, GenerateBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    hints = GenerateBody.hints | {"prediction"}
+    unsupported: ClassVar = {
+        "functions": ([[]], "Send tools instead"),
+        "function_call": (["none", "auto"], "Send tool_choice instead"),
+        "modalities": ([["text"]], 'Replies are text: send ["text"]'),
+        "audio": ([], "Replies are text: leave it out"),
+        "web_search_options": ([], "Offer a search function in tools instead"),
+        "verbosity": (["medium"], "Ask for the length that you want in a message"),
+        "grammar": ([""], "Send a JSON schema in response_format instead"),
+        "json_schema": ([], "Send it in response_format instead"),
+        "guided_json": ([], "Send it in response_format instead"),
+        "reasoning": ([{}], "Send reasoning_effort instead"),
+        "think": ([False], "Send reasoning_effort instead"),
+        "enable_thinking": ([False], "Send it in chat_template_kwargs instead"),
+        "extra_body": ([{}], "Send its keys in the body itself"),
+        "options": ([{}], "Send its keys in the body itself"),
+        "best_of": ([1], "Send n, and choose among the replies"),
+        "repeat_last_n": ([64], "The penalty covers 64 tokens: leave it out"),
+    }
+
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_completion_tokens: TokenLimit = None
+    max_tokens: TokenLimit = None
+    n_predict: TokenLimit = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort = None
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+
+    def requests(self, service: Service) -> list[GenerateRequest]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidInputError("top_logprobs needs logprobs. Set logprobs to true.")
+        limit = one_of(
+            max_tokens=self.max_tokens,
+            max_completion_tokens=self.max_completion_tokens,
+            n_predict=self.n_predict,
+        )
+        by_effort = self.reasoning_effort and self.reasoning_effort != "none"
+        thinking = one_of(
+            reasoning_effort=by_effort, enable_thinking=self.chat_template_kwargs.enable_thinking
+        )
+        option = "reasoning_effort" if by_effort else "chat_template_kwargs.enable_thinking"
+        wanted = self.response_format
+        answer_format = wanted.json_schema if isinstance(wanted, SchemaFormat) else wanted
+        first = self.served_request(service, limit, answer_format, option if thinking else None)
+        first = replace(first, top_logprobs=self.top_logprobs if self.logprobs else None)
+        seed = first.params.seed
+        seeds = [None if seed is None else seed + number for number in range(1, self.n)]
+        return [first, *(replace(first, params=replace(first.params, seed=one)) for one in seeds)]
+
+
+class ScoredToken(BaseModel):
+    token: str
+    bytes: list[int]
+    logprob: float
+
+
+class ChosenToken(ScoredToken):
+    top_logprobs: list[ScoredToken]
+
+
+class Logprobs(BaseModel):
+    content: list[ChosenToken]
+
+
+class ReplyMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[CallEntry] | None = None
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: ReplyMessage
+    logprobs: Logprobs | None
+    finish_reason: Literal["stop", "length", "tool_calls"]
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: int
+
+
+class ChatUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class ChatTimings(BaseModel):
+    encode_ms: float
+    prefill_ms: float
+    decode_ms: float
+
+
+class ChatCompletion(BaseModel):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: ChatUsage
+    timings: ChatTimings
+
+
+class ChatWriter:
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        self._tokenizer, self._body = service.pair.model.tokenizer, body
+        self._calls_sent: Counter[int] = Counter()
+        self._done: dict[int, Completion] = {}
+        self._head = {
+            "id": new_id("chatcmpl-"),
+            "created": int(time.time()),
+            "model": service.model_name,
+        }
+
+    def start(self) -> Iterator[ServerEvent]:
+        for number in range(self._body.n):
+            yield self._chunk(self._choice(number, delta={"role": "assistant", "content": ""}))
+
+    def add(self, number: int, token: Token) -> Iterator[ServerEvent]:
+        calls = enumerate(token.delta.tool_calls, self._calls_sent[number])
+        self._calls_sent[number] += len(token.delta.tool_calls)
+        fields = {
+            "content": token.delta.text,
+            "reasoning_content": token.delta.reasoning,
+            "tool_calls": [{"index": index, **written_call(call)} for index, call in calls],
+        }
+        delta = {key: value for key, value in fields.items() if value}
+        if self._body.stream and (delta or token.logprob):
+            logprobs = [token.logprob] if token.logprob else []
+            yield self._chunk(self._choice(number, logprobs, delta=delta))
+
+    def finish(self, number: int, done: Completion) -> Iterator[ServerEvent]:
+        self._done[number] = done
+        yield self._chunk(self._choice(number, [], _reason(done), delta={}))
+        if len(self._done) == self._body.n:
+            if self._body.stream_options.include_usage:
+                yield self._chunk(**self._totals())
+            yield ServerEvent("[DONE]")
+
+    def fail(self, error: HTTPException) -> ServerEvent:
+        return ServerEvent(error_body(error))
+
+    def whole(self) -> Json:
+        choices = [
+            self._choice(number, done.logprobs, _reason(done), message=_message(done))
+            for number, done in sorted(self._done.items())
+        ]
+        return {**self._head, "object": "chat.completion", "choices": choices, **self._totals()}
+
+    def _chunk(self, *choices: Json, **more: object) -> ServerEvent:
+        return ServerEvent(
+            {**self._head, "object": "chat.completion.chunk", "choices": choices, **more}
+        )
+
+    def _choice(
+        self,
+        number: int,
+        logprobs: list[TokenLogprob] | None = None,
+        reason: str | None = None,
+        **content: object,
+    ) -> Json:
+        wanted = self._body.logprobs and logprobs is not None
+        return {
+            "index": number,
+            **content,
+            "logprobs": {"content": list(map(self._chosen, logprobs or []))} if wanted else None,
+            "finish_reason": reason,
+        }
+
+    def _chosen(self, entry: TokenLogprob) -> Json:
+        top = [self._scored(*rival) for rival in entry.top]
+        return {**self._scored(entry.token, entry.logprob), "top_logprobs": top}
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        piece = self._tokenizer.piece(token)
+        return {
+            "token": piece.decode(errors="replace") or self._tokenizer.text_of(token),
+            "bytes": list(piece),
+            "logprob": max(_IMPOSSIBLE, logprob),
+        }
+
+    def _totals(self) -> Json:
+        """The choices share one prompt, which counts once."""
+        usages = [done.usage for done in self._done.values()]
+        prompt, written = usages[0].prompt_tokens, sum(one.completion_tokens for one in usages)
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": written,
+            "total_tokens": prompt + written,
+            "prompt_tokens_details": {"cached_tokens": min(one.cached_tokens for one in usages)},
+        }
+        seconds = [vars(done.timings) for done in self._done.values()]
+        timings = {
+            f"{stage}_ms": round(1000 * max(one[f"{stage}_seconds"] for one in seconds), 3)
+            for stage in ("encode", "prefill", "decode")
+        }
+        return {"usage": usage, "timings": timings}
+
+
+def _message(done: Completion) -> Json:
+    message: Json = {"role": "assistant", "content": done.text}
+    if done.reasoning:
+        message["reasoning_content"] = done.reasoning
+    if done.tool_calls:
+        message["content"] = done.text or None
+        message["tool_calls"] = list(map(written_call, done.tool_calls))
+    return message
+
+
+def _reason(done: Completion) -> str:
+    if done.finish_reason != "stop":
+        return "length"
+    return "tool_calls" if done.tool_calls else "stop"
+
 
 router = APIRouter(tags=["Chat"])
 
 
 @router.post("/v1/chat/completions", **operation(ChatBody, ChatCompletion))
-async def complete_chat(request: Request, service: ServiceOfApp) -> Response:
+async def complete_chat(request: Request, service: CurrentService) -> Response:
     """Reply to a conversation, as OpenAI's route does. An unsupported option is refused."""
-    body, work = await service.parse(request, _parse)
-    subscription = service.start(request, work, body.cache_prompt)
-    await anext(subscription)  # Until the prompt is accepted, a refusal can have its own status.
-    writer = ReplyWriter(service.model_name, service.pair.model.tokenizer, body.logprobs)
-    if body.stream:
-        return event_stream(request, _chunks(subscription, writer, body))
-    finished = {n: e.completion async for n, e in subscription if isinstance(e, Finished)}
-    return JsonReply(writer.whole([finished[number] for number in range(body.n)]))
-
-
-def _parse(given: object, service: Service) -> tuple[ChatBody, list[GenerateRequest]]:
-    """The body, without its messages, and a request for each choice."""
-    body = validated(ChatBody, given)
-    if body.top_logprobs and not body.logprobs:
-        raise InvalidInputError("top_logprobs needs logprobs. Set logprobs to true.")
-    messages, opening = split_opening(body.history(), f"messages[{len(body.messages) - 1}]")
-    limit = one_of(
-        max_tokens=body.max_tokens,
-        max_completion_tokens=body.max_completion_tokens,
-        n_predict=body.n_predict,
-    )
-    params = body.params(service, limit, _json_schema(body))
-    first = GenerateRequest(
-        messages,
-        params,
-        service.pair.embedder,
-        _thinking(body, service),
-        opening,
-        tools=body.tool_use(),
-        top_logprobs=body.top_logprobs if body.logprobs else None,
-    )
-    check_media([first], service)
-    seeds = [None if params.seed is None else params.seed + n for n in range(1, body.n)]
-    others = [replace(first, params=replace(params, seed=seed)) for seed in seeds]
-    return body.model_copy(update={"messages": []}), [first, *others]
-
-
-def _json_schema(body: ChatBody) -> dict[str, Any] | None:
-    wanted = body.response_format
-    if isinstance(wanted, SchemaFormat):
-        return wanted.json_schema.json_schema
-    if isinstance(wanted, ObjectFormat):
-        return wanted.json_schema or {"type": "object"}
-    return None
-
-
-def _thinking(body: ChatBody, service: Service) -> bool:
-    by_effort = body.reasoning_effort and body.reasoning_effort != "none"
-    wanted = one_of(
-        reasoning_effort=by_effort, enable_thinking=body.chat_template_kwargs.enable_thinking
-    )
-    option = "reasoning_effort" if by_effort else "chat_template_kwargs.enable_thinking"
-    return wants_thinking(service, option, wanted)
-
-
-async def _chunks(
-    subscription: Subscription, writer: ReplyWriter, body: ChatBody
-) -> AsyncIterator[str]:
-    for number in range(body.n):
-        yield event(writer.first_chunk(number))
-    finished: list[Completion] = []
-    async for number, update in subscription:
-        if isinstance(update, Token) and (update.delta != Delta() or update.logprob):
-            yield event(writer.chunk(number, update))
-        elif isinstance(update, Finished):
-            finished.append(update.completion)
-            yield event(writer.last_chunk(number, update.completion))
-    if body.stream_options.include_usage:
-        yield event(writer.usage_chunk(finished))
-    yield "data: [DONE]\n\n"
+    return await generate(request, service, ChatBody, ChatWriter)

@@ -15,11 +15,16 @@ from mlx_vischat.decision.run import DecisionRun, Result
 from mlx_vischat.engine.events import Scored
 from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.requests import ScoreRequest
-from mlx_vischat.server.http.errors import error_body
 from mlx_vischat.server.http.limits import check_media
-from mlx_vischat.server.http.openapi import operation
-from mlx_vischat.server.http.wire import JsonReply, event, event_stream
-from mlx_vischat.server.service import Service, ServiceOfApp
+from mlx_vischat.server.http.wire import (
+    JsonReply,
+    ServerEvent,
+    error_body,
+    event_stream,
+    operation,
+    read_body,
+)
+from mlx_vischat.server.service import CurrentService, Service
 from mlx_vischat.server.worker import Subscription
 
 
@@ -69,16 +74,16 @@ _OPERATION = operation(DecisionBody, DecisionReply)
 
 @router.post("/decision", **_OPERATION)
 @router.post("/v1/decision", **_OPERATION)
-async def decide(request: Request, service: ServiceOfApp) -> Response:
+async def decide(request: Request, service: CurrentService) -> Response:
     """Answer a finite schema about each context, with probabilities.
 
     A stream has the events `start`, a `result` with its `index` for each context, and `done`.
     """
-    run, work = await service.parse(request, _parse, refuse_repeats)
+    run, work = await read_body(request, lambda body: _parse(body, service), refuse_repeats)
     subscription = service.start(request, work, run.request.cache_prompt)
     if run.request.stream:
         return event_stream(
-            request, _events(run, subscription), lambda e: event(error_body(e), "error")
+            request, _events(run, subscription), lambda e: ServerEvent(error_body(e), "error")
         )
     results = [result async for result in _results(run, subscription)]
     return JsonReply({"object": "decision", "results": results, **run.summary(subscription.ticket)})
@@ -99,9 +104,9 @@ async def _results(run: DecisionRun, subscription: Subscription) -> AsyncIterato
             yield run.result(scored)
 
 
-async def _events(run: DecisionRun, subscription: Subscription) -> AsyncIterator[str]:
-    yield event({"count": len(run.request.contexts)}, "start")
+async def _events(run: DecisionRun, subscription: Subscription) -> AsyncIterator[ServerEvent]:
+    yield ServerEvent({"count": len(run.request.contexts)}, "start")
     numbers = count()
     async for result in _results(run, subscription):
-        yield event({"index": next(numbers), **result}, "result")
-    yield event(run.summary(subscription.ticket), "done")
+        yield ServerEvent({"index": next(numbers), **result}, "result")
+    yield ServerEvent(run.summary(subscription.ticket), "done")

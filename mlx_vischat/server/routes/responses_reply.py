@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import secrets
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
+from starlette.exceptions import HTTPException
 
 from mlx_vischat.api.messages import written_call
-from mlx_vischat.engine.events import Completion
-from mlx_vischat.server.routes.responses_schema import ResponsesBody
+from mlx_vischat.engine.events import Completion, Token
+from mlx_vischat.server.http.wire import Json, ServerEvent
+from mlx_vischat.server.routes.generation import new_id
 from mlx_vischat.text.message import ToolCall
-from mlx_vischat.text.reply.stream import Delta
 
-Json = dict[str, Any]
 _PART_OF_ITEM = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
@@ -39,36 +38,29 @@ class ResponseReply(BaseModel):
 
 
 class ResponseWriter:
-    """Each method gives events, which must be sent before the next one is asked for.
-
-    `response` is the whole reply once `finish` has been gone through.
-    """
-
-    def __init__(self, model_name: str, body: ResponsesBody) -> None:
+    def __init__(self, **echoed: object) -> None:
         self._output: list[Json] = []
         self._open: Json | None = None
         self._sequence_number = -1
-        self.response: Json = {
-            "id": _new_id("resp"),
+        self._response: Json = {
+            "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": model_name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": self._output,
             "usage": None,
             "store": False,
-            "instructions": body.instructions or None,
-            **body.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}),
-            **body.model_dump(include={"temperature", "top_p", "max_output_tokens"}),
+            **echoed,
         }
 
-    def start(self) -> Iterator[Json]:
-        yield self._event("created", response=self.response)
-        yield self._event("in_progress", response=self.response)
+    def start(self) -> Iterator[ServerEvent]:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
 
-    def add(self, delta: Delta) -> Iterator[Json]:
+    def add(self, number: int, token: Token) -> Iterator[ServerEvent]:
+        delta = token.delta
         if delta.reasoning:
             yield from self._add_text("reasoning", delta.reasoning)
         if delta.text:
@@ -76,17 +68,16 @@ class ResponseWriter:
         for call in delta.tool_calls:
             yield from self._add_call(call)
 
-    def finish(self, done: Completion) -> Iterator[Json]:
-        status = "completed" if done.finish_reason == "stop" else "incomplete"
+    def finish(self, number: int, done: Completion) -> Iterator[ServerEvent]:
+        is_whole = done.finish_reason == "stop"
+        status = "completed" if is_whole else "incomplete"
         if not self._output:
             yield from self._open_text("message")
         yield from self._close_text(status)
         usage = done.usage
-        self.response |= {
+        self._response |= {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if status != "completed"
-            else None,
+            "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens},
@@ -95,13 +86,16 @@ class ResponseWriter:
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
-        yield self._event(status, response=self.response)
+        yield self._event(status, response=self._response)
 
-    def fail(self, message: str) -> Json:
-        self.response |= {"status": "failed", "error": {"code": "server_error", "message": message}}
-        return self._event("failed", response=self.response)
+    def fail(self, error: HTTPException) -> ServerEvent:
+        cause = {"code": "server_error", "message": error.detail}
+        return self._event("failed", response=self._response | {"status": "failed", "error": cause})
 
-    def _add_text(self, kind: str, text: str) -> Iterator[Json]:
+    def whole(self) -> Json:
+        return self._response
+
+    def _add_text(self, kind: str, text: str) -> Iterator[ServerEvent]:
         if self._open is None or self._open["type"] != kind:
             yield from self._close_text("completed")
             yield from self._open_text(kind)
@@ -109,52 +103,47 @@ class ResponseWriter:
         self._open["content"][0]["text"] += text
         yield self._part_event(f"{_PART_OF_ITEM[kind]}.delta", delta=text, logprobs=[])
 
-    def _open_text(self, kind: str) -> Iterator[Json]:
+    def _open_text(self, kind: str) -> Iterator[ServerEvent]:
         is_message = kind == "message"
         fields: Json = {"role": "assistant"} if is_message else {"summary": []}
-        yield self._add_item("msg" if is_message else "rs", kind, content=[], **fields)
+        yield self._add_item("msg_" if is_message else "rs_", kind, content=[], **fields)
         self._open = self._output[-1]
         part = {"type": _PART_OF_ITEM[kind], "text": ""}
         self._open["content"].append(part | {"annotations": []} if is_message else part)
         yield self._part_event("content_part.added", part=self._open["content"][0])
 
-    def _close_text(self, status: str) -> Iterator[Json]:
+    def _close_text(self, status: str) -> Iterator[ServerEvent]:
         if self._open is not None:
             (part,), self._open = self._open["content"], None
             yield self._part_event(f"{part['type']}.done", text=part["text"], logprobs=[])
             yield self._part_event("content_part.done", part=part)
             yield self._close_item(status)
 
-    def _add_call(self, call: ToolCall) -> Iterator[Json]:
+    def _add_call(self, call: ToolCall) -> Iterator[ServerEvent]:
         yield from self._close_text("completed")
         arguments = written_call(call)["function"]["arguments"]
-        yield self._add_item("fc", "function_call", call_id=call.id, name=call.name, arguments="")
+        yield self._add_item("fc_", "function_call", call_id=call.id, name=call.name, arguments="")
         self._output[-1]["arguments"] = arguments
         yield self._item_event("function_call_arguments.delta", delta=arguments)
         yield self._item_event("function_call_arguments.done", arguments=arguments, name=call.name)
         yield self._close_item("completed")
 
-    def _add_item(self, prefix: str, kind: str, **fields: object) -> Json:
-        self._output.append(
-            {"id": _new_id(prefix), "type": kind, "status": "in_progress", **fields}
-        )
+    def _add_item(self, prefix: str, kind: str, **fields: object) -> ServerEvent:
+        self._output.append({"id": new_id(prefix), "type": kind, "status": "in_progress", **fields})
         return self._item_event("output_item.added", item=self._output[-1])
 
-    def _close_item(self, status: str) -> Json:
+    def _close_item(self, status: str) -> ServerEvent:
         self._output[-1]["status"] = status
         return self._item_event("output_item.done", item=self._output[-1])
 
-    def _part_event(self, kind: str, **fields: object) -> Json:
+    def _part_event(self, kind: str, **fields: object) -> ServerEvent:
         return self._item_event(kind, content_index=0, **fields)
 
-    def _item_event(self, kind: str, **fields: object) -> Json:
+    def _item_event(self, kind: str, **fields: object) -> ServerEvent:
         place = {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
         return self._event(kind, **place, **fields)
 
-    def _event(self, kind: str, **fields: object) -> Json:
+    def _event(self, kind: str, **fields: object) -> ServerEvent:
         self._sequence_number += 1
-        return {"type": f"response.{kind}", "sequence_number": self._sequence_number, **fields}
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
+        head = {"type": f"response.{kind}", "sequence_number": self._sequence_number}
+        return ServerEvent(head | fields, f"response.{kind}")

@@ -16,7 +16,7 @@ from mlx_vischat.text.constraints.rules import (
     PARSER_LIMITS,
     Rules,
     check_enforceable,
-    explained,
+    grammar_error,
     literal,
     without,
 )
@@ -162,7 +162,7 @@ class Constraint:
     def _raise_any_fault(self) -> None:
         for matcher in self._matchers:
             if matcher.is_error():
-                raise explained(self._subject, matcher.get_error())
+                raise grammar_error(self._subject, matcher.get_error())
 
 
 class _TokenTable:

@@ -26,7 +26,7 @@ MAX_KEY_PATTERNS = 8
 _UNREACHABLE = 1_000_000
 
 # A schema is a dict, or True or False.
-Schema = Any
+Subschema = Any
 
 _HOLDS_MAP = ("properties", "patternProperties")
 _HOLDS_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "not")
@@ -38,7 +38,7 @@ _IGNORED = frozenset(
     | {"$comment", "$schema", "$id", "$anchor", "$defs", "definitions", "x-guidance"}
 )
 # Nor do these keywords with these values, which llguidance would refuse.
-_IDLE: dict[str, list[Any]] = {
+_NO_EFFECT: dict[str, list[Any]] = {
     "uniqueItems": [False],
     "propertyNames": [True, {}, {"type": "string"}],
     "format": ["binary", "directory-path", "file-path", "password", "path"],
@@ -88,18 +88,18 @@ class CheckedSchema:
         # For the root and then each definition: the definitions that it names, and how deep down.
         self._links: list[dict[int, int]] = [{}]
         self.root = self._copy(self._source, 1)
-        self._definitions: list[Schema] = []
+        self._definitions: list[Subschema] = []
         for reference in self._references:  # Copying a definition can add references.
             self._links.append({})
             self._definitions.append(self._copy(self._look_up(reference), 1))
         self._limit(_reference_levels(self._links), MAX_REFERENCE_LEVELS, "levels of $ref")
         self._close_objects()
 
-    def target(self, reference: str) -> Schema:
+    def target(self, reference: str) -> Subschema:
         """The definition that a `$ref` within `root` names."""
         return self._definitions[int(reference.rpartition("/")[2])]
 
-    def alternatives(self, node: Schema) -> list[Schema]:
+    def alternatives(self, node: Subschema) -> list[Subschema]:
         """Schemas of which a value must fit one: references followed and unions opened."""
         found, seen, pending = [], set(), [node]
         while pending:
@@ -117,7 +117,7 @@ class CheckedSchema:
                 found.append({} if node is True else node)
         return found[::-1]
 
-    def standalone(self, node: Schema) -> dict[str, Any]:
+    def standalone(self, node: Subschema) -> dict[str, Any]:
         """A part of `root`, with the definitions that it needs."""
         definitions, pending = {}, [node]
         while pending:
@@ -133,12 +133,14 @@ class CheckedSchema:
         if count > most:
             raise unenforceable(self.subject, f"it has more than {most:,} {what}")
 
-    def _copy(self, node: Schema, level: int) -> Schema:
+    def _copy(self, node: Subschema, level: int) -> Subschema:
         if isinstance(node, list):
             return [self._copy(item, level) for item in node]
         if not isinstance(node, dict):
             return node
-        copy = {k: v for k, v in node.items() if k not in _IGNORED and v not in _IDLE.get(k, ())}
+        copy = {
+            k: v for k, v in node.items() if k not in _IGNORED and v not in _NO_EFFECT.get(k, ())
+        }
         if level > 1 and copy == {"not": {}}:  # How Zod writes that a value may be left out.
             return False
         self._parts.append(copy)
@@ -178,7 +180,7 @@ class CheckedSchema:
             max(map(len, patterns), default=0), MAX_PATTERN_LENGTH, "characters in a pattern"
         )
 
-    def _look_up(self, reference: object) -> Schema:
+    def _look_up(self, reference: object) -> Subschema:
         if not isinstance(reference, str) or not reference.startswith("#"):
             raise unenforceable(
                 self.subject, f"$ref {reference!r:.80} is outside it, and vischat does not fetch"
@@ -230,7 +232,7 @@ def _reference_levels(links: list[dict[int, int]]) -> int:
     return levels[0]
 
 
-def _children(node: dict[str, Any]) -> Iterator[Schema]:
+def _children(node: dict[str, Any]) -> Iterator[Subschema]:
     for key, value in node.items():
         if key in _HOLDS_MAP and isinstance(value, dict):
             yield from value.values()

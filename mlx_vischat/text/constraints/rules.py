@@ -8,7 +8,7 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.text.constraints.json_schema import CheckedSchema, Schema, unenforceable
+from mlx_vischat.text.constraints.json_schema import CheckedSchema, Subschema, unenforceable
 
 ANY_TEXT = "/(?s:.*)/"
 PARSER_LIMITS = LLParserLimits(verbose_errors=False)
@@ -42,7 +42,7 @@ def without(marker: str) -> str:
     return f"/[^{first}]*(?:{first}{tail})*/"
 
 
-def bare_string(node: Schema, end: str) -> str | None:
+def bare_string(node: Subschema, end: str) -> str | None:
     """A terminal for the unquoted strings that fit `node` and lack `end`, if one can be written."""
     if node.keys() - {"type"} in ({"enum"}, {"const"}):
         values = node["enum"] if "enum" in node else [node["const"]]
@@ -93,7 +93,7 @@ class Rules:
     def terminal(self, body: str) -> str:
         return self._add("T", body)
 
-    def json(self, schema: CheckedSchema, node: Schema, spacing: object = ONE_LINE) -> str:
+    def json(self, schema: CheckedSchema, node: Subschema, spacing: object = ONE_LINE) -> str:
         return self.rule(f"%json {json.dumps(schema.standalone(node) | {'x-guidance': spacing})}")
 
     def reserve(self, key: object) -> tuple[str, bool]:
@@ -126,7 +126,7 @@ def check_enforceable(schema: CheckedSchema) -> None:
     """Raises InvalidInputError unless llguidance can enforce all of the schema."""
     rules = Rules(schema.subject)
     if fault := _fault(rules.grammar('" " ' + rules.json(schema, schema.root))):
-        raise explained(schema.subject, fault)
+        raise grammar_error(schema.subject, fault)
 
 
 @lru_cache(maxsize=256)
@@ -138,7 +138,7 @@ def _fault(grammar: str) -> str | None:
     return trial.get_error() if trial.is_error() else next(iter(trial.get_grammar_warnings()), None)
 
 
-def explained(subject: str, fault: str) -> InvalidInputError:
+def grammar_error(subject: str, fault: str) -> InvalidInputError:
     """The error for one of llguidance's messages."""
     # llguidance goes on to quote the grammar, or to name options that are its own.
     cause = re.split(r"\n\s*\d+ \||\. Enable ", fault.rpartition("JSON schema: ")[2])[0]

@@ -2,16 +2,16 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlx_vischat.errors import InvalidInputError, require_type
+from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.json_schema import CheckedSchema, json_text, unenforceable
 from mlx_vischat.text.constraints.rules import check_enforceable
 
 MAX_TOOLS = 128
-CHOICES = ("auto", "none", "required")
 # Every format writes a name without quoting it.
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
@@ -30,13 +30,11 @@ class Tool:
     schema: CheckedSchema = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+        if not _NAME.fullmatch(self.name):
             raise InvalidInputError(
                 f"A tool's name can't be {self.name!r:.140}. "
                 "Use 1 to 128 letters, digits and the characters _ - . : /"
             )
-        object.__setattr__(self, "description", self.description or "")
-        require_type(f"The description of the tool {self.name!r}", self.description, str)
         subject = f"The schema of the tool {self.name!r}"
         if self.parameters is not None:
             object.__setattr__(self, "parameters", json.loads(json_text(self.parameters, subject)))
@@ -78,19 +76,10 @@ class ToolUse:
     parallel: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "tools", tuple(self.tools))
-        if len(self.tools) > MAX_TOOLS:
-            raise InvalidInputError(f"There are {len(self.tools)} tools. Give {MAX_TOOLS} at most.")
-        names: list[str] = []
-        for tool in self.tools:
-            require_type("A tool", tool, Tool)
-            if tool.name in names:
-                raise InvalidInputError(f"Two tools are named {tool.name!r}. Rename one.")
-            names.append(tool.name)
-        if self.choice not in CHOICES:
-            raise InvalidInputError(
-                f"tool_choice is {self.choice!r:.80}. Use one of: {', '.join(CHOICES)}."
-            )
+        names = [tool.name for tool in self.tools]
+        for name, count in Counter(names).items():
+            if count > 1:
+                raise InvalidInputError(f"Two tools are named {name!r}. Rename one.")
         if self.required and (not names or self.choice == "none"):
             raise InvalidInputError(
                 "tool_choice requires a call, but no tool may be called. Give tools, or use 'auto'."

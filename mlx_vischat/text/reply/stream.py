@@ -14,66 +14,6 @@ from mlx_vischat.text.message import ToolCall
 from mlx_vischat.text.reply.reasoning import ReasoningMarkers, opens_reasoning, piece_or_marker
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 
-
-class CallReader:
-    """Splits one answer into text and whole calls. Whitespace around a call belongs to neither.
-
-    A call that is malformed, cut off or of an unknown tool comes out as text when the answer ends.
-    """
-
-    def __init__(self, use: ToolUse, tool_format: ToolFormat) -> None:
-        self._tools = {tool.name: tool for tool in use.offered}
-        self._format = tool_format
-        self._held = ""
-        self._tried = 0
-        self._follows_call = False
-
-    def feed(self, text: str, final: bool) -> Iterator[str | ToolCall]:
-        """What `text` makes certain. With `final`, that is everything."""
-        opener, no_call = self._format.open, self._format.no_call
-        self._held += text
-        while True:
-            if self._follows_call:
-                self._held = self._held.lstrip()
-            before, opened, body = self._held.partition(opener)
-            if not opened:
-                break
-            if before.strip():
-                yield self._release(len(before.rstrip()))
-            elif no_call and body.startswith(no_call):
-                self._held, self._tried, self._follows_call = body.removeprefix(no_call), 0, True
-            elif found := self._read_call(body, final):
-                call, end = found
-                self._held, self._tried, self._follows_call = body[end:], 0, True
-                yield call
-            elif final:
-                yield self._release(len(before) + len(opener))
-            else:
-                return
-        certain = self._held[: start_of_partial(self._held, [opener])].rstrip()
-        yield self._release(len(self._held if final else certain))
-
-    def _release(self, count: int) -> str:
-        text, self._held = self._held[:count], self._held[count:]
-        self._follows_call &= not text
-        return text
-
-    def _read_call(self, body: str, final: bool) -> tuple[ToolCall, int] | None:
-        # A closing marker may be part of a string, so each new one is only a reason to try.
-        close = self._format.close
-        tried, self._tried = self._tried, len(body)
-        if not final and close not in body[max(0, tried - len(close) + 1) :]:
-            return None
-        try:
-            name, arguments, end = self._format.read_body(body, self._tools)
-        except (ValueError, RecursionError):
-            return None
-        end = expect(r"\s*", body, end).end()
-        if name in self._tools and isinstance(arguments, dict) and body.startswith(close, end):
-            return ToolCall(name, arguments, f"call_{secrets.token_hex(12)}"), end + len(close)
-        return None
-
-
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1_000
 
@@ -122,6 +62,65 @@ def start_of_partial(text: str, targets: Sequence[str]) -> int:
         if any(target.startswith(ending) for target in targets):
             return start
     return len(text)
+
+
+class CallReader:
+    """Splits one answer into text and whole calls. Whitespace around a call belongs to neither.
+
+    A call that is malformed, cut off or of an unknown tool comes out as text when the answer ends.
+    """
+
+    def __init__(self, use: ToolUse, tool_format: ToolFormat) -> None:
+        self._tools = {tool.name: tool for tool in use.offered}
+        self._format = tool_format
+        self._held = ""
+        self._tried = 0
+        self._follows_call = False
+
+    def feed(self, text: str, final: bool) -> Iterator[str | ToolCall]:
+        """The text and calls that are now complete. With `final`, nothing is held back."""
+        opener, no_call = self._format.open, self._format.no_call
+        self._held += text
+        while True:
+            if self._follows_call:
+                self._held = self._held.lstrip()
+            before, opened, body = self._held.partition(opener)
+            if not opened:
+                break
+            if before.strip():
+                yield self._release(len(before.rstrip()))
+            elif no_call and body.startswith(no_call):
+                self._held, self._tried, self._follows_call = body.removeprefix(no_call), 0, True
+            elif found := self._read_call(body, final):
+                call, end = found
+                self._held, self._tried, self._follows_call = body[end:], 0, True
+                yield call
+            elif final:
+                yield self._release(len(before) + len(opener))
+            else:
+                return
+        certain = self._held[: start_of_partial(self._held, [opener])].rstrip()
+        yield self._release(len(self._held if final else certain))
+
+    def _release(self, count: int) -> str:
+        text, self._held = self._held[:count], self._held[count:]
+        self._follows_call &= not text
+        return text
+
+    def _read_call(self, body: str, final: bool) -> tuple[ToolCall, int] | None:
+        # A closing marker may be part of a string, so each new one is only a reason to try.
+        close = self._format.close
+        tried, self._tried = self._tried, len(body)
+        if not final and close not in body[max(0, tried - len(close) + 1) :]:
+            return None
+        try:
+            name, arguments, end = self._format.read_body(body, self._tools)
+        except (ValueError, RecursionError):
+            return None
+        end = expect(r"\s*", body, end).end()
+        if name in self._tools and isinstance(arguments, dict) and body.startswith(close, end):
+            return ToolCall(name, arguments, f"call_{secrets.token_hex(12)}"), end + len(close)
+        return None
 
 
 @dataclass(frozen=True)
@@ -177,7 +176,7 @@ class ReplyStream:
         return self._stops.found
 
     def push(self, token: int) -> Delta:
-        """What `token` makes certain. Nothing more comes once `stopped` is true."""
+        """What can be given out after `token`. Nothing more comes once `stopped` is true."""
         if self.stopped:
             return Delta()
         markers = self._call_markers

@@ -6,29 +6,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import jinja2
-
 from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.text.constraints.tool_formats import PLAIN, TRAINED, ToolFormat
 from mlx_vischat.text.constraints.tools import Tool, ToolUse
-from mlx_vischat.text.message import (
-    Fragment,
-    Markup,
-    MediaSlot,
-    Message,
-    Plain,
-    ToolCall,
-    ToolResult,
-)
-from mlx_vischat.text.reply.reasoning import EMPTY_BLOCKS, ReasoningMarkers, find_markers
-from mlx_vischat.text.template.budget import OverBudgetError
+from mlx_vischat.text.message import Fragment, MediaSlot, Message, Plain, ToolCall, ToolResult
+from mlx_vischat.text.reply.reasoning import EMPTY_BLOCKS, find_markers
 from mlx_vischat.text.template.builtin_formats import builtin_format
-from mlx_vischat.text.template.conversation import Turn, arrangements, turns_of, with_instructions
-from mlx_vischat.text.template.sandbox import SandboxedTemplate
-from mlx_vischat.text.template.stand_ins import StandIns
+from mlx_vischat.text.template.placeholders import Placeholders
+from mlx_vischat.text.template.sandbox import OverBudgetError, SandboxedTemplate
+from mlx_vischat.text.template.turns import Turn, arrangements, turns_of, with_instructions
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
-
-__all__ = ["ChatTemplate", "Message", "ReasoningMarkers"]
 
 _ANOTHER_TEMPLATE = "give another template with --chat-template FILE"
 
@@ -81,14 +68,9 @@ class ChatTemplate:
         return self._render(turns_of(messages, self.reasoning), tools, generation_prompt, thinking)
 
     def render_continuation(
-        self,
-        messages: Sequence[Message],
-        *,
-        thinking: bool = False,
-        after: int | None = None,
-        tools: ToolUse | None = None,
+        self, messages: Sequence[Message], *, thinking: bool = False, after: int | None = None
     ) -> list[Fragment]:
-        """What follows a reply's text and calls: its end, later turns, and the prompt.
+        """What follows a reply's text: its end, later turns, and the prompt.
 
         `after` is that reply's index in `messages`; by default it is the last reply.
         """
@@ -98,19 +80,14 @@ class ChatTemplate:
             raise InvalidInputError("messages holds no assistant message to continue. Use render.")
         index = replies[max(replies) if after is None else after % len(messages)]
         # The reply may be empty or repeat another, so a text that no user can guess marks its end.
-        mark, reply = secrets.token_hex(16), turns[index]
-        in_call = bool(reply.calls) and self.tool_format is not PLAIN
-        if in_call:
-            last = replace(reply.calls[-1], arguments={"key": mark})
-            turns[index] = replace(reply, content=(), calls=(*reply.calls[:-1], last))
-        else:
-            turns[index] = replace(reply, content=(mark,), calls=())
-        rest = _following(self._render(turns, tools, True, thinking), Plain, mark)
-        if rest and in_call:
-            rest = _following(rest, Markup, self.tool_format.close)
-        if rest is None:
-            raise self._error("leaves out earlier replies", "Start a new chat for each question")
-        return rest
+        mark = secrets.token_hex(16)
+        turns[index] = replace(turns[index], content=(mark,))
+        fragments = self._render(turns, None, True, thinking)
+        for index, fragment in enumerate(fragments):
+            if isinstance(fragment, Plain) and mark in fragment.text:
+                rest = fragment.text.partition(mark)[2]
+                return [*([Plain(rest)] if rest else []), *fragments[index + 1 :]]
+        raise self._error("leaves out earlier replies", "Start a new chat for each question")
 
     @cached_property
     def tool_format(self) -> ToolFormat:
@@ -135,7 +112,7 @@ class ChatTemplate:
         self, turns: list[Turn], use: ToolUse | None, generation_prompt: bool, thinking: bool
     ) -> list[Fragment]:
         tools = use.tools if use else ()
-        has_tools = tools or any(turn.calls or turn.answers for turn in turns)
+        has_tools = tools or any(turn.calls or turn.result_of for turn in turns)
         knows_tools = not has_tools or self.tool_format is not PLAIN
         if use and not knows_tools:
             tools = ()
@@ -167,40 +144,40 @@ class ChatTemplate:
         generation_prompt: bool = True,
         thinking: bool = False,
     ) -> list[Fragment]:
-        stand_ins = StandIns()
-        texts = [stand_ins.hide(turn.content) for turn in turns]
+        placeholders = Placeholders()
+        texts = [placeholders.hide(turn.content) for turn in turns]
         variables = {
             "messages": [
-                _entry(turn, [{"type": "text", "text": text}] if as_parts else text, stand_ins)
+                _entry(turn, [{"type": "text", "text": text}] if as_parts else text, placeholders)
                 for turn, text in zip(turns, texts, strict=True)
             ],
-            "tools": [stand_ins.hide_json(tool.definition()) for tool in tools] or None,
+            "tools": [placeholders.hide_json(tool.definition()) for tool in tools] or None,
             "documents": None,
             "add_generation_prompt": generation_prompt,
             "enable_thinking": bool(thinking),
             **self._named_tokens,
         }
-        prompt = self._run(stand_ins, variables)
-        for turn, lost in zip(turns, stand_ins.missing(texts, prompt), strict=True):
+        prompt = self._run(placeholders, variables)
+        for turn, lost in zip(turns, placeholders.missing(texts, prompt), strict=True):
             if any(turn.essential or isinstance(part, MediaSlot) for part in lost):
                 raise _RefusalError(
                     f"{self._subject} leaves out part of message {turn.number} ({turn.role}). "
                     f"Put that part in a user message, or {_ANOTHER_TEMPLATE}."
                 )
         # Gemma 4's template ends the turn after a reply of text and calls, and opens no other.
-        if generation_prompt and turns[-1].answers and prompt.endswith("<turn|>\n"):
+        if generation_prompt and turns[-1].result_of and prompt.endswith("<turn|>\n"):
             prompt += "<|turn>model\n"
         if generation_prompt and not thinking:
             prompt = self._close_reasoning(prompt)
-        return stand_ins.restore(prompt)
+        return placeholders.restore(prompt)
 
-    def _run(self, stand_ins: StandIns, variables: Mapping[str, Any]) -> str:
+    def _run(self, placeholders: Placeholders, variables: Mapping[str, Any]) -> str:
         template = self._compiled
         try:
-            return template.render(stand_ins, variables)
+            return template.render(placeholders, variables)
         except OverBudgetError as error:
-            way_out = f"Shorten the conversation, or {_ANOTHER_TEMPLATE}"
-            raise self._error(str(error), way_out) from None
+            remedy = f"Shorten the conversation, or {_ANOTHER_TEMPLATE}"
+            raise self._error(str(error), remedy) from None
         # A template is a program from the file, and can fail in any way that Python can.
         except Exception as error:
             raise _RefusalError(
@@ -221,27 +198,21 @@ class ChatTemplate:
                 f"{self._source} has no chat template, and its control tokens fit no built-in "
                 f"format. Use the model's instruction-tuned file, or {_ANOTHER_TEMPLATE}."
             )
-        way_out = f"Download or convert it again, or {_ANOTHER_TEMPLATE}"
+        remedy = f"Download or convert it again, or {_ANOTHER_TEMPLATE}"
         try:
             return SandboxedTemplate(self._text)
         except OverBudgetError as error:
-            raise self._error(str(error), way_out) from None
-        except (
-            jinja2.TemplateError,
-            SyntaxError,
-            ValueError,
-            RecursionError,
-            MemoryError,
-        ) as error:
-            raise self._error(f"is broken ({error})", way_out) from error
+            raise self._error(str(error), remedy) from None
+        except Exception as error:  # Jinja compiles to Python, which has errors of its own.
+            raise self._error(f"is broken ({error})", remedy) from error
 
-    def _error(self, cause: str, way_out: str) -> TemplateError:
-        return TemplateError(f"{self._subject} {cause}. {way_out}.")
+    def _error(self, cause: str, remedy: str) -> TemplateError:
+        return TemplateError(f"{self._subject} {cause}. {remedy}.")
 
 
-def _entry(turn: Turn, content: object, stand_ins: StandIns) -> dict[str, Any]:
+def _entry(turn: Turn, content: object, placeholders: Placeholders) -> dict[str, Any]:
     """A turn as OpenAI's API writes it, but with arguments as an object."""
-    hide = stand_ins.hide_json
+    hide = placeholders.hide_json
     entry = {"role": turn.role, "content": content}
     if turn.calls:
         entry["tool_calls"] = [
@@ -252,17 +223,6 @@ def _entry(turn: Turn, content: object, stand_ins: StandIns) -> dict[str, Any]:
             }
             for call in turn.calls
         ]
-    if turn.answers:
-        entry |= {"tool_call_id": hide(turn.answers.id), "name": hide(turn.answers.name)}
+    if turn.result_of:
+        entry |= {"tool_call_id": hide(turn.result_of.id), "name": hide(turn.result_of.name)}
     return entry
-
-
-def _following(
-    fragments: list[Fragment], kind: type[Markup | Plain], text: str
-) -> list[Fragment] | None:
-    """What follows the first `text` in a fragment of that kind."""
-    for index, fragment in enumerate(fragments):
-        if isinstance(fragment, kind) and text in fragment.text:
-            rest = fragment.text.partition(text)[2]
-            return [*([kind(rest)] if rest else []), *fragments[index + 1 :]]
-    return None

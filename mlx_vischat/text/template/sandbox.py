@@ -1,7 +1,9 @@
 """Run a chat template in Jinja's immutable sandbox, within a budget of time and memory."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar, copy_context
 from datetime import datetime
 from functools import wraps
@@ -16,16 +18,77 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from mlx_vischat.text.template.budget import MAX_INTEGER_BITS, MAX_VALUE, Budget, OverBudgetError
-from mlx_vischat.text.template.stand_ins import StandIns
+from mlx_vischat.text.template.placeholders import Placeholders
 
 MAX_TEMPLATE = 200_000
+MAX_SECONDS = 3
+MAX_VALUE = 4_000_000
+MAX_TOTAL = 100_000_000
+MAX_INTEGER_BITS = 4_096
 # Their time is out of proportion to their input, and they are for web pages.
 _REMOVED_FILTERS = ("pprint", "striptags", "urlize", "wordwrap")
 
-# Filters belong to the compiled template, which threads share. These belong to one run.
-_budget: ContextVar[Budget] = ContextVar("budget")
-_stand_ins: ContextVar[StandIns] = ContextVar("stand_ins")
+
+class OverBudgetError(Exception):
+    """A template went past a limit. The message completes "The template ..."."""
+
+
+class _Budget:
+    """Sizes count characters and items. Time is the thread's CPU time, so load has no effect."""
+
+    def __init__(self) -> None:
+        self._deadline = time.thread_time() + MAX_SECONDS
+        self._left = MAX_TOTAL
+        self._steps = 0
+
+    def step(self) -> None:
+        self._steps += 1
+        # Reading the clock costs more than most steps do.
+        if self._steps % 32 == 0 and time.thread_time() > self._deadline:
+            raise OverBudgetError(f"runs for more than {MAX_SECONDS} seconds")
+
+    def spend(self, size: int, most: int = MAX_TOTAL) -> None:
+        self.step()
+        self._left -= size
+        if size > most or self._left < 0:
+            raise OverBudgetError("builds too much text")
+
+    def check_growth(self, subject: Any, arguments: list[Any], *, formats: bool = False) -> None:
+        """Refuse an operation before it runs, if its result could be too large.
+
+        Repeating, padding, joining and replacing make at most the subject's size times that of the
+        arguments, where a number counts as its value. With `formats`, so do digits, as in "%99d".
+        """
+        if not arguments:
+            return
+        factor = sum(abs(item) if isinstance(item, int) else _size_of(item) for item in arguments)
+        if formats and factor <= MAX_TOTAL:
+            widths = re.findall(r"\d{1,12}", f"{subject}{arguments}")
+            factor += max(map(int, widths), default=0)
+        if _size_of(subject) * factor > MAX_TOTAL:
+            raise OverBudgetError("builds too much text")
+
+
+def _size_of(value: Any) -> int:
+    """About the length of a value when printed. Counting stops once it is past the limit."""
+    size, pending = 0, [value]
+    while pending and size <= MAX_VALUE:
+        item = pending.pop()
+        if isinstance(item, str | bytes):
+            size += len(item) + 1
+        elif isinstance(item, range):
+            size += len(item)
+        elif isinstance(item, Collection) and type(item).__module__ == "builtins":
+            size += 1 + len(item)
+            pending += [*item, *item.values()] if isinstance(item, Mapping) else item
+        else:
+            size += 1
+    return size
+
+
+# The state of one run. Filters read it here, since threads share the compiled template.
+_budget: ContextVar[_Budget] = ContextVar("budget")
+_placeholders: ContextVar[Placeholders] = ContextVar("placeholders")
 
 
 class SandboxedTemplate:
@@ -39,14 +102,14 @@ class SandboxedTemplate:
         tree = _Metering().visit(environment.parse(text)).set_environment(environment)
         self._template = environment.from_string(tree)
 
-    def render(self, stand_ins: StandIns, variables: Mapping[str, Any]) -> str:
-        """The output, with the stand-ins still in it."""
+    def render(self, placeholders: Placeholders, variables: Mapping[str, Any]) -> str:
+        """The output, with the placeholders still in it."""
 
         def run() -> str:
-            _budget.set(Budget())
-            _stand_ins.set(stand_ins)
+            _budget.set(_Budget())
+            _placeholders.set(placeholders)
             output = self._template.render(variables)
-            _budget.get().spend(stand_ins.size(output))
+            _budget.get().spend(placeholders.size(output))
             return output
 
         return copy_context().run(run)
@@ -63,7 +126,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             lstrip_blocks=True,
             extensions=[loopcontrols, _GenerationTag],
             optimized=False,
-            finalize=_made,
+            finalize=_charged,
         )
         filters: dict[str, Any] = self.filters | {
             "tojson": _to_json,
@@ -75,7 +138,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             for name, function in filters.items()
             if name not in _REMOVED_FILTERS
         }
-        self.filters.update(_made=_made, _steps=_steps)
+        self.filters.update(_charged=_charged, _steps=_steps)
         self.filters.update(default=filters["default"], d=filters["default"])
         for name in ("odd", "even", "divisibleby"):  # On a string, their % would format.
             self.tests[name] = _on_numbers(self.tests[name])
@@ -106,7 +169,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         elif operator != "+":
             subject, argument = (right, left) if isinstance(left, int) else (left, right)
             _budget.get().check_growth(subject, [argument], formats=operator == "%")
-        return _made(super().call_binop(context, operator, left, right))
+        return _charged(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
         # The sandbox hands out str.format inside a wrapper.
@@ -118,7 +181,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             options = [value for key, value in named.items() if not key.endswith("_vars")]
             formats = method.__name__.startswith("format")
             _budget.get().check_growth(owner, [*given, *options], formats=formats)
-        return _made(super().call(context, function, *given, **named))
+        return _charged(super().call(context, function, *given, **named))
 
 
 class _Metering(NodeTransformer):
@@ -129,13 +192,13 @@ class _Metering(NodeTransformer):
         if isinstance(node, nodes.For):
             node.iter = _filtered(node.iter, "_steps")
         elif isinstance(node, nodes.Concat):
-            return _filtered(_filtered(nodes.List(node.nodes), "_made"), "join")
+            return _filtered(_filtered(nodes.List(node.nodes), "_charged"), "join")
         elif (
             isinstance(node, nodes.List | nodes.Dict | nodes.Compare)
             or (isinstance(node, nodes.Tuple) and node.ctx == "load")
             or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice))
         ):
-            return _filtered(node, "_made")
+            return _filtered(node, "_charged")
         return node
 
 
@@ -158,16 +221,23 @@ def _filtered(node: Any, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno or 1)
 
 
-def _made(value: Any) -> Any:
-    return _budget.get().made(value)
+def _charged(value: Any) -> Any:
+    """Charge the budget for a value that the template has built, and return it."""
+    if isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
+        raise OverBudgetError("builds too large a number")
+    _budget.get().spend(_size_of(value), MAX_VALUE)
+    return value
 
 
 def _steps(items: Iterable[Any]) -> Iterator[Any]:
-    return _budget.get().steps(items)
+    budget = _budget.get()
+    for item in items:
+        budget.step()
+        yield item
 
 
 def _listed(value: Any) -> Any:
-    return _made(list(_steps(value))) if isinstance(value, Iterator) else value
+    return _charged(list(_steps(value))) if isinstance(value, Iterator) else value
 
 
 def _metered(function: Callable[..., Any], formats: bool) -> Callable[..., Any]:
@@ -178,7 +248,7 @@ def _metered(function: Callable[..., Any], formats: bool) -> Callable[..., Any]:
     def metered(*given: Any, **named: Any) -> Any:
         subject, arguments = _listed(given[first]), given[first + 1 :]
         _budget.get().check_growth(subject, [*arguments, *named.values()], formats=formats)
-        return _made(function(*given[:first], subject, *arguments, **named))
+        return _charged(function(*given[:first], subject, *arguments, **named))
 
     return metered
 
@@ -204,17 +274,17 @@ def _strftime_now(layout: str) -> str:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, and would escape only the stand-ins."""
-    stand_ins = _stand_ins.get()
-    _budget.get().spend(stand_ins.size(json.dumps(value, ensure_ascii=False)))
-    text = json.dumps(stand_ins.reveal(value), ensure_ascii=ensure_ascii, **options)
-    return stand_ins.hide([text])
+    """Jinja's own filter escapes for HTML and sorts keys, and would escape only the placeholders."""
+    placeholders = _placeholders.get()
+    _budget.get().spend(placeholders.size(json.dumps(value, ensure_ascii=False)))
+    text = json.dumps(placeholders.reveal(value), ensure_ascii=ensure_ascii, **options)
+    return placeholders.hide([text])
 
 
 def _dictsort(value: Mapping[Any, Any], *given: Any, **named: Any) -> list[tuple[Any, Any]]:
     """Jinja's filter, in the order of the real keys."""
-    stand_ins = _stand_ins.get()
-    _budget.get().spend(stand_ins.size("".join(map(str, value))))
-    hidden = {stand_ins.reveal(key): key for key in value}
-    real = {key: value[stand_in] for key, stand_in in hidden.items()}
+    placeholders = _placeholders.get()
+    _budget.get().spend(placeholders.size("".join(map(str, value))))
+    hidden = {placeholders.reveal(key): key for key in value}
+    real = {key: value[placeholder] for key, placeholder in hidden.items()}
     return [(hidden[key], item) for key, item in jinja2.filters.do_dictsort(real, *given, **named)]

@@ -9,13 +9,7 @@ from itertools import count
 import regex
 
 from mlx_vischat.errors import UnsupportedModelError
-from mlx_vischat.text.tokenizer.vocabulary import (
-    SPACE_MARK,
-    Vocabulary,
-    byte_spelling,
-    raw_bytes,
-    unmark_spaces,
-)
+from mlx_vischat.text.tokenizer.vocabulary import SPACE_MARK, Vocabulary, byte_spelling, raw_bytes
 
 
 class Bpe(ABC):
@@ -37,9 +31,6 @@ class Bpe(ABC):
                 seen[word] = self._encode_word(word, banned)
             tokens += seen[word]
         return tokens
-
-    @abstractmethod
-    def unspell(self, spelling: str) -> bytes: ...
 
     @abstractmethod
     def _words(self, text: str) -> Iterable[str]:
@@ -127,9 +118,9 @@ _PATTERNS: dict[str, tuple[str, ...]] = {
 
 def _byte_alphabet() -> list[str]:
     """A visible character for each byte: itself in Latin-1, or else the next from U+0100 on."""
-    stand_ins = count(0x100)
+    spare = count(0x100)
     return [
-        chr(byte if chr(byte).isprintable() and byte != 0x20 else next(stand_ins))
+        chr(byte if chr(byte).isprintable() and byte != 0x20 else next(spare))
         for byte in range(256)
     ]
 
@@ -149,7 +140,7 @@ class ByteBpe(Bpe):
         self._patterns = [regex.compile(f"({pattern})") for pattern in _PATTERNS[pre]]
         self.bos_by_default = self._prefers_whole_words = pre in _LLAMA3_NAMES
 
-    def unspell(self, spelling: str) -> bytes:
+    def piece_bytes(self, spelling: str) -> bytes:
         return b"".join(_BYTE_OF_CHARACTER.get(text) or raw_bytes(text) for text in spelling)
 
     def _words(self, text: str) -> Iterator[str]:
@@ -168,9 +159,6 @@ class ByteBpe(Bpe):
 
 class GemmaBpe(Bpe):
     bos_by_default = True
-
-    def unspell(self, spelling: str) -> bytes:
-        return unmark_spaces(spelling)
 
     def _words(self, text: str) -> Iterable[str]:
         return re.findall(r"\n+|[^\n]+", text.replace(" ", SPACE_MARK))

@@ -2,9 +2,10 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
 from gguf import TokenType
 
@@ -12,23 +13,20 @@ from mlx_vischat.errors import ModelFileError, UnsupportedModelError
 from mlx_vischat.text.message import Markup, Plain
 from mlx_vischat.text.tokenizer.bpe import ByteBpe, GemmaBpe
 from mlx_vischat.text.tokenizer.sentencepiece import SentencePiece
-from mlx_vischat.text.tokenizer.special_tokens import MayMatch, SpecialTokens, steers_chat
-from mlx_vischat.text.tokenizer.vocabulary import Vocabulary, raw_bytes
+from mlx_vischat.text.tokenizer.vocabulary import SPACE_MARK, Vocabulary, raw_bytes
 
 # (BOS, EOS) where a file names none, by `tokenizer.ggml.model`.
 _DEFAULT_IDS = {"llama": (1, 2), "gpt2": (None, None), "gemma4": (None, None)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TAG = re.compile(r"<.+>|\[.+\]")
+# Gemma keeps HTML's tags as user-defined tokens, and was trained on them as ordinary text.
+_HTML_TAG = re.compile(
+    r"</?(?:[abipsu]|h[1-6]|t[dhr]|table|thead|tbody|tfoot|caption|blockquote|strong|em|su[bp]"
+    r"|code|pre|html|body|img|span|bbox|[ou]l|li|div|[bh]r|iframe|footer)>"
+)
+_ASCII_SPACES = re.compile(r"\s*", re.ASCII)
 
-
-class Algorithm(Protocol):
-    bos_by_default: bool
-    adds_space_prefix: bool
-
-    def encode(self, text: str, banned: Set[int]) -> list[int]:
-        """Tokens for text that holds no special token. None of them is in `banned`."""
-
-    def unspell(self, spelling: str) -> bytes:
-        """The bytes that a normal token stands for."""
+MayMatch = Callable[[int, int, int], bool]
 
 
 class Tokenizer:
@@ -39,7 +37,7 @@ class Tokenizer:
         default_bos, default_eos = _DEFAULT_IDS[model]
         vocabulary = self._vocabulary = Vocabulary(metadata, source, default_eos)
         self._algorithm = _algorithm(vocabulary, model, str(metadata.get("tokenizer.ggml.pre", "")))
-        self._specials = SpecialTokens(vocabulary, str(metadata.get("general.name", "")))
+        self._specials = _SpecialTokens(vocabulary, str(metadata.get("general.name", "")))
 
         self.bos_id = vocabulary.named_id("bos", default_bos)
         self.eos_id = vocabulary.eos_id
@@ -55,7 +53,7 @@ class Tokenizer:
         self._markup_only = self._control | {
             token
             for token in vocabulary.ids_of_type(TokenType.USER_DEFINED)
-            if steers_chat(self.text_of(token)) or token == self.bos_id or token in self.stop_ids
+            if _is_markup(self.text_of(token)) or token == self.bos_id or token in self.stop_ids
         }
 
     def __len__(self) -> int:
@@ -68,7 +66,7 @@ class Tokenizer:
         )
 
     def encode_fragments(self, fragments: Sequence[Markup | Plain]) -> list[int]:
-        """Tokens of the joined text. Those that steer a chat come only from within one Markup."""
+        """Tokens of the joined text. A markup token must lie within one Markup fragment."""
         texts = [_well_formed(fragment.text) for fragment in fragments]
         ends = list(accumulate(map(len, texts)))
 
@@ -86,7 +84,9 @@ class Tokenizer:
         spelling = self.text_of(token)
         kind = int(self._vocabulary.types[token])
         if kind == TokenType.NORMAL:
-            return self._algorithm.unspell(spelling)
+            if isinstance(self._algorithm, ByteBpe):
+                return self._algorithm.piece_bytes(spelling)
+            return raw_bytes(spelling.replace(SPACE_MARK, " "))
         if kind == TokenType.USER_DEFINED:
             return raw_bytes(spelling)
         if kind == TokenType.BYTE and (byte := _BYTE_TOKEN.match(spelling)):
@@ -123,6 +123,64 @@ class Tokenizer:
         return tokens
 
 
+class _SpecialTokens:
+    """Finds the tokens that are matched whole, before any merging."""
+
+    def __init__(self, vocabulary: Vocabulary, model_name: str) -> None:
+        self._spellings = vocabulary.spellings
+        tokens = vocabulary.ids_of_type(
+            TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED
+        )
+        self._by_first_character: dict[str, list[int]] = defaultdict(list)
+        for token in tokens:
+            self._by_first_character[self._spellings[token][0]].append(token)
+        # No key records it, so llama.cpp too goes by the model's name.
+        self._swallow_spaces: Set[int] = frozenset()
+        if re.search("phi-?3", model_name, re.IGNORECASE):
+            exempt = ("<unk>", "<s>", "<|endoftext|>")
+            self._swallow_spaces = {t for t in tokens if self._spellings[t] not in exempt}
+
+    def split(self, text: str, may_match: MayMatch) -> Iterator[str | int]:
+        """Tokens and the text between them. `may_match(token, start, end)` can veto a match."""
+        position = 0
+        for start, end, token in sorted(self._matches(text, may_match)):
+            if start > position:
+                yield text[position:start]
+            yield token
+            position = end
+        if position < len(text):
+            yield text[position:]
+
+    def _matches(self, text: str, may_match: MayMatch) -> Iterator[tuple[int, int, int]]:
+        spellings = self._spellings
+        present = [
+            token
+            for character in set(text)
+            for token in self._by_first_character.get(character, ())
+            if spellings[token] in text
+        ]
+        # The longest token claims all its places first, even where a shorter one starts earlier.
+        present.sort(key=lambda token: (-len(raw_bytes(spellings[token])), token))
+        claimed = bytearray(len(text))
+        for token in present:
+            spelling, position = spellings[token], 0
+            while (start := text.find(spelling, position)) >= 0:
+                end = start + len(spelling)
+                if claimed.find(1, start, end) >= 0 or not may_match(token, start, end):
+                    position = start + 1
+                    continue
+                if token in self._swallow_spaces and (spaces := _ASCII_SPACES.match(text, end)):
+                    end = spaces.end()
+                claimed[start:end] = b"\1" * (end - start)
+                position = end
+                yield start, end, token
+
+
+def _is_markup(spelling: str) -> bool:
+    """Whether a user-defined token is markup, such as `<think>`, rather than ordinary text."""
+    return bool(_TAG.fullmatch(spelling)) and not _HTML_TAG.fullmatch(spelling)
+
+
 def _model_name(metadata: Mapping[str, Any], source: str) -> str:
     model = metadata.get("tokenizer.ggml.model")
     if not isinstance(model, str):
@@ -135,7 +193,7 @@ def _model_name(metadata: Mapping[str, Any], source: str) -> str:
     return model
 
 
-def _algorithm(vocabulary: Vocabulary, model: str, pre: str) -> Algorithm:
+def _algorithm(vocabulary: Vocabulary, model: str, pre: str) -> SentencePiece | GemmaBpe | ByteBpe:
     if model == "llama":
         return SentencePiece(vocabulary)
     if "gemma4" in (model, pre):

@@ -10,20 +10,6 @@ from gguf import TokenType
 from mlx_vischat.errors import InvalidInputError, ModelFileError
 
 SPACE_MARK = "▁"
-
-
-def raw_bytes(spelling: str) -> bytes:
-    return spelling.encode("utf-8", "surrogateescape")
-
-
-def unmark_spaces(spelling: str) -> bytes:
-    return raw_bytes(spelling.replace(SPACE_MARK, " "))
-
-
-def byte_spelling(byte: int) -> str:
-    return f"<0x{byte:02X}>"
-
-
 _PREFIX = "tokenizer.ggml."
 
 # These end a reply and are control tokens, whatever type the file gives them.
@@ -68,6 +54,14 @@ _REPLY_MARKUP = """
     <think> </think> <|channel> <channel|> <tool_call> </tool_call> <|tool_call> <tool_call|> <|"|>
 """
 _TAG_IN_TEMPLATE = re.compile(r"</?[\w|｜▁-]{3,40}>|\[/?[A-Z_]{4,40}\]")
+
+
+def raw_bytes(spelling: str) -> bytes:
+    return spelling.encode("utf-8", "surrogateescape")
+
+
+def byte_spelling(byte: int) -> str:
+    return f"<0x{byte:02X}>"
 
 
 class Vocabulary:
@@ -181,7 +175,7 @@ class Vocabulary:
                 stops.update(found)
 
         self.types[self._present(_ALWAYS_VISIBLE)] = TokenType.USER_DEFINED
-        # Where these other stop tokens exist, the last one means something else.
+        # `spelling` ends no reply in a vocabulary that has these other stop tokens.
         for others_exist, spelling, kind in (
             (self._present("<|tool_response>"), "</s>", TokenType.NORMAL),
             (

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from mlx_vischat.text.constraints.json_schema import Schema
+from mlx_vischat.text.constraints.json_schema import Subschema
 from mlx_vischat.text.constraints.rules import Rules
 from mlx_vischat.text.constraints.tools import Tool
 
@@ -44,9 +44,6 @@ class ToolFormat(ABC):
         Raises ValueError if there is no whole body there.
         """
 
-    def __repr__(self) -> str:
-        return f"<tool format {self.name}>"
-
 
 def expect(pattern: str, text: str, position: int) -> re.Match[str]:
     match = re.compile(pattern, re.DOTALL).match(text, position)
@@ -64,7 +61,7 @@ def _finite(text: str) -> float:
 read_json = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).raw_decode
 
 
-def listed_members(node: Schema) -> list[tuple[str, Schema, bool]] | None:
+def listed_members(node: Subschema) -> list[tuple[str, Subschema, bool]] | None:
     """(key, schema, whether required) for each property, if they say all about the object."""
     if node.get("type") != "object" or "properties" not in node or node.keys() - _OBJECT_KEYWORDS:
         return None

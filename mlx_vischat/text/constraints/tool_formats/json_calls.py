@@ -31,14 +31,14 @@ class JsonCalls(ToolFormat):
 
 
 class PlainCalls(ToolFormat):
-    """One line of JSON, for templates without tools. It also words what they can't write."""
+    """One line of JSON, for templates without tools. It also writes their earlier calls."""
 
     name = "plain"
     open, close = '{"tool":', "}"
     sample = ' "probe", "arguments": {"key": "value"}'
     # A small model likes to start a new line, and would then have to write another call.
     separator = " "
-    # A small model never starts a call by itself, but can pick a name, and this is one of them.
+    # A small model never starts a call by itself, so it is made to name a tool, or "none".
     no_call = ' "none"}\nAnswer:'
 
     def body_rule(self, rules: Rules, tool: Tool) -> str:

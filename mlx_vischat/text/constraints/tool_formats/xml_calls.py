@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mlx_vischat.text.constraints.json_schema import CheckedSchema, Schema
+from mlx_vischat.text.constraints.json_schema import CheckedSchema, Subschema
 from mlx_vischat.text.constraints.rules import Rules, bare_string, literal
 from mlx_vischat.text.constraints.tool_formats.base import (
     PYTHON_WORDS,
@@ -59,7 +59,7 @@ class TagCalls(ToolFormat):
         return name, arguments, expect(r"\s*</function>", text, position).end()
 
 
-def _arguments_rule(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
+def _arguments_rule(rules: Rules, schema: CheckedSchema, node: Subschema) -> str:
     members = listed_members(node)
     if members is None:
         return f'{rules.json(schema, node)} "\\n"'
@@ -71,7 +71,7 @@ def _arguments_rule(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
     return " ".join(arguments) or '""'
 
 
-def _value_rule(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
+def _value_rule(rules: Rules, schema: CheckedSchema, node: Subschema) -> str:
     """A value and its closing tag."""
     alternatives, end = schema.alternatives(node), literal(_END + "\n")
     if strings := _bare_strings(alternatives):
@@ -83,7 +83,7 @@ def _value_rule(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
     return f"({' | '.join(forms)}) {end}"
 
 
-def _bare_strings(alternatives: list[Schema]) -> list[str]:
+def _bare_strings(alternatives: list[Subschema]) -> list[str]:
     """Terminals for a value that can only be a string or null. Other values are all JSON."""
     strings = [bare_string(node, _END) for node in alternatives if node != _NULL]
     return [] if None in strings else list(filter(None, strings))

@@ -25,7 +25,7 @@ class Turn:
     number: int
     """Which of the caller's messages it came from, counted from 1."""
     calls: tuple[ToolCall, ...] = ()
-    answers: ToolCall | None = None
+    result_of: ToolCall | None = None
     essential: bool = False
     """Whether it is an error for a template to leave out its text."""
 
@@ -95,11 +95,11 @@ def _result(result: ToolResult, made: dict[str, ToolCall], number: int) -> Turn:
             "earlier message makes that call. Send the assistant message that holds it first."
         )
     content = (result.content,) if isinstance(result.content, str) else tuple(result.content)
-    return Turn("tool", content, number, answers=made[result.call_id], essential=True)
+    return Turn("tool", content, number, result_of=made[result.call_id], essential=True)
 
 
 def _without_reasoning(part: Any, markers: ReasoningMarkers) -> Any:
-    """Templates drop the reasoning of earlier replies, but can't see it behind a stand-in."""
+    """Templates drop the reasoning of earlier replies, but can't see it behind a placeholder."""
     if isinstance(part, str) and part.lstrip().startswith(markers.open):
         _, closed, answer = part.partition(markers.close)
         return answer.lstrip() if closed else part
@@ -107,9 +107,9 @@ def _without_reasoning(part: Any, markers: ReasoningMarkers) -> Any:
 
 
 def _calls_as_text(turn: Turn) -> Turn:
-    if turn.answers:
-        content = PLAIN.write_result(turn.answers.name, turn.content)
-        return replace(turn, role="user", content=content, answers=None)
+    if turn.result_of:
+        content = PLAIN.write_result(turn.result_of.name, turn.content)
+        return replace(turn, role="user", content=content, result_of=None)
     if turn.calls:
         calls = PLAIN.separator.join(map(PLAIN.write_call, turn.calls))
         content = (*turn.content, "\n", calls) if _has_content(turn) else (calls,)
@@ -120,7 +120,7 @@ def _calls_as_text(turn: Turn) -> Turn:
 def _alternating(turns: list[Turn], system_turns: int) -> list[Turn]:
     """One system turn made of the first `system_turns`, and then turns that start with a user's."""
     recast = turns[:system_turns] + [
-        replace(turn, role="user") if turn.role != "assistant" and not turn.answers else turn
+        replace(turn, role="user") if turn.role != "assistant" and not turn.result_of else turn
         for turn in turns[system_turns:]
     ]
     if system_turns == len(recast) or recast[system_turns].role != "user":

@@ -1,7 +1,7 @@
 """Keep users' text out of a template's sight, and put it back into the output afterwards.
 
-The template gets a numbered stand-in for each text and picture, so all else that it writes is its
-own markup. The whitespace at a text's ends gets a stand-in made of characters that Python also
+The template gets a numbered placeholder for each text and picture, so all else that it writes is
+its own markup. The whitespace at a text's ends gets a placeholder of characters that Python also
 counts as whitespace, so `trim` removes it just when it would have removed the real thing.
 """
 
@@ -15,7 +15,7 @@ from mlx_vischat.text.message import Fragment, Markup, MediaSlot, Plain
 # Unicode keeps U+FDD0 to U+FDEF for a program's own use.
 _TO_RESERVED = str.maketrans("0123456789abcdef", "".join(map(chr, range(0xFDE0, 0xFDF0))))
 _TO_BLANK = str.maketrans("01", "\x1c\x1d")
-_STAND_IN = re.compile("(\ufdd0[\ufde0-\ufdef]+\ufdd1|\x1e[\x1c\x1d]+\x1f)")
+_PLACEHOLDER = re.compile("(\ufdd0[\ufde0-\ufdef]+\ufdd1|\x1e[\x1c\x1d]+\x1f)")
 # Templates look for these words in a tool's definition, and none of them can be markup.
 _SCHEMA_WORDS = frozenset(
     {"function", "name", "description", "parameters", "type", "properties", "required", "items"}
@@ -24,8 +24,8 @@ _SCHEMA_WORDS = frozenset(
 )
 
 
-class StandIns:
-    """The stand-ins of one rendering."""
+class Placeholders:
+    """The placeholders of one rendering."""
 
     def __init__(self) -> None:
         self._hidden: dict[str, Plain | MediaSlot] = {}
@@ -43,7 +43,7 @@ class StandIns:
         return "".join(hidden)
 
     def hide_json(self, value: Any) -> Any:
-        """A JSON value with its keys and strings hidden. Equal strings get equal stand-ins."""
+        """A JSON value with its keys and strings hidden. Equal strings get equal placeholders."""
         if isinstance(value, str) and value not in _SCHEMA_WORDS:
             if value not in self._by_text:
                 self._by_text[value] = self._hide_text(value)
@@ -57,7 +57,7 @@ class StandIns:
     def reveal(self, value: Any) -> Any:
         """A value with its real text back, for filters that sort or escape. Media are left out."""
         if isinstance(value, str):
-            return _STAND_IN.sub(self._text_of, value)
+            return _PLACEHOLDER.sub(self._text_of, value)
         if isinstance(value, Mapping):
             return {self.reveal(key): self.reveal(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -65,20 +65,22 @@ class StandIns:
         return value
 
     def missing(self, texts: Iterable[str], output: str) -> list[list[Plain | MediaSlot]]:
-        """For each hidden text, what it stands for and `output` lacks, whitespace aside."""
-        shown = self._revealed.union(_STAND_IN.findall(output))
+        """For each of `texts`, the parts that `output` leaves out. Whitespace does not count."""
+        shown = self._revealed.union(_PLACEHOLDER.findall(output))
         return [
-            [self._hidden[s] for s in _STAND_IN.findall(text) if not s.isspace() and s not in shown]
+            [self._hidden[s] for s in _PLACEHOLDER.findall(text) if s.strip() and s not in shown]
             for text in texts
         ]
 
     def size(self, text: str) -> int:
-        """How many characters the stand-ins in `text` stand for."""
-        hidden = map(self._hidden.get, _STAND_IN.findall(text))
+        """How many characters the placeholders in `text` stand for."""
+        hidden = map(self._hidden.get, _PLACEHOLDER.findall(text))
         return sum(len(fragment.text) for fragment in hidden if isinstance(fragment, Plain))
 
     def restore(self, output: str) -> list[Fragment]:
-        parts = (self._hidden.get(part) or Markup(part) for part in _STAND_IN.split(output) if part)
+        parts = (
+            self._hidden.get(part) or Markup(part) for part in _PLACEHOLDER.split(output) if part
+        )
         fragments: list[Fragment] = []
         for is_plain, group in groupby(parts, lambda part: isinstance(part, Plain)):
             run: list[Any] = list(group)
@@ -101,8 +103,8 @@ class StandIns:
     def _add(self, fragment: Plain | MediaSlot) -> str:
         number = len(self._hidden)
         if isinstance(fragment, Plain) and fragment.text.isspace():
-            stand_in = "\x1e" + f"{number:b}".translate(_TO_BLANK) + "\x1f"
+            placeholder = "\x1e" + f"{number:b}".translate(_TO_BLANK) + "\x1f"
         else:
-            stand_in = "\ufdd0" + f"{number:x}".translate(_TO_RESERVED) + "\ufdd1"
-        self._hidden[stand_in] = fragment
-        return stand_in
+            placeholder = "\ufdd0" + f"{number:x}".translate(_TO_RESERVED) + "\ufdd1"
+        self._hidden[placeholder] = fragment
+        return placeholder

@@ -6,7 +6,7 @@ A value whose schema this notation's grammar can't express is written as JSON, w
 from collections.abc import Mapping
 from typing import Any
 
-from mlx_vischat.text.constraints.json_schema import CheckedSchema, Schema
+from mlx_vischat.text.constraints.json_schema import CheckedSchema, Subschema
 from mlx_vischat.text.constraints.rules import Rules, bare_string, literal
 from mlx_vischat.text.constraints.tool_formats.base import (
     PYTHON_WORDS,
@@ -35,7 +35,7 @@ class GemmaCalls(ToolFormat):
         return head[1], *_read_value(text, head.end())
 
 
-def _value_rule(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
+def _value_rule(rules: Rules, schema: CheckedSchema, node: Subschema) -> str:
     name, is_new = rules.reserve((schema, repr(node)))
     if is_new:
         forms = [_form(rules, schema, option) for option in schema.alternatives(node)]
@@ -43,7 +43,7 @@ def _value_rule(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
     return name
 
 
-def _form(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
+def _form(rules: Rules, schema: CheckedSchema, node: Subschema) -> str:
     if (string := bare_string(node, _QUOTE)) is not None:
         return rules.terminal(f"{literal(_QUOTE)} {string} {literal(_QUOTE)}")
     if (members := listed_members(node)) is not None:
@@ -61,7 +61,7 @@ def _form(rules: Rules, schema: CheckedSchema, node: Schema) -> str:
 
 
 def _object_rule(
-    rules: Rules, schema: CheckedSchema, members: list[tuple[str, Schema, bool]]
+    rules: Rules, schema: CheckedSchema, members: list[tuple[str, Subschema, bool]]
 ) -> str:
     # For the members from one key on: `first` if nothing precedes them, and `later` after a comma.
     first = later = '""'
