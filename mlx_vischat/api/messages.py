@@ -291,8 +291,10 @@ def decode_inline(text: object, name: str) -> bytes:
     return data
 
 
-def inline_attachment(given: MediaUrl | str, name: str, is_clip: bool = False) -> Attachment:
-    url, detail = (given, "auto") if isinstance(given, str) else (given.url, given.detail)
+def inline_attachment(
+    given: MediaUrl | str, name: str, is_clip: bool = False, detail: Detail = "auto"
+) -> Attachment:
+    url, detail = (given, detail) if isinstance(given, str) else (given.url, given.detail)
     max_rows = LOW_DETAIL_ROWS if detail == "low" and not is_clip else None
     return Attachment(decode_inline(url, name), name, max_rows, is_clip)
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from mlx_vischat.api import structured
 from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat, create_chat, load_chat
-from mlx_vischat.api.messages import read_conversation, split_opening
+from mlx_vischat.api.messages import read_conversation
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.reply import Reply
 from mlx_vischat.api.transcript import Transcript
@@ -184,11 +184,7 @@ class Pair:
         for an entry that is malformed, and otherwise as `ask` does.
         """
         given = read_conversation(messages, tools, tool_choice)
-        history, opening = split_opening(given.history(), f"messages[{len(given.messages) - 1}]")
-        params = _limited(params, DEFAULT_MAX_TOKENS)
-        request = GenerateRequest(
-            history, params, self.embedder, thinking, opening, tools=given.tool_use()
-        )
+        request = given.request(_limited(params, DEFAULT_MAX_TOKENS), self.embedder, thinking)
         reply = Reply.start(self.model.create_engine(), request)
         reply.read()
         return reply

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from mlx_vischat.engine.engine import Engine, Ticket
 from mlx_vischat.engine.events import Event, Failed, LastEvent, Scored, Started, Usage
 from mlx_vischat.engine.requests import Request
-from mlx_vischat.server.http.errors import as_http_error
+from mlx_vischat.server.http.wire import as_http_error
 
 
 class Subscription:

@@ -19,14 +19,6 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-class Limits(BaseModel):
-    body_bytes: int
-    images: int
-    pixels: int
-    contexts: int
-    queue: int
-
-
 class Props(BaseModel):
     media_marker: str
     model: str
@@ -35,7 +27,7 @@ class Props(BaseModel):
     device: str
     context_length: int
     slots: int
-    limits: Limits
+    limits: dict[str, int]
     requests: dict[str, int] = Field(description="How many are `running` and `waiting`.")
 
 
@@ -62,6 +54,7 @@ async def health() -> Health:
 async def props(service: CurrentService) -> Props:
     """What the model can do, the limits on a request, and how busy the server is."""
     model, settings = service.pair.model, service.settings
+    limits = {name: getattr(settings, name) for name in ("body_bytes", "images", "pixels", "queue")}
     return Props(
         media_marker=MEDIA_MARKER,
         model=service.model_name,
@@ -70,13 +63,7 @@ async def props(service: CurrentService) -> Props:
         device=service.device,
         context_length=model.context_length,
         slots=settings.slots,
-        limits=Limits(
-            body_bytes=settings.body_bytes,
-            images=settings.images,
-            pixels=settings.pixels,
-            contexts=MAX_CONTEXTS,
-            queue=settings.queue,
-        ),
+        limits=limits | {"contexts": MAX_CONTEXTS},
         requests=service.worker.load(),
     )
 

@@ -134,21 +134,11 @@ class ChatChoice(BaseModel):
     finish_reason: Literal["stop", "length", "tool_calls"]
 
 
-class PromptDetails(BaseModel):
-    cached_tokens: int
-
-
 class ChatUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptDetails
-
-
-class ChatTimings(BaseModel):
-    encode_ms: float
-    prefill_ms: float
-    decode_ms: float
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
 
 
 class ChatCompletion(BaseModel):
@@ -158,7 +148,7 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[ChatChoice]
     usage: ChatUsage
-    timings: ChatTimings
+    timings: dict[Literal["encode_ms", "prefill_ms", "decode_ms"], float]
 
 
 class ChatWriter:

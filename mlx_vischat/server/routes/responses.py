@@ -43,14 +43,10 @@ _Include = Literal[
 ]
 
 
-class InputText(MessagePart):
-    hints = MessagePart.hints | {"annotations", "logprobs", "parsed"}
+class InputText(chat.TextPart):
+    hints = chat.TextPart.hints | {"logprobs", "parsed"}
 
-    type: Literal["input_text", "output_text", "text"]
-    text: str
-
-    def content(self, name: str) -> str:
-        return self.text
+    type: Literal["input_text", "output_text", "text"]  # type: ignore[assignment]
 
 
 class InputImage(MessagePart):
@@ -61,8 +57,7 @@ class InputImage(MessagePart):
     detail: Detail = "auto"
 
     def content(self, name: str) -> Attachment:
-        given = chat.MediaUrl(url=self.image_url, detail=self.detail)
-        return chat.inline_attachment(given, f"{name}.image_url")
+        return chat.inline_attachment(self.image_url, f"{name}.image_url", detail=self.detail)
 
 
 class InputFile(MessagePart, chat.InlineFile):
@@ -72,8 +67,7 @@ class InputFile(MessagePart, chat.InlineFile):
     detail: Detail = "auto"
 
     def content(self, name: str) -> Attachment:
-        given = chat.MediaUrl(url=self.file_data, detail=self.detail)
-        return chat.inline_attachment(given, f"{name}.file_data")
+        return chat.inline_attachment(self.file_data, f"{name}.file_data", detail=self.detail)
 
 
 _Parts = list[Annotated[InputText | InputImage | InputFile, Field(discriminator="type")]]

@@ -274,7 +274,7 @@ def _strftime_now(layout: str) -> str:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, and would escape only the placeholders."""
+    """JSON of the real text. Jinja's own filter also escapes for HTML, and sorts keys."""
     placeholders = _placeholders.get()
     _budget.get().spend(placeholders.size(json.dumps(value, ensure_ascii=False)))
     text = json.dumps(placeholders.reveal(value), ensure_ascii=ensure_ascii, **options)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from mlx_vischat.errors import InvalidInputError, require_type
+from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.json_schema import json_text
 from mlx_vischat.text.constraints.tool_formats import PLAIN
 from mlx_vischat.text.message import Message, ToolCall, ToolResult
@@ -83,7 +83,6 @@ def _checked(call: ToolCall, role: str, number: int) -> ToolCall:
         raise InvalidInputError(
             f"Message {number} ({role}) holds a tool call. Put it in an assistant message."
         )
-    require_type(f"The name of a tool call in message {number}", call.name, str)
     json_text(call.arguments, f"The arguments object of a tool call in message {number}")
     return call
 
