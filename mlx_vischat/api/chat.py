@@ -28,6 +28,7 @@ from mlx_vischat.errors import (
 from mlx_vischat.hub.pairing import check_pair
 from mlx_vischat.media.files import FileSource
 from mlx_vischat.media.image.decode import ImageSource, load_image_rgb
+from mlx_vischat.media.open import Media, open_media
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
@@ -98,14 +99,37 @@ class Chat:
         `image` is whatever `load_image_rgb` takes. Raises ImageError if it can't be read, and
         ContextOverflowError if it can't fit.
         """
-        self._add_media(Attachment(load_image_rgb(image)))
+        self.add_user_media(load_image_rgb(image))
 
     def add_user_video(self, video: VisionVideo | FileSource) -> None:
         """Encode a clip now, and add it to the open turn.
 
         `video` is a VisionVideo, or whatever `load_video` takes. Raises as `add_user_image` does.
         """
-        self._add_media(Attachment(video, is_clip=True))
+        self.add_user_media(open_media(video, as_clip=True))
+
+    def add_user_media(self, source: ImageSource | Media) -> None:
+        """Encode a picture, a clip or all of a document's pages now, and add them to the open turn.
+
+        The content tells which it is. Raises as `add_user_image` does, and then adds nothing.
+        """
+        if self.embedder is None:
+            raise InvalidInputError(
+                "This chat has no mmproj, so it can't encode pictures. Give create_chat an "
+                "embedder, or pass encoded rows to add_user_image_rows."
+            )
+        transcript, started = self._transcript(), time.perf_counter()
+        media, taken = open_media(source), self._rows_taken(transcript)
+        rest = (
+            max(0, self._prompt_rows(transcript) - taken) if isinstance(media, VisionVideo) else 0
+        )
+        request = EncodeRequest(Attachment(media), self.embedder, taken, rest)
+        for _, _, event in self.model.create_engine().run([request]):
+            if isinstance(event, Failed):
+                raise event.error
+            assert isinstance(event, Encoded)
+            transcript.turn.extend(event.soft_tokens)
+        self._encode_seconds += time.perf_counter() - started
 
     def add_user_image_rows(self, rows: Any, grid: tuple[int, int] | None = None) -> None:
         """Add a picture that was encoded elsewhere: a SoftTokens, or its rows and grid.
@@ -186,23 +210,6 @@ class Chat:
 
     def _empty_cache(self) -> None:
         self._state.replace_with(SequenceState(self.model.decoder))
-
-    def _add_media(self, attachment: Attachment) -> None:
-        if self.embedder is None:
-            raise InvalidInputError(
-                "This chat has no mmproj, so it can't encode pictures. Give create_chat an "
-                "embedder, or pass encoded rows to add_user_image_rows."
-            )
-        transcript, started = self._transcript(), time.perf_counter()
-        taken = self._rows_taken(transcript)
-        rest = max(0, self._prompt_rows(transcript) - taken) if attachment.is_clip else 0
-        request = EncodeRequest(attachment, self.embedder, taken, rest)
-        for _, _, event in self.model.create_engine().run([request]):
-            if isinstance(event, Failed):
-                raise event.error
-            assert isinstance(event, Encoded)
-            transcript.turn.append(event.soft_tokens)
-        self._encode_seconds += time.perf_counter() - started
 
     def _prompt_rows(self, transcript: Transcript) -> int:
         messages = [*transcript.messages, Message("user", transcript.turn)]

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable
 
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.generate import Described, describe
-from mlx_vischat.caption.media_choice import MediaChoice, extensions_of
 from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import CaptionResult, run_plan
@@ -15,6 +14,8 @@ from mlx_vischat.caption.wording import Subject, Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.engine.params import SamplingParams
+from mlx_vischat.media.files import included_extensions
+from mlx_vischat.media.open import MediaOptions
 
 
 def caption_pictures(
@@ -54,7 +55,8 @@ def caption_pictures(
         root=root,
         restart=restart,
         redo=redo,
-        media=MediaChoice(extensions_of(include), fps, max_frames, pages),
+        extensions=included_extensions(include),
+        media=MediaOptions(fps, max_frames, pages),
         batch_size=batch_size,
         workers=workers,
     )

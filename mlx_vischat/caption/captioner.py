@@ -10,12 +10,12 @@ import numpy as np
 from mlx_vischat.api.loading import load
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.generate import Described, describe
-from mlx_vischat.caption.media_choice import MediaChoice
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.wording import Subject, Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.media.open import MediaOptions
 
 # Ray unpickles a task's function anew for each task, and the worker should load only once.
 _loaded: dict[str, Pair] = {}
@@ -52,7 +52,7 @@ class Captioner:
         self._settings = RunSettings(
             wording=wording or Wording(),
             params=params or SamplingParams(),
-            media=MediaChoice(fps=fps, max_frames=max_frames, pages=pages),
+            media=MediaOptions(fps, max_frames, pages),
             batch_size=batch_size,
         )
         for name in {one.name for one in self._settings.wording.columns} & {column, "error"}:

@@ -15,8 +15,10 @@ from PIL import Image
 from mlx_vischat.caption.outputs.locking import locked, rewriting, writing
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import OutputError, VischatError
-from mlx_vischat.media import load_pages, load_video, media_kind
 from mlx_vischat.media.image.decode import load_thumbnail
+from mlx_vischat.media.open import media_kind
+from mlx_vischat.media.pages import load_pages
+from mlx_vischat.media.video.clip import load_video
 
 CARDS_A_PAGE = 500
 

@@ -15,6 +15,8 @@ from mlx_vischat.caption.wording import Subject, Wording, fill
 from mlx_vischat.engine.events import Completion, Failed, Finished, Started, Token
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError, VischatError
+from mlx_vischat.media.open import Media, open_media
+from mlx_vischat.media.pages import Pages
 from mlx_vischat.text.message import Message
 
 
@@ -49,7 +51,7 @@ def describe(
 ) -> Generator[Described, None, None]:
     """One result for each subject, in the order in which they finish."""
     engine = pair.model.create_engine(settings.batch_size, workers=settings.workers)
-    wording, page_side = settings.wording, pair.require_embedder().page_side
+    wording = settings.wording
     asked: list[tuple[_Progress, int] | None] = []
     running: dict[int, Completion] = {}
     ready: deque[Described] = deque()
@@ -58,7 +60,7 @@ def describe(
         for subject in subjects:
             source = subject.path if subject.source is None else subject.source
             try:
-                items, note = settings.media.open(source, page_side, wording.verbatim)
+                items, note = _items(source, settings)
             except VischatError as error:
                 ready.append(Described(subject, error=str(error)))
                 continue
@@ -126,6 +128,19 @@ def _in_columns(wording: Wording, subject: Subject, reply: str) -> Described:
         texts[column] = unique_tags(text) if column.kind == "list" else text
     texts[wording.main_column] = wording.framed(texts[wording.main_column], subject)
     return Described(subject, Caption(texts))
+
+
+def _items(source: Any, settings: RunSettings) -> tuple[list[Media], str]:
+    """What to show the model, one item a request, and a note if pages are left unused."""
+    media = open_media(source, settings.media)
+    if not isinstance(media, Pages):
+        return [media], ""
+    if settings.wording.verbatim:
+        return [media[index : index + 1] for index in range(len(media))], ""
+    if settings.media.pages is not None or len(media) == 1:
+        return [media], ""
+    way_out = "Choose --pages, or --preset transcription for all"
+    return [media[:1]], f"only the first of its {len(media):,} pages was used. {way_out}"
 
 
 def _request(pair: Pair, settings: RunSettings, subject: Subject, item: Any) -> GenerateRequest:

@@ -15,9 +15,10 @@ from mlx_vischat.caption.walk import (
     find_files,
 )
 from mlx_vischat.errors import ImageError, InvalidInputError
-from mlx_vischat.media import load_image_rgb, media_kind
-from mlx_vischat.media.image.decode import IMAGE_EXTENSIONS
-from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.image.decode import load_image_rgb
+from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
+from mlx_vischat.media.open import media_kind
 
 # `photos/*` and `find` also list what earlier runs wrote.
 _OUTPUT_ENDINGS = (".txt", ".caption", ".xmp", ".jsonl", ".csv", ".html", ".fragment")
@@ -31,7 +32,7 @@ def find_pictures(
     neighbours: Neighbours,
 ) -> Found:
     """A named file that can't be captioned is a problem. A listed one is only left out."""
-    extensions = IMAGE_EXTENSIONS | settings.media.extensions
+    extensions = IMAGE_EXTENSIONS | settings.extensions
     found = find_files(paths, extensions, listed=listed, root=settings.root)
     endings = (*_OUTPUT_ENDINGS, (settings.outputs.text_extension or ".txt").lower())
     named = set(map(Path, paths))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
-from mlx_vischat.caption.media_choice import MediaChoice
 from mlx_vischat.caption.outputs.locking import digest
 from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.resume.journal import ADDITION, fingerprint
@@ -16,6 +15,7 @@ from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError, require_count
+from mlx_vischat.media.open import MediaOptions
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 # These came after the first journals, and are part of a job's name only where they are set.
@@ -38,7 +38,9 @@ class RunSettings:
     root: str | os.PathLike[str] | None = None
     restart: bool = False
     redo: str | None = None
-    media: MediaChoice = field(default_factory=MediaChoice)
+    extensions: frozenset[str] = frozenset()
+    """What `include` adds to the pictures that are taken from folders."""
+    media: MediaOptions = field(default_factory=MediaOptions)
     batch_size: int = DEFAULT_SLOTS
     workers: int = DEFAULT_WORKERS
 

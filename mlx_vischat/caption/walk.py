@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.media.image.decode import IMAGE_EXTENSIONS
-from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from mlx_vischat.text.files import decode_text
 
 # Thumbnails and bins that storage boxes and Windows keep among people's own folders.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Annotated
 
@@ -10,14 +11,15 @@ import typer
 
 from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS
 from mlx_vischat.api.pair import DEFAULT_QUESTION
+from mlx_vischat.api.reply import Reply
 from mlx_vischat.cli import options
-from mlx_vischat.cli.attachments import Media, MediaChoice, add_to_turn, pages_advice
-from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption
+from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption, open_named
 from mlx_vischat.cli.output import print_reply
-from mlx_vischat.errors import ContextOverflowError
-from mlx_vischat.media import Pages, VisionVideo
+from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
-from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.open import Media, MediaOptions
+from mlx_vischat.media.pages import Pages
+from mlx_vischat.media.video.clip import VisionVideo
 
 _EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | PDF_EXTENSIONS
 
@@ -61,19 +63,12 @@ def ask(
     question = None if _names_file(words[-1], len(words) == 1) else words.pop()
     sampling = options.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
     # Files first: a mistyped name should not wait for a download.
-    media = list(map(MediaChoice(fps, max_frames, pages).open, words))
+    media = [open_named(word, MediaOptions(fps, max_frames, pages)) for word in words]
     pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
-    conversation = pair.create_chat(system, max_tokens, thinking=thinking)
-    for one in media:
-        add_to_turn(pair, conversation, one)
-    conversation.add_user(_default_question(media) if question is None else question)
-    try:
-        reply = conversation.respond(sampling.for_model(pair.model))
-    except ContextOverflowError as error:
-        if any(isinstance(one, Pages) for one in media):
-            raise ContextOverflowError(f"{error} {pages_advice()}") from None
-        raise
-    print_reply(reply, as_json)
+    params = replace(sampling.for_model(pair.model), max_tokens=max_tokens)
+    question = _default_question(media) if question is None else question
+    request = pair._question(media, question, params, system, thinking)
+    print_reply(Reply.start(pair.model.create_engine(), request), as_json)
 
 
 def _default_question(media: list[Media]) -> str:

@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mlx_vischat.caption.generate import Described, describe
-from mlx_vischat.caption.media_choice import MediaChoice
 from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
@@ -26,6 +25,8 @@ from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
 from mlx_vischat.hub.resolve import ModelFiles, resolve_pair
+from mlx_vischat.media.files import included_extensions
+from mlx_vischat.media.open import MediaOptions
 from mlx_vischat.text.files import read_text_file
 from mlx_vischat.weights.gguf_file import GGUFFile
 
@@ -136,7 +137,7 @@ def caption(
     no_model: Annotated[
         bool, _run("Only add --prefix and --suffix to the captions that exist.", "--no-model")
     ] = False,
-    include: media_options.IncludeOption = None,
+    include: media_options.IncludeOption = "",
     fps: media_options.FpsOption = None,
     max_frames: media_options.MaxFramesOption = None,
     pages: media_options.PagesOption = None,
@@ -193,7 +194,8 @@ def caption(
             root=root,
             restart=restart,
             redo=redo,
-            media=MediaChoice(media_options.included_extensions(include), fps, max_frames, pages),
+            extensions=included_extensions(include),
+            media=MediaOptions(fps, max_frames, pages),
             batch_size=batch_size,
             workers=workers,
         )

@@ -16,12 +16,11 @@ import typer
 from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.cli import options
-from mlx_vischat.cli.attachments import MediaChoice, add_to_turn
-from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption
+from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption, open_named
 from mlx_vischat.cli.output import note, print_reply
 from mlx_vischat.errors import InvalidInputError, PairMismatchError, VischatError
-from mlx_vischat.media import Pages
-from mlx_vischat.media.pages import page_ranges
+from mlx_vischat.media.open import MediaOptions
+from mlx_vischat.media.pages import Pages
 
 _HELP = """/image PATH     add a picture to your next message
 /video PATH     add a clip or an animation
@@ -60,7 +59,7 @@ def chat(
     sampling = options.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
     pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
     conversation = pair.create_chat(system, max_tokens, thinking=thinking)
-    state = _State(pair, conversation, MediaChoice(fps, max_frames, pages))
+    state = _State(pair, conversation, MediaOptions(fps, max_frames, pages))
     note(f"{pair.model.file.path.stem} on {pair.model.kernels.describe()}\n{_HELP}")
     for line in _lines():
         is_command = line.startswith("/") and not line.startswith("//")
@@ -84,7 +83,7 @@ class _State:
 
     pair: Pair
     chat: Chat
-    choice: MediaChoice
+    media_options: MediaOptions
 
     def run(self, line: str) -> None:
         command, _, argument = (part.strip() for part in line.partition(" "))
@@ -96,13 +95,12 @@ class _State:
         elif command in ("/image", "/video", "/document"):
             self.pair.require_embedder()
             for path in _paths(command, argument):
-                media = self.choice.open(path, as_clip=command == "/video")
-                add_to_turn(self.pair, self.chat, media)
+                media = open_named(path, self.media_options, as_clip=command == "/video")
+                self.chat.add_user_media(media)
                 pages = f", {len(media)} of {media.total} pages" if isinstance(media, Pages) else ""
                 note(f"[added {path}{pages}]")
         elif command == "/pages":
-            page_ranges(argument or None)
-            self.choice = replace(self.choice, pages=argument or None)
+            self.media_options = replace(self.media_options, pages=argument or None)
             note(f"[pages: {argument or 'all'}]")
         elif command == "/save":
             self._save(_one_path(command, argument))

@@ -6,6 +6,7 @@ import json
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,6 @@ import typer
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.walk import find_files
 from mlx_vischat.cli import media_options, options
-from mlx_vischat.cli.attachments import MediaChoice
 from mlx_vischat.cli.decide_report import REPORTS
 from mlx_vischat.cli.output import note
 from mlx_vischat.decision.fields import Field
@@ -31,9 +31,15 @@ from mlx_vischat.engine.events import Failed, Scored
 from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.requests import Attachment, ScoreRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, InvalidInputError
-from mlx_vischat.media import media_count, media_kind
-from mlx_vischat.media.image.decode import IMAGE_EXTENSIONS
-from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.files import (
+    INCLUDABLE,
+    PDF_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    MediaFile,
+    included_extensions,
+)
+from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
+from mlx_vischat.media.open import MediaOptions, open_media
 from mlx_vischat.text.files import read_text_file
 
 TEXT_EXTENSIONS = frozenset({".txt", ".md"})
@@ -84,7 +90,7 @@ def decide(
         typer.Option("--format", help="What to print.", show_default="table"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
-    include: media_options.IncludeOption = None,
+    include: media_options.IncludeOption = "",
     fps: media_options.FpsOption = None,
     max_frames: media_options.MaxFramesOption = None,
     pages: media_options.PagesOption = None,
@@ -102,11 +108,11 @@ def decide(
     if as_json and output_format not in (None, "jsonl"):
         raise typer.BadParameter(f"--json and --format {output_format} differ. Give only one.")
     request = DecisionRequest(_fields(schema, question, choices), (), instructions, mode, wording)
-    files, failures = _find(paths, only, media_options.included_extensions(include), schema)
+    files, failures = _find(paths, only, included_extensions(include), schema)
     pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
     run = DecisionRun(pair.model, pair.embedder, request)
     report = REPORTS["jsonl" if as_json else output_format or "table"](request.fields, files)
-    for path, outcome in _outcomes(pair, run, files, MediaChoice(fps, max_frames, pages)):
+    for path, outcome in _outcomes(pair, run, files, MediaOptions(fps, max_frames, pages)):
         if isinstance(outcome, str):
             note(f"failed: {outcome}")
             failures += 1
@@ -161,7 +167,7 @@ def _find(
         note(f"left out: {path}: {reason}.")
     passed_over = [file.path.suffix.lower() for file in found.files if not is_wanted(file.path)]
     for kind, noun in (("video", "clip"), ("pdf", "PDF")):
-        if count := sum(map(passed_over.count, media_options.included_extensions(kind))):
+        if count := sum(map(passed_over.count, INCLUDABLE[kind])):
             note(f"left out: {count:,} {noun}{'s' * (count > 1)}. Add --include {kind}.")
     problems = [problem for path, problem in found.problems.items() if is_wanted(path)]
     for problem in problems:
@@ -176,7 +182,7 @@ def _find(
 
 
 def _outcomes(
-    pair: Pair, run: DecisionRun, files: Sequence[Path], choice: MediaChoice
+    pair: Pair, run: DecisionRun, files: Sequence[Path], choice: MediaOptions
 ) -> Iterator[tuple[Path, Result | str]]:
     """Each file's result or error."""
     unread: deque[tuple[Path, str]] = deque()
@@ -202,20 +208,19 @@ def _outcomes(
     yield from unread
 
 
-def _content(path: Path, choice: MediaChoice) -> str | Attachment:
-    """A file that is named outright may have any extension, so its content has the last word."""
+def _content(path: Path, choice: MediaOptions) -> str | Attachment:
+    """A file that is named outright may have any extension, so its content decides."""
     suffix = path.suffix.lower()
-    if suffix not in TEXT_EXTENSIONS and media_kind(path) != "picture":
-        return Attachment(choice.open(path), str(path))
-    if suffix not in IMAGE_EXTENSIONS | _ON_REQUEST:
-        try:
-            text = read_text_file(path).strip()
-        except InvalidInputError:
-            if suffix in TEXT_EXTENSIONS:
-                raise
-        else:
-            if not text:
-                raise InvalidInputError(f"{path}: the file is empty. Leave it out.")
-            return text
-    # An animation may be wanted as a clip. A still picture is left to the engine's threads.
-    return Attachment(choice.open(path) if media_count(path) > 1 else path, str(path))
+    if suffix in TEXT_EXTENSIONS:
+        return _text(path)
+    media = open_media(path, choice)
+    if isinstance(media, MediaFile) and suffix not in IMAGE_EXTENSIONS | _ON_REQUEST:
+        with suppress(InvalidInputError):
+            return _text(path)
+    return Attachment(media, str(path))
+
+
+def _text(path: Path) -> str:
+    if text := read_text_file(path).strip():
+        return text
+    raise InvalidInputError(f"{path}: the file is empty. Leave it out.")

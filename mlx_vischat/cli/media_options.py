@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import math
+import os
+import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.media.files import MediaFile, included_extensions
+from mlx_vischat.media.image.decode import load_image_rgb
+from mlx_vischat.media.open import Media, MediaOptions, open_media
 from mlx_vischat.media.pages import page_ranges
-from mlx_vischat.media.signatures import PDF_EXTENSIONS, VIDEO_EXTENSIONS
 
 _PANEL = "Clips and documents"
 _AS_TRAINED = "as the model was trained"
-_INCLUDABLE = {"video": VIDEO_EXTENSIONS, "pdf": PDF_EXTENSIONS}
 
 
-def included_extensions(include: str | None) -> frozenset[str]:
-    """The extensions that `--include` adds to a folder run."""
-    kinds = (include or "").lower().replace(",", " ").split()
-    if not set(kinds) <= _INCLUDABLE.keys():
-        raise typer.BadParameter("Give video, pdf or video,pdf.", param_hint="--include")
-    return frozenset(extension for kind in kinds for extension in _INCLUDABLE[kind])
+def open_named(name: str | os.PathLike[str], options: MediaOptions, as_clip: bool = False) -> Media:
+    """Open a file that the user named, and decode it if it is a picture. "-" is standard input."""
+    source = MediaFile("Standard input", sys.stdin.buffer.read()) if name == "-" else name
+    media = open_media(source, options, as_clip=as_clip)
+    return load_image_rgb(media) if isinstance(media, MediaFile) else media
+
+
+def _checked_by(check: Callable[[str], object]) -> Callable[[str], str]:
+    def checked(value: str) -> str:
+        try:
+            check(value)
+        except InvalidInputError as error:
+            raise typer.BadParameter(str(error)) from None
+        return value
+
+    return checked
 
 
 def _checked_fps(fps: float | None) -> float | None:
@@ -30,17 +44,11 @@ def _checked_fps(fps: float | None) -> float | None:
     return fps
 
 
-def _checked_pages(pages: str | None) -> str | None:
-    try:
-        page_ranges(pages)
-    except InvalidInputError as error:
-        raise typer.BadParameter(str(error)) from None
-    return pages
-
-
 IncludeOption = Annotated[
-    str | None,
+    str,
     typer.Option(
+        callback=_checked_by(included_extensions),
+        show_default=False,
         metavar="KINDS",
         help="Also take these from folders: video, pdf or video,pdf.",
         rich_help_panel=_PANEL,
@@ -67,7 +75,7 @@ MaxFramesOption = Annotated[
 PagesOption = Annotated[
     str | None,
     typer.Option(
-        callback=_checked_pages,
+        callback=_checked_by(page_ranges),
         help="Pages of a PDF or a TIFF, such as 1-3,7.",
         show_default="all",
         rich_help_panel=_PANEL,

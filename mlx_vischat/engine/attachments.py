@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from itertools import chain, dropwhile, islice
+from itertools import accumulate, chain, dropwhile, islice
 from typing import Any
 
 from mlx_vischat.engine.job import Job, Resources, Steps
@@ -14,14 +14,14 @@ from mlx_vischat.engine.media_encoder import Encode, Resized, named
 from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.engine.stages import Wait
 from mlx_vischat.errors import ContextOverflowError, InvalidInputError, VischatError
-from mlx_vischat.media import Pages, load_pages, media_kind
-from mlx_vischat.media.files import MediaFile, is_file_source
+from mlx_vischat.media.pages import Pages
 from mlx_vischat.text.message import Message, ToolResult
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
 _TEXT_STEPS = 16
+_SHARE_FOR_PAGES = 0.8  # Advice leaves the rest for tile labels, the question and the reply.
 
 _Reading = Future[Resized | SoftTokens]
 
@@ -36,14 +36,10 @@ def encode_messages(
     if not attachments:
         return list(messages)
     tokenizer = job.resources.prompter.tokenizer
-    opening = job.resources.media.submit(
-        lambda: ([_opened(a, embedder) for a in attachments], _text_rows(messages, tokenizer))
-    )
-    yield Wait.for_future(opening)
-    groups, text_rows = opening.result()
-    opened = list(chain(*groups))
-    encoded = iter((yield from encode_attachments(job, opened, embedder, rows, text_rows)))
-    replacements = (islice(encoded, len(group)) for group in groups)
+    counting = job.resources.media.submit(lambda: _text_rows(messages, tokenizer))
+    yield Wait.for_future(counting)
+    groups = yield from encode_attachments(job, attachments, embedder, rows, counting.result())
+    replacements = iter(groups)
     return [replace(one, content=list(_swapped(one.content, replacements))) for one in messages]
 
 
@@ -54,7 +50,7 @@ def _text_rows(messages: Sequence[Message], tokenizer: Tokenizer) -> int:
     return len(tokenizer.encode("".join(texts)))
 
 
-def _swapped(parts: Sequence[Any], replacements: Iterator[Iterator[SoftTokens]]) -> Iterator[Any]:
+def _swapped(parts: Sequence[Any], replacements: Iterator[list[SoftTokens]]) -> Iterator[Any]:
     for part in parts:
         if isinstance(part, Attachment):
             yield from next(replacements)
@@ -64,34 +60,67 @@ def _swapped(parts: Sequence[Any], replacements: Iterator[Iterator[SoftTokens]])
             yield part
 
 
-def _opened(attachment: Attachment, embedder: VisionEmbedder | None) -> list[Attachment]:
-    """An attachment for each page of a document. Anything else stands for itself."""
-    source = attachment.source
-    try:
-        if embedder is not None and not isinstance(source, SoftTokens) and is_file_source(source):
-            source = MediaFile.of(source)
-            if attachment.name and isinstance(attachment.source, bytes):
-                source = replace(source, name=attachment.name)
-            if not attachment.is_clip and media_kind(source) == "document":
-                source = load_pages(source, long_side=embedder.page_side)
-    except VischatError as error:
-        raise named(error, attachment.name) from None
-    if not isinstance(source, Pages):
-        return [replace(attachment, source=source)]
-    return [replace(attachment, source=source[page : page + 1]) for page in range(len(source))]
-
-
 def encode_attachments(
     job: Job,
     attachments: Sequence[Attachment],
     embedder: VisionEmbedder | None,
     rows: int,
     text_rows: int,
-) -> Steps[list[SoftTokens]]:
-    """Workers read a few ahead, and those that are ready share the tower.
+) -> Steps[list[list[SoftTokens]]]:
+    """The soft tokens of each attachment: one, or one for each page of a document.
 
     `rows` of the context are certainly taken, and about `text_rows` more.
     """
+    context = job.resources.context_length
+    opening = job.resources.media.submit(
+        lambda: [_opened(one, embedder, context) for one in attachments]
+    )
+    yield Wait.for_future(opening)
+    groups = opening.result()
+    encoded = iter((yield from _encode(job, list(chain(*groups)), embedder, rows, text_rows)))
+    return [list(islice(encoded, len(group))) for group in groups]
+
+
+def _opened(
+    attachment: Attachment, embedder: VisionEmbedder | None, context: int
+) -> list[Attachment]:
+    """The attachment with its source opened, or one for each page of a document."""
+    if isinstance(attachment.source, SoftTokens):
+        return [attachment]
+    if embedder is None:
+        raise no_mmproj(attachment.name)
+    try:
+        media = attachment.open()
+        if not isinstance(media, Pages):
+            return [replace(attachment, source=media)]
+        _check_fit(media, embedder, context)
+    except VischatError as error:
+        raise named(error, attachment.name) from None
+    return [replace(attachment, source=media[page : page + 1]) for page in range(len(media))]
+
+
+def _check_fit(pages: Pages, embedder: VisionEmbedder, context: int) -> None:
+    """Refuse before the tower has spent minutes on pages that can't all be used."""
+    sizes = pages.with_default_side(embedder.page_side).sizes()
+    totals = list(accumulate(embedder.count_tokens(*size) for size in sizes))
+    if len(totals) > 1 and totals[-1] >= context:
+        fitting = sum(total <= _SHARE_FOR_PAGES * context for total in totals)
+        raise ContextOverflowError(
+            f"{pages.name}: {len(pages)} pages of about {totals[-1] // len(pages):,} tokens each "
+            f"do not fit in the context of {context:,}. Choose up to {max(fitting, 1)} pages with "
+            "--pages (load_pages in Python), make each smaller with --max-image-tokens, or read "
+            "them one at a time with `vischat caption --preset transcription`."
+        )
+
+
+def _encode(
+    job: Job,
+    attachments: Sequence[Attachment],
+    embedder: VisionEmbedder | None,
+    rows: int,
+    text_rows: int,
+) -> Steps[list[SoftTokens]]:
+    """Workers decode a few attachments ahead, and those that are ready share the tower."""
     resources, unread = job.resources, iter(attachments)
     # Each clip gets an equal part of what is left of the context. Text counts in coarse steps, so
     # that another question gets the same frames, which are already encoded.
@@ -135,8 +164,7 @@ def _read(job: Job, attachment: Attachment, embedder: VisionEmbedder | None, roo
         given: _Reading = Future()
         given.set_result(attachment.source)
         return given
-    if embedder is None:
-        raise no_mmproj(attachment.name)
+    assert embedder is not None
     return job.resources.media.read(attachment, embedder, room)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Sequence
@@ -16,8 +15,7 @@ from mlx_vischat.engine.scheduler import Demand, Work
 from mlx_vischat.engine.stages import Stage
 from mlx_vischat.errors import VischatError
 from mlx_vischat.kernels.device import reporting_exhaustion
-from mlx_vischat.media import Pages, VisionVideo, load_video, media_kind
-from mlx_vischat.media.files import MediaFile
+from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
@@ -148,19 +146,14 @@ class MediaEncoder:
     def _read(
         self, attachment: Attachment, embedder: VisionEmbedder, room: int
     ) -> Resized | SoftTokens:
-        source, max_rows, sent = attachment.source, attachment.max_rows, None
+        media, max_rows, sent = attachment.source, attachment.max_rows, None
+        # A client sends its media again with every turn. Known bytes are not decoded again.
+        if content := getattr(media, "cache_key", None):
+            sent = embedder, content, max_rows, isinstance(media, VisionVideo) and room
+            if (known := self._known(self._keys_of_bytes.get(sent))) is not None:
+                return known
         try:
-            if isinstance(source, MediaFile) and isinstance(source.content, bytes):
-                # A client sends its media again with every turn. Known bytes are not even decoded.
-                is_clip = attachment.is_clip or media_kind(source) == "video"
-                sent = embedder, hashlib.sha256(source.content).digest(), max_rows, is_clip and room
-                if (known := self._known(self._keys_of_bytes.get(sent))) is not None:
-                    return known
-            if attachment.is_clip and not isinstance(source, VisionVideo):
-                source = load_video(source)
-            prepared = embedder.prepare(
-                source[0] if isinstance(source, Pages) else source, max_rows, room
-            )
+            prepared = embedder.prepare(media, max_rows, room)
         except VischatError as error:
             raise named(error, attachment.name) from None
         key = _Key(embedder, prepared.digest)

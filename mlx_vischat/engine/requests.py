@@ -14,8 +14,11 @@ from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import ImageError
-from mlx_vischat.media import Pages, VisionVideo, load_image_rgb
 from mlx_vischat.media.files import MediaFile, is_file_source
+from mlx_vischat.media.image.decode import load_image_rgb
+from mlx_vischat.media.open import Media, open_media
+from mlx_vischat.media.pages import Pages
+from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.prompt.layout import Prompt
 from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Message
@@ -35,7 +38,7 @@ class Attachment:
     """
 
     source: Any
-    """Whatever `VisionEmbedder.prepare` takes, Pages, or SoftTokens."""
+    """Whatever `open_media` takes, or SoftTokens."""
     name: str = ""
     """Where it stands in the request, for errors: `images[2][0]`."""
     max_rows: int | None = None
@@ -52,6 +55,11 @@ class Attachment:
                 object.__setattr__(self, "source", MediaFile.of(source, noun))
             elif not self.is_clip:
                 object.__setattr__(self, "source", load_image_rgb(source))
+
+    def open(self) -> Media:
+        is_sent = self.name and isinstance(self.source, bytes)
+        source = MediaFile(self.name, self.source) if is_sent else self.source
+        return open_media(source, as_clip=self.is_clip)
 
 
 @dataclass(frozen=True, eq=False)

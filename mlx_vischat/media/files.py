@@ -1,14 +1,57 @@
-"""The file that a picture, clip or document is read from: a path, or bytes in memory."""
+"""Media files, on disk or in memory, and the names and first bytes that tell their kinds."""
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, TypeAlias
 
-from mlx_vischat.errors import ImageError
+from mlx_vischat.errors import ImageError, InvalidInputError
+
+VIDEO_EXTENSIONS = frozenset(
+    {".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv"}
+    | {".mpg", ".mpeg", ".mts", ".m2ts"}
+)
+PDF_EXTENSIONS = frozenset({".pdf"})
+INCLUDABLE = {"video": VIDEO_EXTENSIONS, "pdf": PDF_EXTENSIONS}
+
+# FFmpeg's names for the containers that are read. It is told which one a file is, so it never
+# tries the formats that open other files or addresses.
+_CONTAINERS = {
+    # HEIC, AVIF and Canon's raw files share MP4's outer form, under brands of their own.
+    # Padding is short, which tells it from a text that starts "The free".
+    "mov": rb"....(ftyp(?!hei[cxms]|hev[cxms]|mif.|msf1|avi[fs]|crx |jp2 )|moov|mdat)"
+    rb"|\x00...(wide|free)",
+    "matroska": rb"\x1a\x45\xdf\xa3",
+    "avi": rb"RIFF....AVI ",
+    "asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    "flv": rb"FLV\x01",
+    "ogg": rb"OggS",
+    "mpeg": rb"\x00\x00\x01\xba",
+    "mpegts": rb"(G[\x40\x00\x1f].{186})(G.{187}){3}|(....G[\x40\x00\x1f].{186})(....G.{187}){3}",
+}
+_PLAYLIST = rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat |\[playlist\]|v=0\s|(<\?xml[^>]*>\s*)?<MPD)"
+
+
+def container_of(head: bytes) -> str | None:
+    """FFmpeg's name for the video container that starts with these bytes, if any does."""
+    return next((name for name, start in _CONTAINERS.items() if re.match(start, head, re.S)), None)
+
+
+def is_playlist(head: bytes) -> bool:
+    return re.match(_PLAYLIST, head) is not None
+
+
+def is_pdf(head: bytes) -> bool:
+    # Viewers allow text before the header. A picture's metadata may mention one too.
+    return re.match(rb"[^\0]{0,1000}?%PDF-\d", head) is not None
+
 
 FileSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -72,6 +115,19 @@ class MediaFile:
     def head(self, size: int = 1024) -> bytes:
         with self.open() as file:
             return file.read(size)
+
+    @cached_property
+    def cache_key(self) -> bytes | None:
+        """A hash of bytes in memory. A file on disk may change, so it has none."""
+        return hashlib.sha256(self.content).digest() if isinstance(self.content, bytes) else None
+
+
+def included_extensions(include: str | Iterable[str]) -> frozenset[str]:
+    """The extensions that a folder run takes besides pictures: of "video", "pdf" or both."""
+    kinds = include.lower().replace(",", " ").split() if isinstance(include, str) else list(include)
+    if not set(kinds) <= INCLUDABLE.keys():
+        raise InvalidInputError(f"include is {include!r}. Give 'video', 'pdf' or 'video,pdf'.")
+    return frozenset(extension for kind in kinds for extension in INCLUDABLE[kind])
 
 
 def is_file_source(source: object) -> bool:

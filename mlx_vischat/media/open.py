@@ -1,63 +1,74 @@
-"""Tell pictures, clips and documents apart by their content."""
+"""The one entrance for media: tell what a source holds, by its content, and open it as that."""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
 from mlx_vischat.errors import ImageError
-from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
-from mlx_vischat.media.image.decode import open_picture
+from mlx_vischat.media.files import MediaFile, container_of, is_file_source, is_pdf, is_playlist
+from mlx_vischat.media.image.decode import VisionImage, load_image_rgb, open_picture
 from mlx_vischat.media.image.formats import count_frames, is_tiff
-from mlx_vischat.media.pages import Pages, load_pages
-from mlx_vischat.media.signatures import container_of, is_pdf, is_playlist
-from mlx_vischat.media.video.clip import VisionVideo, open_reader
+from mlx_vischat.media.pages import Pages, load_pages, page_ranges
+from mlx_vischat.media.video.clip import VisionVideo, load_video
 
-MediaKind = Literal["picture", "video", "document"]
+Media: TypeAlias = MediaFile | VisionImage | VisionVideo | Pages
+"""A MediaFile here is a picture that is not decoded yet."""
 
 
-def media_kind(source: object) -> MediaKind:
-    """What a path, bytes or a loaded object holds. Only headers are read.
+@dataclass(frozen=True)
+class MediaOptions:
+    """Which frames of a clip and which pages of a document to take."""
 
-    A document is a PDF, or a TIFF of several pages. An animation counts as a picture, and so does
-    anything unknown, which `load_image_rgb` then explains. Raises ImageError if a file can't be
-    opened.
+    fps: float | None = None
+    max_frames: int | None = None
+    pages: str | None = None
+
+    def __post_init__(self) -> None:
+        page_ranges(self.pages)
+
+
+def open_media(source: Any, options: MediaOptions | None = None, *, as_clip: bool = False) -> Media:
+    """Open a path, bytes, a binary file, a PIL image or an array. Only a file's headers are read.
+
+    An animation is a picture, unless `as_clip` or the options ask for frames. What is already open
+    is returned as it is. Raises ImageError, and InvalidInputError for pages that the file lacks.
     """
-    if isinstance(source, VisionVideo):
-        return "video"
-    if isinstance(source, Pages):
-        return "document"
-    if not is_file_source(source):
-        return "picture"
+    if isinstance(source, VisionVideo) or (isinstance(source, Pages) and not as_clip):
+        return source
+    if not (as_clip or is_file_source(source)):
+        return load_image_rgb(source)
+    options = options or MediaOptions()
+    file = MediaFile.of(source, "clip" if as_clip else "picture")
+    kind = "video" if as_clip else media_kind(file)
+    if kind == "document" or (kind == "picture" and options.pages and is_tiff(file.head())):
+        return load_pages(file, options.pages)
+    wants_frames = options.fps is not None or options.max_frames is not None
+    if kind == "video" or (wants_frames and _has_several_frames(file)):
+        return load_video(file, options.fps, options.max_frames)
+    return file
+
+
+def media_kind(source: object) -> Literal["picture", "video", "document"]:
+    """What a path or bytes hold. Raises ImageError if the file can't be opened.
+
+    A document is a PDF, or a TIFF of several pages. Anything unknown counts as a picture, so that
+    `load_image_rgb` says what is wrong with it.
+    """
     file = MediaFile.of(source)
     head = file.head()
     if container_of(head) or is_playlist(head):
         return "video"
-    if is_pdf(head) or (is_tiff(head) and _goes_on(file)):
+    if is_pdf(head) or (is_tiff(head) and _has_several_frames(file)):
         return "document"
     return "picture"
 
 
-def media_count(source: FileSource | MediaFile) -> int:
-    """A document's pages, or the frames of a clip or an animation. A still picture has one.
-
-    Raises ImageError if the file is unreadable.
-    """
-    file = MediaFile.of(source)
-    head = file.head()
-    if container_of(head) or is_playlist(head):
-        return open_reader(file).frame_count
-    if is_pdf(head):
-        return len(load_pages(file))
-    with open_picture(file) as image:
-        return count_frames(image, file.name)
-
-
-def _goes_on(tiff: MediaFile) -> bool:
-    """Whether there is more than a first page. If the rest is cut off, `load_pages` says so."""
-    with suppress(ImageError), open_picture(tiff) as image:
+def _has_several_frames(file: MediaFile) -> bool:
+    with suppress(ImageError), open_picture(file) as image:
         try:
-            return count_frames(image, tiff.name) > 1
-        except ImageError:
+            return count_frames(image, file.name) > 1
+        except ImageError:  # It is cut off after the first, which `load_pages` will report.
             return True
     return False

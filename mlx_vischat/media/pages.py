@@ -7,10 +7,11 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from math import ceil
 from typing import Any, overload
 
 from mlx_vischat.errors import ImageError, InvalidInputError, require_count
-from mlx_vischat.media.files import FileSource, MediaFile
+from mlx_vischat.media.files import FileSource, MediaFile, is_pdf
 from mlx_vischat.media.image.decode import (
     VisionImage,
     as_shown,
@@ -19,7 +20,7 @@ from mlx_vischat.media.image.decode import (
     open_picture,
 )
 from mlx_vischat.media.image.formats import MAX_PAGES, tiff_pages
-from mlx_vischat.media.signatures import is_pdf
+from mlx_vischat.media.image.geometry import Size
 
 PAGE_SIDE = 2048
 """Pixels along a PDF page's longer side, unless a model needs fewer: 175 dpi for A4."""
@@ -34,10 +35,11 @@ class Pages(Sequence[VisionImage]):
     `numbers` holds their page numbers, from 1, and `total` counts the document's pages.
     """
 
-    def __init__(self, reader: _Pdf | _Tiff, numbers: Sequence[int], long_side: int) -> None:
-        self._reader, self._long_side = reader, require_count("long_side", long_side)
-        self.name, self.numbers, self.total = reader.file.name, tuple(numbers), reader.count
-        check_size(long_side, long_side, f"A page of {self.name}")
+    def __init__(self, reader: _Pdf | _Tiff, numbers: Sequence[int], long_side: int | None) -> None:
+        self._reader, self._long_side = reader, long_side
+        self.file, self.name = reader.file, reader.file.name
+        self.numbers, self.total = tuple(numbers), reader.count
+        self.cache_key = self.file.cache_key and (self.file.cache_key, self.numbers, long_side)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -52,28 +54,36 @@ class Pages(Sequence[VisionImage]):
     def __getitem__(self, index: int | slice) -> VisionImage | Pages:
         if isinstance(index, slice):
             return Pages(self._reader, self.numbers[index], self._long_side)
-        return self._reader.render(self.numbers[index] - 1, self._long_side)
+        return self._reader.render(self.numbers[index] - 1, self._long_side or PAGE_SIDE)
 
-    def at_size(self, long_side: int) -> Pages:
-        """The same pages, with another `long_side` for a PDF's."""
-        return Pages(self._reader, self.numbers, long_side)
+    def with_default_side(self, long_side: int) -> Pages:
+        """The same pages, rendered at `long_side` unless `load_pages` was given one."""
+        return Pages(self._reader, self.numbers, self._long_side or long_side)
+
+    def sizes(self) -> list[Size]:
+        """Each page's width and height in pixels, without rendering it."""
+        indices = [number - 1 for number in self.numbers]
+        return self._reader.sizes(indices, self._long_side or PAGE_SIDE)
 
 
 def load_pages(
     source: FileSource | MediaFile,
     pages: str | int | Iterable[int] | None = None,
     *,
-    long_side: int = PAGE_SIDE,
+    long_side: int | None = None,
 ) -> Pages:
     """The pages of a PDF or a TIFF, as a lazy sequence of VisionImages. A picture is one page.
 
     `source` is a path, bytes or a binary file. `pages` counts from 1: a text such as "1-3,7,10-",
-    a number, or several. PDF pages are rendered `long_side` pixels long; scans keep their size.
+    a number, or several. PDF pages are rendered `long_side` pixels long: by default 2,048, or what
+    a model can use if it is given them all. Scans keep their size.
 
     Raises ImageError for a damaged or locked file, and InvalidInputError for pages that it does
     not have. Safe on any thread.
     """
     file = MediaFile.of(source, "document")
+    if long_side is not None:
+        check_size(require_count("long_side", long_side), long_side, f"A page of {file.name}")
     reader = _Pdf(file) if is_pdf(file.head()) else _Tiff(file)
     numbers: list[int] = []
     for first, last in page_ranges(pages):
@@ -130,12 +140,17 @@ class _Pdf:
                 "Split the document."
             )
 
+    def sizes(self, indices: Sequence[int], long_side: int) -> list[Size]:
+        with self._document() as document:
+            points = [document.get_page_size(index) for index in indices]
+        scales = [_scale(size, long_side) for size in points]
+        return [(ceil(w * s), ceil(h * s)) for (w, h), s in zip(points, scales, strict=True)]
+
     def render(self, index: int, long_side: int) -> VisionImage:
         with self._document() as document:
             document.init_forms()  # Without this, filled-in fields are blank.
             with closing(document[index]) as page:
-                # A hair less, since the size is rounded up.
-                scale = (long_side - 1e-3) / max(page.get_size())
+                scale = _scale(page.get_size(), long_side)
                 with closing(page.render(scale, rev_byteorder=True)) as bitmap:
                     return VisionImage(bitmap.to_numpy()[..., :3])
 
@@ -160,14 +175,23 @@ class _Pdf:
         )
 
 
+def _scale(points: tuple[float, float], long_side: int) -> float:
+    return (long_side - 1e-3) / max(points)  # A little less, as PDFium rounds sizes up.
+
+
 class _Tiff:
     """A TIFF's pages, or any other picture as a single page."""
 
     def __init__(self, file: MediaFile) -> None:
         self.file = file
         with open_picture(file) as image:
-            self._frames = tiff_pages(image, file.name) if image.format == "TIFF" else []
-        self.count = len(self._frames) or 1
+            first = image.size
+            pages = tiff_pages(image, file.name) if image.format == "TIFF" else {}
+        self._frames, self._sizes = list(pages), list(pages.values()) or [first]
+        self.count = len(self._sizes)
+
+    def sizes(self, indices: Sequence[int], long_side: int) -> list[Size]:
+        return [self._sizes[index] for index in indices]
 
     def render(self, index: int, long_side: int) -> VisionImage:
         if not self._frames:

@@ -14,10 +14,12 @@ import numpy as np
 from mlx_vischat.errors import MemoryLimitError, require_count
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import reporting_exhaustion, require_own_process, set_memory_limits
-from mlx_vischat.media import ImageSource, VisionVideo, load_image_rgb, load_video, media_kind
-from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
+from mlx_vischat.media.files import FileSource
+from mlx_vischat.media.image.decode import ImageSource, load_image_rgb
 from mlx_vischat.media.image.geometry import NO_TILES, Grid
-from mlx_vischat.media.pages import PAGE_SIDE
+from mlx_vischat.media.open import open_media
+from mlx_vischat.media.pages import PAGE_SIDE, Pages
+from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.clips import ClipSizing
 from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.soft_tokens import NO_GRID, SoftTokens, Timeline
@@ -87,12 +89,12 @@ class VisionEmbedder:
         `.rows` holds every frame's rows, in order, and `max_rows` is as in `prepare`.
         Raises ImageError.
         """
-        clip = video if isinstance(video, VisionVideo) else load_video(video)
+        clip = open_media(video, as_clip=True)
         return self.encode_prepared([self.prepare(clip, max_rows)], trace=trace)[0]
 
     def prepare(
         self,
-        image: ImageSource | VisionVideo,
+        image: ImageSource | VisionVideo | Pages,
         max_rows: int | None = None,
         room: int | None = None,
     ) -> Prepared:
@@ -104,10 +106,11 @@ class VisionEmbedder:
         """
         if max_rows is not None:
             max_rows = require_count("max_rows", max_rows)
-        source = image
-        if is_file_source(source):
-            file = MediaFile.of(source)
-            source = load_video(file) if media_kind(file) == "video" else file
+        source = open_media(image)
+        if isinstance(source, Pages):  # Of several pages, `load_image_rgb` takes one or refuses.
+            source = (
+                source.with_default_side(self.page_side)[0] if len(source) == 1 else source.file
+            )
         if isinstance(source, VisionVideo):
             frames, timeline = self._clips.prepare(source, max_rows, room)
             return Prepared(tuple(frames), self._count_rows(frames), timeline=timeline)

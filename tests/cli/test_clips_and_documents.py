@@ -60,7 +60,7 @@ def test_ask_says_when_it_takes_only_a_first_frame(run, caplog):
     [
         (["four.pdf", "--pages", "5"], 1, "has 4 pages"),
         (["four.pdf", "--context", 40], 1, "Choose up to 2 pages with --pages"),
-        (["four.pdf", "--context", 55], 1, "Choose fewer pages with --pages"),
+        (["four.pdf", "--context", 55], 1, "the context holds 55"),
         (["four.pdf", "missing.mov"], 1, "missing.mov: no such file"),
         (["four.pdf", "--pages", "3-1"], 2, "--pages"),
         (["clip.mp4", "--fps", 0], 2, "--fps"),

@@ -10,7 +10,6 @@ import tifffile
 from PIL import Image, ImageCms, PngImagePlugin
 
 from mlx_vischat import ImageError, load_image_rgb, load_pages
-from mlx_vischat.media import media_count
 
 NOISE = np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8)
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -60,7 +59,7 @@ def png_with(pixels, *chunks, at=33):
 def test_a_damaged_chunk_does_not_cost_a_png(damaged, at):
     data = png_with(NOISE, damaged, at=at)
     np.testing.assert_array_equal(load_image_rgb(data).pixels, NOISE)
-    assert media_count(data) == len(load_pages(data)) == 1
+    assert len(load_pages(data)) == 1
 
 
 def test_sound_metadata_still_counts_beside_damaged():
@@ -78,7 +77,7 @@ def test_a_damaged_segment_does_not_cost_a_jpeg(marker, body):
     clean = saved(NOISE, "JPEG")
     damaged = clean[:2] + struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body + clean[2:]
     assert load_image_rgb(damaged).digest == load_image_rgb(clean).digest
-    assert media_count(damaged) == 1
+    assert len(load_pages(damaged)) == 1
 
 
 @pytest.mark.parametrize("kind", ["WEBP", "AVIF", "TIFF"])
@@ -93,7 +92,7 @@ def test_damaged_exif_does_not_cost_other_formats(kind):
     if kind != "TIFF":
         damaged.append(clean.replace(b"MM\0*", b"junk"))
     assert {load_image_rgb(data).digest for data in damaged} == {load_image_rgb(clean).digest}
-    assert {media_count(data) for data in damaged} == {1}
+    assert {len(load_pages(data)) for data in damaged} == {1}
 
 
 def psd(planes, mode=3, depth=8, packed=False, layers=0):

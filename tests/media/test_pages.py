@@ -7,7 +7,7 @@ import tifffile
 from PIL import Image
 
 import mlx_vischat as vc
-from mlx_vischat.media import media_count, media_kind
+from mlx_vischat.media.open import media_kind
 from support.clips import document, pdf
 
 GREYS = [Image.new("L", (60, 80), 40 * number) for number in range(1, 6)]
@@ -37,7 +37,8 @@ def five(request):
 def test_the_chosen_pages_come_in_order(five, pages, expected):
     chosen = vc.load_pages(five, pages, long_side=80)
     assert page_numbers(chosen) == list(chosen.numbers) == expected
-    assert (media_kind(five), media_count(five), chosen.total) == ("document", 5, 5)
+    assert (media_kind(five), chosen.total) == ("document", 5)
+    assert chosen.sizes() == [(page.width, page.height) for page in chosen]
 
 
 @pytest.mark.parametrize("pages", ["6", "2-9", "7-", "1-999999999"])

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import mlx_vischat as vc
-from mlx_vischat.media import media_count, media_kind
+from mlx_vischat.media.open import media_kind
 from mlx_vischat.media.video.containers import ContainerReader
 from support.clips import document, number_of, numbered_clip, numbered_frame, with_sound, write_clip
 
@@ -57,9 +57,8 @@ def test_seeking_finds_the_frame_of_each_time(tmp_path, name, options):
     video = vc.load_video(path, fps=0.25)
     assert numbers(video) == [0, 40, 80, 120, 160]
     assert video.times == pytest.approx([0, 4, 8, 12, 16])
-    assert (media_kind(path), media_count(path), video.duration) == (
+    assert (media_kind(path), video.duration) == (
         "video",
-        200,
         pytest.approx(20),
     )
 
@@ -194,7 +193,7 @@ def test_an_animation_plays_by_its_own_times_without_pyav(kind, monkeypatch):
     data = document(frames, kind, duration=[500, 1500, 250, 750])
     video = vc.load_video(data, fps=2)
     assert (numbers(video), video.times, video.duration) == ([0, 1, 2, 3], (0, 0.5, 2, 2.25), 3)
-    assert (media_kind(data), media_count(data)) == ("picture", 4)
+    assert media_kind(data) == "picture"
 
 
 def test_without_pyav_the_error_says_how_to_install_it(clip, monkeypatch):

@@ -8,13 +8,13 @@ import numpy as np
 from PIL import Image
 
 from mlx_vischat.caption.generate import Answer, Described, finished
-from mlx_vischat.caption.media_choice import MediaChoice, extensions_of
 from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.walk import Shard
 from mlx_vischat.caption.wording import Wording
+from mlx_vischat.media.files import included_extensions
 
 
 def make_pictures(folder: Path, *names: str) -> list[Path]:
@@ -68,7 +68,7 @@ class ScriptedModel:
             shard=Shard.parse(shard),
             restart=options.pop("restart", False),
             redo=options.pop("redo", None),
-            media=MediaChoice(extensions_of(include)),
+            extensions=included_extensions(include),
             outputs=Outputs(**options),
         )
         return run_plan(RunPlan(paths, settings), describe)

@@ -11,7 +11,7 @@ from mlx_vischat.api.loading import load_model, load_vision_embedder
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.session import Session
 from mlx_vischat.kernels import select_kernels
-from mlx_vischat.media import VisionVideo
+from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 from vischat_conformance.backend import VIEW_TOKEN, Clip, Medium, Part, Trace, View

@@ -13,7 +13,7 @@ from mlx_vischat.caption.outputs.store import Change, Store, decode_output
 from mlx_vischat.caption.replies import plain_text, without_tags
 from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours, is_picture_name
 from mlx_vischat.errors import OutputError
-from mlx_vischat.media.signatures import VIDEO_EXTENSIONS
+from mlx_vischat.media.files import VIDEO_EXTENSIONS
 
 
 class Sidecars(Store):

@@ -14,10 +14,9 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from mlx_vischat.errors import ImageError
-from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
+from mlx_vischat.media.files import FileSource, MediaFile, container_of, is_file_source, is_pdf
 from mlx_vischat.media.image.colour import to_eight_bits, to_srgb
 from mlx_vischat.media.image.formats import (
-    IMAGE_EXTENSIONS,
     count_frames,
     misread_kind,
     pillow_allowing,
@@ -28,16 +27,6 @@ from mlx_vischat.media.image.mending import can_mend, mended_copies
 from mlx_vischat.media.image.preview import contact_sheet_png
 from mlx_vischat.media.image.psd import PSD_SIGNATURE, plain_psd
 from mlx_vischat.media.image.tags import note_skipped_tags, pixel_aspect, turn_to_upright
-from mlx_vischat.media.signatures import container_of, is_pdf
-
-__all__ = [
-    "IMAGE_EXTENSIONS",
-    "MAX_PIXELS",
-    "ImageSource",
-    "VisionImage",
-    "load_image_rgb",
-    "load_thumbnail",
-]
 
 MAX_PIXELS = 250_000_000
 # Resizing costs memory in step with the longer side, however few the pixels.

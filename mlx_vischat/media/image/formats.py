@@ -75,10 +75,10 @@ def count_frames(image: Image.Image, name: str) -> int:
     return 1 if image.format in ("MPO", "PSD") else getattr(image, "n_frames", 1)
 
 
-def tiff_pages(image: Image.Image, name: str) -> list[int]:
-    """Pillow's frame number for each page. Thumbnails and masks are frames too, but no pages."""
+def tiff_pages(image: Image.Image, name: str) -> dict[int, tuple[int, int]]:
+    """Each page's size, by Pillow's frame number. Thumbnails and masks are left out."""
     assert isinstance(image, TiffImagePlugin.TiffImageFile)
-    pages, tag = [0], ExifTags.Base
+    pages, tag = {0: image.size}, ExifTags.Base
     for frame in range(1, MAX_PAGES + 1):
         try:
             image.seek(frame)
@@ -92,7 +92,7 @@ def tiff_pages(image: Image.Image, name: str) -> list[int]:
                 ) from None
         tags = image.tag_v2
         if tag.ImageWidth in tags and not tags.get(tag.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
-            pages.append(frame)
+            pages[frame] = tags[tag.ImageWidth], tags.get(tag.ImageLength, 0)
     raise ImageError(f"{name}: it is over the limit of {MAX_PAGES:,} pages. Split it.")
 
 

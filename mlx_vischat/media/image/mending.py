@@ -5,7 +5,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 
-from mlx_vischat.media.signatures import container_of
+from mlx_vischat.media.files import container_of
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _NEEDED_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")

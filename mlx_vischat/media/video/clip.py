@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -12,11 +12,10 @@ from numbers import Real
 import numpy as np
 
 from mlx_vischat.errors import ImageError, InvalidInputError, require_count
-from mlx_vischat.media.files import FileSource, MediaFile, is_file_source
+from mlx_vischat.media.files import FileSource, MediaFile, container_of, is_file_source, is_playlist
 from mlx_vischat.media.image.decode import ImageSource, VisionImage, load_image_rgb
 from mlx_vischat.media.image.formats import is_picture
 from mlx_vischat.media.image.preview import contact_sheet_png
-from mlx_vischat.media.signatures import container_of, is_playlist
 from mlx_vischat.media.video.animation import AnimationReader
 from mlx_vischat.media.video.containers import ContainerReader
 
@@ -88,6 +87,8 @@ class VisionVideo:
     Raises InvalidInputError if the two do not match, and ImageError for a bad frame.
     """
 
+    cache_key: Hashable = None
+
     def __init__(
         self, frames: Iterable[ImageSource], times: Iterable[float], duration: float | None = None
     ) -> None:
@@ -154,6 +155,13 @@ class VideoFile(VisionVideo):
         self._reader, self._fps, self._max_frames, self._start = reader, fps, max_frames, start
         self.width, self.height = reader.width, reader.height
         self.duration = min(end, reader.duration)
+        self.cache_key = reader.file.cache_key and (
+            reader.file.cache_key,
+            fps,
+            max_frames,
+            start,
+            end,
+        )
 
     def __repr__(self) -> str:
         return (
@@ -209,7 +217,7 @@ def load_video(
     end = math.inf if end is None else _seconds("end", end)
     if end <= start:
         raise InvalidInputError(f"end ({end:g} s) is not after start ({start:g} s). Raise it.")
-    reader = open_reader(MediaFile.of(source, "clip"))
+    reader = _open_reader(MediaFile.of(source, "clip"))
     if start >= reader.duration:
         raise InvalidInputError(
             f"start is {start:g} s, and {reader.file.name} lasts {reader.duration:g} s. Lower it."
@@ -217,7 +225,7 @@ def load_video(
     return VideoFile(reader, fps, max_frames, start, end)
 
 
-def open_reader(file: MediaFile) -> ContainerReader | AnimationReader:
+def _open_reader(file: MediaFile) -> ContainerReader | AnimationReader:
     head = file.head()
     if container := container_of(head):
         return ContainerReader(file, container)

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from mlx_vischat.engine.attachments import no_mmproj
 from mlx_vischat.engine.requests import Attachment, GenerateRequest, ScoreRequest
 from mlx_vischat.errors import ImageError, InvalidInputError
-from mlx_vischat.media import load_video, media_count, media_kind
 from mlx_vischat.media.files import MediaFile
 from mlx_vischat.media.image.decode import open_picture
-from mlx_vischat.media.image.formats import is_picture, tiff_pages
-from mlx_vischat.media.signatures import is_pdf
+from mlx_vischat.media.open import open_media
+from mlx_vischat.media.pages import Pages
 from mlx_vischat.server.service import Service
 
 
@@ -32,23 +31,19 @@ def check_media(requests: Sequence[GenerateRequest | ScoreRequest], service: Ser
 
 
 def _checked_count(attachment: Attachment, most_pixels: int) -> int:
-    file = MediaFile(attachment.name, attachment.source)
-    kind = media_kind(file)
-    if is_pdf(file.head()):  # Its pages are rendered at the size that the model takes.
-        return media_count(file)
-    if kind == "video" or (attachment.is_clip and not is_picture(file.head())):
-        clip = load_video(file)
-        sizes = [(clip.width, clip.height)]
-    else:
-        with open_picture(file) as image:
+    # An animation is opened as a picture, as opening it as a clip decodes it.
+    media = open_media(MediaFile(attachment.name, attachment.source))
+    if isinstance(media, Pages):
+        sizes = media.with_default_side(1).sizes()  # Only a scan has pixels of its own.
+    elif isinstance(media, MediaFile):
+        with open_picture(media) as image:
             sizes = [image.size]
-            for frame in tiff_pages(image, file.name)[1:] if kind == "document" else ():
-                image.seek(frame)
-                sizes.append(image.size)
+    else:
+        sizes = [(media.width, media.height)]
     for width, height in sizes:
         if width * height > most_pixels:
             raise ImageError(
-                f"{file.name}: {width}x{height} is over the limit of {most_pixels:,} pixels. "
+                f"{attachment.name}: {width}x{height} is over the limit of {most_pixels:,} pixels. "
                 "Scale it down, or start the server with a larger --max-pixels."
             )
     return len(sizes)
