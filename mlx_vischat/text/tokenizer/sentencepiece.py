@@ -9,7 +9,7 @@ from collections.abc import Set
 
 from gguf import TokenType
 from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from mlx_vischat.errors import InvalidInputError, ModelFileError
 from mlx_vischat.text.tokenizer.vocabulary import SPACE_MARK, Vocabulary, byte_spelling
