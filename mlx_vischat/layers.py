@@ -7,18 +7,20 @@ import math
 import mlx.core as mx
 import numpy as np
 
+from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Activation, Array
+from mlx_vischat.weights.gguf_file import TensorInfo
 from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.tensor import TensorInfo
 
 # A feed-forward output can pass float16's 65,504. Working at 1/32 of its size gives it room.
 _FLOAT16_HEADROOM = 32.0
 
 
-class Linear:
+class Linear(Module):
     """A matrix with whatever the file stores beside it: a bias, a scale, clamps.
 
-    `rows` takes one projection out of a fused tensor; `weight` replaces the stored one.
+    `name` is the tensor's, less ".weight". `rows` takes one projection out of a fused tensor, and
+    `weight` replaces the stored one.
     """
 
     def __init__(
@@ -32,10 +34,11 @@ class Linear:
         rows: range | None = None,
         weight: np.ndarray | None = None,
     ) -> None:
+        super().__init__()
         source: TensorInfo | np.ndarray
         source = weights.tensor(f"{name}.weight", (outputs, inputs)) if weight is None else weight
         self.kernels, self.dtype = weights.kernels, dtype or weights.kernels.dtype
-        self.bias = None
+        self.name, self.bias = name, None
         if f"{name}.bias" in weights:
             bias = weights.tensor(f"{name}.bias", source.shape[:1]).floats()
             self.bias = weights.constant(bias if rows is None else bias[rows], self.dtype)
@@ -48,17 +51,17 @@ class Linear:
         self.output_limits = _limits(weights, f"{name}.output")
         self.is_plain = (self.scale, self.input_limits, self.output_limits) == (None, None, None)
 
-    def __call__(self, x: Array, shrunk_by: float = 1.0) -> Array:
-        """If x was divided by `shrunk_by`, the result is at full size, in float32."""
-        if self.is_plain and shrunk_by == 1:
+    def __call__(self, x: Array, headroom: float = 1.0) -> Array:
+        """x may come divided by a `headroom`. The result is then multiplied by it, in float32."""
+        if self.is_plain and headroom == 1:
             return self.matrix(self.kernels.cast(x, self.dtype), self.bias)
         kernels = self.kernels
         xp = mx if isinstance(x, mx.array) else kernels.xp
         if self.input_limits is not None:
-            x = xp.clip(x, *(limit / shrunk_by for limit in self.input_limits))
+            x = xp.clip(x, *(limit / headroom for limit in self.input_limits))
         y = self.matrix(kernels.cast(x, self.dtype))
-        y = y if shrunk_by == 1 else kernels.cast(y, mx.float32)
-        if (factor := shrunk_by * (self.scale or 1.0)) != 1:
+        y = y if headroom == 1 else kernels.cast(y, mx.float32)
+        if (factor := headroom * (self.scale or 1.0)) != 1:
             y = y * factor
         y = y if self.bias is None else xp.add(y, self.bias)
         return y if self.output_limits is None else xp.clip(y, *self.output_limits)
@@ -70,7 +73,7 @@ class Linear:
         return y if self.bias is None else y + self.bias[outputs]
 
 
-class JoinedLinear:
+class JoinedLinear(Module):
     """Linear layers with the same input, in one product where their types allow.
 
     `outputs` has each stored tensor's name and height. Their rows, end to end, are cut into pieces
@@ -80,7 +83,9 @@ class JoinedLinear:
     def __init__(
         self, weights: Weights, outputs: dict[str, int], inputs: int, sizes: tuple[int, ...]
     ) -> None:
+        super().__init__()
         self.kernels, self.dtype, self.sizes = weights.kernels, weights.kernels.dtype, sizes
+        self.stored = tuple(outputs.items())
         tensors = [weights.tensor(f"{name}.weight", (n, inputs)) for name, n in outputs.items()]
         if spare := sum(outputs.values()) - sum(sizes):
             tensors[-1] = tensors[-1].rows(0, tensors[-1].shape[0] - spare)
@@ -101,10 +106,11 @@ class JoinedLinear:
         return [self.kernels.adopt(p) for p in mx.split(y, np.cumsum(self.sizes[:-1]).tolist(), -1)]
 
 
-class RMSNorm:
+class RMSNorm(Module):
     def __init__(
         self, weights: Weights, name: str, width: int, eps: float, dtype: mx.Dtype | None = None
     ) -> None:
+        super().__init__()
         self.kernels, self.eps = weights.kernels, eps
         self.weight = weights.array(f"{name}.weight", (width,), dtype)
 
@@ -112,8 +118,9 @@ class RMSNorm:
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
 
-class LayerNorm:
+class LayerNorm(Module):
     def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
+        super().__init__()
         self.kernels, self.eps = weights.kernels, eps
         self.weight = weights.array(f"{name}.weight", (width,), mx.float32)
         self.bias = weights.optional(f"{name}.bias", (width,), mx.float32)
@@ -122,7 +129,7 @@ class LayerNorm:
         return self.kernels.layer_norm(x, self.weight, self.bias, self.eps)
 
 
-class FeedForward:
+class FeedForward(Module):
     """down(activation(up(x))), or down(activation(gate(x)) * up(x)) with a gate."""
 
     def __init__(
@@ -137,11 +144,12 @@ class FeedForward:
         gate: str | None = None,
         overflows_half: bool = False,
     ) -> None:
+        super().__init__()
         self.kernels, self.activation = weights.kernels, activation
         self.up = Linear(weights, up, None, inputs)
         self.gate = None if gate is None else Linear(weights, gate, self.up.outputs, inputs)
         self.down = Linear(weights, down, outputs, self.up.outputs)
-        self.headroom = headroom(weights, overflows_half)
+        self.headroom = float16_headroom(weights, overflows_half)
 
     def __call__(self, x: mx.array) -> mx.array:
         x = self.kernels.cast(x, self.kernels.dtype)
@@ -150,7 +158,7 @@ class FeedForward:
         return self.down(hidden, self.headroom)
 
 
-def headroom(weights: Weights, overflows_half: bool) -> float:
+def float16_headroom(weights: Weights, overflows_half: bool) -> float:
     """What to divide a feed-forward's hidden values by, and multiply its output by."""
     return _FLOAT16_HEADROOM if overflows_half and weights.kernels.dtype == mx.float16 else 1.0
 

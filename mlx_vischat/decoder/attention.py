@@ -11,17 +11,19 @@ import numpy as np
 from mlx_vischat.decoder.config import AttentionConfig, DecoderConfig
 from mlx_vischat.decoder.layout import Layout
 from mlx_vischat.decoder.state import KeyValues
+from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Array, CacheView, Heads
 from mlx_vischat.layers import JoinedLinear, Linear
 from mlx_vischat.weights.loader import Weights
 
 
-class Attention:
-    """`inputs` projects the rows, a call mixes them, and `output` projects the result."""
+class Attention(Module):
+    """`qkv` projects the rows, a call mixes them, and `output` projects the result."""
 
     def __init__(
         self, weights: Weights, config: DecoderConfig, layer: AttentionConfig, index: int
     ) -> None:
+        super().__init__()
         block, width, size = f"blk.{index}", config.width, layer.head_size
         architecture = config.architecture
         self.kernels, self.layer = weights.kernels, layer
@@ -36,11 +38,11 @@ class Attention:
             outputs = {f"{block}.attn_q": q, f"{block}.attn_k": kv, f"{block}.attn_v": kv}
             if architecture.normalises_values and f"{block}.attn_v.weight" not in weights:
                 outputs[f"{block}.attn_v"], sizes = 0, sizes[:1]
-        self.inputs = JoinedLinear(weights, {k: n for k, n in outputs.items() if n}, width, sizes)
+        self.qkv = JoinedLinear(weights, {k: n for k, n in outputs.items() if n}, width, sizes)
         self.output = Linear(weights, f"{block}.attn_output", width, layer.heads * size)
         self.heads = Heads(
-            queries=layer.heads,
-            keys=kv_heads,
+            query_heads=layer.heads,
+            key_heads=kv_heads,
             size=size,
             scale=layer.scale,
             gains=_norm_gains(weights, block, size, {"q": query_heads, "k": kv_heads}),
@@ -59,7 +61,7 @@ class Attention:
 
     def __call__(self, projected: Sequence[Array], layout: Layout, states: Sequence[Any]) -> Array:
         rotation = layout.rotation(self.layer.rotary)
-        store = self.heads.keys > 0 and not layout.outputs_only
+        store = self.heads.key_heads > 0 and not layout.outputs_only
         return self.kernels.attend(projected, self.heads, rotation, _views(layout, states), store)
 
 

@@ -15,6 +15,8 @@ MAX_CHECKPOINTS = 6
 
 
 class _HasStates(Protocol):
+    @property
+    def version(self) -> int: ...
     def empty_states(self) -> list[LayerState]: ...
 
 
@@ -32,7 +34,7 @@ class Cache:
     """
 
     def __init__(self, decoder: _HasStates) -> None:
-        self._decoder = decoder
+        self._decoder, self._version = decoder, decoder.version
         self.layers = decoder.empty_states()
         self.length = 0
         self.checkpoints: tuple[Checkpoint, ...] = ()
@@ -70,7 +72,12 @@ class Cache:
             self.checkpoints = _thinned([*self.checkpoints, Checkpoint(self.length, layers)])
 
     def reusable_rows(self, rows: int) -> int:
-        """The largest length, of at most `rows`, that `fork` can go back to exactly."""
+        """The largest length, of at most `rows`, that `fork` can go back to exactly.
+
+        It is 0 once the decoder's weights have changed.
+        """
+        if self._version != self._decoder.version:
+            return 0
         rows = min(rows, self.length)
         earlier = [saved.length for saved in reversed(self.checkpoints) if saved.length < rows]
         return next((length for length in [rows, *earlier] if self._states_at(length)), 0)

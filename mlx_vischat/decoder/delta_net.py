@@ -8,21 +8,23 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.decoder.branches import Branches
 from mlx_vischat.decoder.config import DecoderConfig, DeltaNetConfig
 from mlx_vischat.decoder.layout import Layout
+from mlx_vischat.decoder.segment import Branches
 from mlx_vischat.decoder.state import Recurrence, take_sequences
+from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Array, DeltaRule, DeltaState
 from mlx_vischat.layers import JoinedLinear, Linear
 from mlx_vischat.weights.loader import Weights
 
 
-class DeltaNet:
-    """`inputs` projects the rows, a call mixes them, and `output` projects the result."""
+class DeltaNet(Module):
+    """As `Attention`, but `qkv` also gives the output gate, beta and alpha."""
 
     def __init__(
         self, weights: Weights, config: DecoderConfig, layer: DeltaNetConfig, index: int
     ) -> None:
+        super().__init__()
         block, heads, size = f"blk.{index}", layer.value_heads, layer.head_size
         self.kernels = weights.kernels
 
@@ -34,19 +36,19 @@ class DeltaNet:
         outputs = stored("attn_qkv_gate", {"attn_qkv": layer.channels, "attn_gate": heads * size})
         outputs |= stored("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
         sizes = (layer.channels, heads * size, heads, heads)
-        self.inputs = JoinedLinear(weights, outputs, config.width, sizes)
+        self.qkv = JoinedLinear(weights, outputs, config.width, sizes)
         self.output = Linear(weights, f"{block}.ssm_out", config.width, heads * size)
         taps = weights.tensor(f"{block}.ssm_conv1d.weight", (layer.channels, layer.taps)).floats()
-        self.rule = DeltaRule(
+        self.ssm = DeltaRule(
             key_heads=layer.key_heads,
             value_heads=heads,
             size=size,
             eps=config.eps,
-            taps=weights.constant(np.ascontiguousarray(taps.T), mx.float32),
+            conv1d=weights.constant(np.ascontiguousarray(taps.T), mx.float32),
             # The converter has already taken -exp() of the checkpoint's A_log.
-            decay_rates=weights.array(f"{block}.ssm_a", (heads,), mx.float32),
-            decay_biases=weights.array(f"{block}.ssm_dt.bias", (heads,), mx.float32),
-            output_gains=weights.array(f"{block}.ssm_norm.weight", (size,), mx.float32),
+            a=weights.array(f"{block}.ssm_a", (heads,), mx.float32),
+            dt_bias=weights.array(f"{block}.ssm_dt.bias", (heads,), mx.float32),
+            norm=weights.array(f"{block}.ssm_norm.weight", (size,), mx.float32),
         )
 
     def empty_state(self) -> Recurrence:
@@ -62,7 +64,7 @@ class DeltaNet:
             if (branches := group.segments[0].branches) is not None:
                 mixed.append(self._along_branches(rows, branches, before))
                 continue
-            y, after = self.kernels.delta_rule(rows, self.rule, len(own), before)
+            y, after = self.kernels.delta_rule(rows, self.ssm, len(own), before)
             Recurrence.stage(own, group.lengths, group.staged, after)
             mixed.append(y)
         return mixed[0] if len(mixed) == 1 else self.kernels.xp.concatenate(mixed)
@@ -79,7 +81,7 @@ class DeltaNet:
             index = xp.array(rows)
             y, after = self.kernels.delta_rule(
                 [xp.take(x, index, axis=0) for x in projected],
-                self.rule,
+                self.ssm,
                 len(call.rows),
                 None if before is None else take_sequences(self.kernels, before, call.sources),
             )

@@ -5,83 +5,75 @@ Each takes the residual stream x and returns (x + its output) * scale.
 
 from __future__ import annotations
 
+from functools import partial
+
 import mlx.core as mx
 
 from mlx_vischat.decoder.config import DecoderConfig
+from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Array, ExpertStack, GatedFeedForward, RoutedFeedForward
-from mlx_vischat.layers import JoinedLinear, Linear, RMSNorm, headroom, optional_rms_norm
+from mlx_vischat.layers import JoinedLinear, Linear, RMSNorm, float16_headroom
 from mlx_vischat.weights.loader import Weights
-
-
-class Experts:
-    def __init__(self, weights: Weights, config: DecoderConfig, block: str) -> None:
-        self.kernels, self.config = weights.kernels, config
-        count, width = config.experts, config.width
-
-        def stack(name: str, outputs: int, inputs: int) -> ExpertStack:
-            tensor = weights.tensor(f"{block}.ffn_{name}_exps.weight", (count, outputs, inputs))
-            scales = weights.optional(f"{block}.ffn_{name}_exps.scale", (count,))
-            return ExpertStack(weights.matrix(tensor), scales)
-
-        hidden = weights.tensor(f"{block}.ffn_down_exps.weight", (count, width, None)).shape[2]
-        if f"{block}.ffn_gate_up_exps.weight" in weights:
-            gate_up: tuple[ExpertStack, ...] = (stack("gate_up", 2 * hidden, width),)
-        else:
-            gate_up = stack("gate", hidden, width), stack("up", hidden, width)
-        # Close scores decide which experts run, so the router keeps full precision.
-        self.router = Linear(weights, f"{block}.ffn_gate_inp", count, width, dtype=mx.float32)
-        self.ffn = RoutedFeedForward(
-            gate_up,
-            stack("down", width, hidden),
-            config.architecture.activation,
-            headroom(weights, config.architecture.overflows_half),
-            config.experts_used,
-        )
-
-    def __call__(self, x: Array, router_input: Array) -> Array:
-        """The experts' weighted sum, in float32."""
-        return self.kernels.experts(x, self.router(router_input), self.ffn)
-
-
-class BlockNorms:
-    """Loads a block's norms over the residual stream, in that stream's precision."""
-
-    def __init__(self, weights: Weights, config: DecoderConfig, block: str) -> None:
-        self.dtype = residual_dtype(weights, config)
-        self._weights, self._block = weights, block
-        self._shape = config.width, config.eps, self.dtype
-
-    def required(self, name: str) -> RMSNorm:
-        return RMSNorm(self._weights, f"{self._block}.{name}", *self._shape)
-
-    def optional(self, name: str) -> RMSNorm | None:
-        return optional_rms_norm(self._weights, f"{self._block}.{name}", *self._shape)
 
 
 def residual_dtype(weights: Weights, config: DecoderConfig) -> mx.Dtype:
     return mx.float32 if config.architecture.overflows_half else weights.kernels.dtype
 
 
-class Dense:
+def residual_norm(weights: Weights, config: DecoderConfig, name: str) -> RMSNorm:
+    """A norm over the residual stream, in that stream's precision."""
+    return RMSNorm(weights, name, config.width, config.eps, residual_dtype(weights, config))
+
+
+class Experts(RoutedFeedForward):
     def __init__(self, weights: Weights, config: DecoderConfig, block: str) -> None:
-        norms = BlockNorms(weights, config, block)
+        count, width, architecture = config.experts, config.width, config.architecture
+
+        def stack(name: str, outputs: int, inputs: int) -> ExpertStack:
+            tensor = weights.tensor(f"{block}.ffn_{name}_exps.weight", (count, outputs, inputs))
+            scale = weights.optional(f"{block}.ffn_{name}_exps.scale", (count,))
+            return ExpertStack(weights.matrix(tensor), scale)
+
+        hidden = weights.tensor(f"{block}.ffn_down_exps.weight", (count, width, None)).shape[2]
+        if f"{block}.ffn_gate_up_exps.weight" in weights:
+            gate_up = [stack("gate_up", 2 * hidden, width)]
+        else:
+            gate_up = [stack("gate", hidden, width), stack("up", hidden, width)]
+        headroom = float16_headroom(weights, architecture.overflows_half)
+        down = stack("down", width, hidden)
+        super().__init__(gate_up, down, architecture.activation, headroom, config.experts_used)
         self.kernels = weights.kernels
-        self.norm = norms.required(config.architecture.ffn_norm)
-        self.post_norm = norms.optional("post_ffw_norm")
-        self.ffn = _gated(weights, config, block)
+        # Close scores decide which experts run, so the router keeps full precision.
+        self.gate_inp = Linear(weights, f"{block}.ffn_gate_inp", count, width, dtype=mx.float32)
+
+    def __call__(self, x: Array, router_input: Array) -> Array:
+        """The experts' weighted sum, in float32."""
+        return self.kernels.experts(x, self.gate_inp(router_input), self)
+
+
+class _BetweenNorms(Module):
+    def __init__(self, weights: Weights, config: DecoderConfig, block: str) -> None:
+        super().__init__()
+        self.kernels, norm = weights.kernels, partial(residual_norm, weights, config)
+        self.norm = norm(f"{block}.{config.architecture.ffn_norm}")
+        post = f"{block}.post_ffw_norm"
+        self.post_norm = norm(post) if f"{post}.weight" in weights else None
+
+
+class Dense(_BetweenNorms):
+    def __init__(self, weights: Weights, config: DecoderConfig, block: str) -> None:
+        super().__init__(weights, config, block)
+        self.dense = _gated(weights, config, block)
 
     def __call__(self, x: Array, scale: mx.array | None) -> Array:
-        return self.kernels.add_feed_forward(x, self.norm, self.ffn, self.post_norm, scale)
+        return self.kernels.add_feed_forward(x, self.norm, self.dense, self.post_norm, scale)
 
 
-class Routed:
+class Routed(_BetweenNorms):
     """Qwen's experts. Qwen3.5 adds a shared one, which every row uses through a gate."""
 
     def __init__(self, weights: Weights, config: DecoderConfig, block: str) -> None:
-        norms = BlockNorms(weights, config, block)
-        self.kernels, self.dtype = weights.kernels, norms.dtype
-        self.norm = norms.required(config.architecture.ffn_norm)
-        self.post_norm = norms.optional("post_ffw_norm")
+        super().__init__(weights, config, block)
         self.experts = Experts(weights, config, block)
         self.shared = None
         if f"{block}.ffn_up_shexp.weight" in weights:
@@ -94,7 +86,7 @@ class Routed:
 
     def __call__(self, x: Array, scale: mx.array | None) -> Array:
         kernels, normed = self.kernels, self.norm(x)
-        y = kernels.cast(self.experts(normed, normed), self.dtype)
+        y = kernels.cast(self.experts(normed, normed), x.dtype)
         if self.shared is not None:
             shared = kernels.feed_forward(x, self.norm, self.shared)
             y = kernels.add_residual(y, kernels.sigmoid_gate(shared, self.shared_gate(normed)))
@@ -106,20 +98,20 @@ class DenseAndRouted(Dense):
 
     def __init__(self, weights: Weights, config: DecoderConfig, block: str) -> None:
         super().__init__(weights, config, block)
-        norms, width = BlockNorms(weights, config, block), config.width
         self.experts = Experts(weights, config, block)
-        self.dense_norm = norms.required("post_ffw_norm_1")
-        self.pre_experts_norm = norms.required("pre_ffw_norm_2")
-        self.experts_norm = norms.required("post_ffw_norm_2")
-        router_scale = weights.tensor(f"{block}.ffn_gate_inp.scale", (width,)).floats()
-        self.router_scale = weights.constant(router_scale * width**-0.5, mx.float32)
+        self.post_dense_norm, self.pre_experts_norm, self.post_experts_norm = (
+            residual_norm(weights, config, f"{block}.{name}")
+            for name in ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")
+        )
+        router_scale = weights.tensor(f"{block}.ffn_gate_inp.scale", (config.width,)).floats()
+        self.router_scale = weights.constant(router_scale * config.width**-0.5, mx.float32)
 
     def __call__(self, x: Array, scale: mx.array | None) -> Array:
         kernels = self.kernels
         router_input = kernels.rms_norm(x, self.router_scale, self.norm.eps)
-        routed = self.experts_norm(self.experts(self.pre_experts_norm(x), router_input))
-        dense = kernels.feed_forward(x, self.norm, self.ffn)
-        y = kernels.add_residual(routed, dense, self.dense_norm)
+        routed = self.post_experts_norm(self.experts(self.pre_experts_norm(x), router_input))
+        dense = kernels.feed_forward(x, self.norm, self.dense)
+        y = kernels.add_residual(routed, dense, self.post_dense_norm)
         return kernels.add_residual(x, y, self.post_norm, scale)
 
 
@@ -140,5 +132,5 @@ def _gated(
         JoinedLinear(weights, {gate: hidden, up: hidden}, config.width, (hidden, hidden)),
         Linear(weights, down, config.width, hidden),
         config.architecture.activation,
-        headroom(weights, config.architecture.overflows_half),
+        float16_headroom(weights, config.architecture.overflows_half),
     )

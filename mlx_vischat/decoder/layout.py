@@ -10,13 +10,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.decoder.segment import Segment
-from mlx_vischat.decoder.state import KeyValues, LayerState, Place
+from mlx_vischat.decoder.state import CacheSlot, KeyValues, LayerState
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.mlx.attention import Visibility
 from mlx_vischat.kernels.mlx.rotary import Rotary
 from mlx_vischat.kernels.specs import CacheView
 
-# A batch pads its sequences to the longest, which may have twice another's rows and this many more.
+# Two sequences share a batch, padded to the longer, if longer <= 2 * shorter + this.
 PADDING_ROWS = 1024
 
 
@@ -34,21 +34,21 @@ class Group:
 
     def view(self, states: Sequence[KeyValues]) -> CacheView:
         """Where one layer's keys and values go, after making room for them."""
-        places = KeyValues.make_room(states, self.lengths, self.staged)
-        place, window = places[0], states[0].config.window
-        end = self.lengths[0] - place.origin + self.staged
+        slots = KeyValues.make_room(states, self.lengths, self.staged)
+        slot, window = slots[0], states[0].config.window
+        end = self.lengths[0] - slot.origin + self.staged
         if (window, end) not in self._runs:
-            self._runs[window, end] = self._attention_runs(places, window, end)
+            self._runs[window, end] = self._attention_runs(slots, window, end)
         runs = self._runs[window, end]
-        return CacheView(self.start, self.stop, place.keys, place.values, end, runs)
+        return CacheView(self.start, self.stop, slot.keys, slot.values, end, runs)
 
     def _attention_runs(
-        self, places: Sequence[Place], window: int | None, end: int
+        self, slots: Sequence[CacheSlot], window: int | None, end: int
     ) -> list[tuple[int, int, Visibility]]:
-        if len(places) == 1:
+        if len(slots) == 1:
             return list(self.segments[0].attention_calls(end, window, self.outputs_only))
         seen = np.arange(max(0, end - (window or end)), end)
-        starts = np.array([[place.first - place.origin] for place in places])
+        starts = np.array([[slot.first - slot.origin] for slot in slots])
         unpadded: Any = seen >= starts
         mask = None if unpadded.all() else mx.array(unpadded[:, None, None])
         return [(0, 1, Visibility(causal=True, window=window, unpadded=mask))]
@@ -72,6 +72,8 @@ class Layout:
             if group.stop > group.start:
                 self.groups.append(group)
         self.segments = [segment for group in self.groups for segment in group.segments]
+        self.continues = all(segment.cache.length for segment in self.segments)
+        """Whether every segment follows cached rows, as in decoding."""
         self._rotations: dict[Rotary, Any] = {}
 
     def states(self, layer: int) -> list[list[LayerState]]:
@@ -115,7 +117,7 @@ def _with_distinct_caches(segments: Sequence[Segment]) -> list[Segment]:
 
 
 def _grouped(segments: Sequence[Segment], batches: bool) -> list[list[Segment]]:
-    """Sequences that decode go first, by length: an order that lasts from one step to the next."""
+    """Decoding sequences come first, longest first, so that batches keep their order."""
     decoding, others = [], []
     for segment in segments:
         decodes = len(segment) == 1 and segment.wants_output and segment.branches is None

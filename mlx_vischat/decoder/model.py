@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_vischat.decoder.block import Block
+from mlx_vischat.decoder.attention import Attention
 from mlx_vischat.decoder.config import AttentionConfig, DecoderConfig
-from mlx_vischat.decoder.feed_forward import residual_dtype
+from mlx_vischat.decoder.delta_net import DeltaNet
+from mlx_vischat.decoder.feed_forward import load_feed_forward, residual_dtype, residual_norm
 from mlx_vischat.decoder.layout import Layout
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.decoder.state import LayerState
+from mlx_vischat.kernels.mlx.compiled import compile_for_decoding
+from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Array
 from mlx_vischat.layers import Linear, RMSNorm
 from mlx_vischat.weights.loader import Weights
@@ -21,48 +27,113 @@ Trace = Callable[[int, mx.array], None]
 """Called with each layer's index and output."""
 
 
-class PerLayerInputs:
+class Block(Module):
+    """Attention or a recurrence, then a feed-forward. The file's tensors decide the other parts."""
+
+    def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
+        super().__init__()
+        block, layer, width = f"blk.{index}", config.layers[index], config.width
+        norm, dtype = partial(residual_norm, weights, config), residual_dtype(weights, config)
+        self.kernels, self.state_layer = weights.kernels, layer.state_layer
+        self.attn_norm = norm(f"{block}.attn_norm")
+        self.attn = (
+            Attention(weights, config, layer, index)
+            if isinstance(layer, AttentionConfig)
+            else DeltaNet(weights, config, layer, index)
+        )
+        post = "post_attention_norm"  # Qwen3.5 gives this name to the feed-forward's norm.
+        has_post = config.architecture.ffn_norm != post and f"{block}.{post}.weight" in weights
+        self.post_attention_norm = norm(f"{block}.{post}") if has_post else None
+        self.ffn = load_feed_forward(weights, config, block)
+        if size := config.per_layer_width:
+            self.inp_gate = Linear(weights, f"{block}.inp_gate", size, width, dtype=dtype)
+            self.proj = Linear(weights, f"{block}.proj", width, size)
+            self.post_norm = norm(f"{block}.post_norm")
+        self.output_scale = weights.optional(f"{block}.layer_output_scale.weight", (1,), dtype)
+        self._compiled_version = 0
+
+    def __call__(
+        self, x: Array, layout: Layout, states: Sequence[Any], per_layer_input: Array | None = None
+    ) -> Array:
+        """The rows after this layer. `states` has this layer's, for each group of sequences."""
+        project, finish = self._project, self._finish
+        # A trace hides the weights from a gradient, so a pass from scratch is never compiled.
+        if layout.continues and self.kernels.name == "mlx":
+            project, finish = self._compiled()
+        mixed = self.attn(project(x), layout, states)
+        return finish(x, mixed, per_layer_input, self.output_scale)
+
+    def store(self, x: Array, layout: Layout, states: Sequence[Any]) -> None:
+        """Stage the rows in an attention layer's states, and do none of the layer's other work."""
+        assert isinstance(self.attn, Attention)
+        self.attn.store(self._project(x), layout, states)
+
+    def _project(self, x: Array) -> list[Array]:
+        return self.kernels.project(x, self.attn_norm, self.attn.qkv)
+
+    def _finish(
+        self, x: Array, mixed: Array, per_layer_input: Array | None, scale: mx.array | None
+    ) -> Array:
+        # `scale` is an argument because a constant would compile to a new kernel for each layer.
+        kernels = self.kernels
+        x = kernels.add_projection(x, mixed, self.attn.output, self.post_attention_norm)
+        if per_layer_input is None:
+            return self.ffn(x, scale)
+        x = self.ffn(x, None)
+        gated = kernels.activate("gelu", self.inp_gate(x), per_layer_input)
+        return kernels.add_projection(x, gated, self.proj, self.post_norm, scale)
+
+    def _compiled(self) -> tuple[Any, Any]:
+        """A trace keeps the weights that it was made with, so each version is traced anew."""
+        if self._compiled_version != self.version:
+            mx.eval(self.parameters())  # Or the trace would repeat the work of an update.
+            this: Any = weakref.proxy(self)  # A cycle would keep a dropped model's weights.
+            self._traced_project = compile_for_decoding(partial(Block._project, this))
+            self._traced_finish = compile_for_decoding(partial(Block._finish, this))
+            self._compiled_version = self.version
+        return self._traced_project, self._traced_finish
+
+
+class PerLayerInputs(Module):
     """An extra input for every layer: half looked up by token, half projected from the row."""
 
     def __init__(self, weights: Weights, config: DecoderConfig, vocabulary: int) -> None:
+        super().__init__()
         self.config = config
         total = config.per_layer_width * len(config.layers)
-        self.table = weights.matrix(
+        self.token_embd = weights.matrix(
             weights.tensor("per_layer_token_embd.weight", (vocabulary, total))
         )
-        self.projection = Linear(weights, "per_layer_model_proj", total, config.width)
-        self.norm = RMSNorm(
+        self.model_proj = Linear(weights, "per_layer_model_proj", total, config.width)
+        self.proj_norm = RMSNorm(
             weights, "per_layer_proj_norm", config.per_layer_width, config.eps, mx.float32
         )
 
     def __call__(self, tokens: mx.array, x: mx.array) -> mx.array:
         """[rows, layers, per-layer width]."""
         shape = (len(x), len(self.config.layers), self.config.per_layer_width)
-        projected = self.norm(self.projection(x * self.config.width**-0.5).reshape(shape))
-        looked_up = self.table.rows(tokens).reshape(shape) * math.sqrt(shape[-1])
-        return ((projected + looked_up) * math.sqrt(0.5)).astype(self.projection.dtype)
+        projected = self.proj_norm(self.model_proj(x * self.config.width**-0.5).reshape(shape))
+        looked_up = self.token_embd.rows(tokens).reshape(shape) * math.sqrt(shape[-1])
+        return ((projected + looked_up) * math.sqrt(0.5)).astype(self.model_proj.dtype)
 
 
-class Decoder:
+class Decoder(Module):
     """A language model's weights and its forward pass. It holds nothing of any sequence."""
 
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+        super().__init__()
         self.kernels, self.config = weights.kernels, config
         self.residual_dtype = residual_dtype(weights, config)
-        embeddings = weights.tensor("token_embd.weight", (None, config.width))
-        self.vocabulary = embeddings.shape[0]
-        is_tied = "output.weight" not in weights
-        self.output = Linear(
-            weights, "token_embd" if is_tied else "output", self.vocabulary, config.width
-        )
-        self.token_embd = self.output.matrix if is_tied else weights.matrix(embeddings)
+        self.token_embd = Linear(weights, "token_embd", None, config.width)
+        self.vocabulary = self.token_embd.outputs
         self.per_layer = (
             PerLayerInputs(weights, config, self.vocabulary) if config.per_layer_width else None
         )
         self.blocks = [Block(weights, config, index) for index in range(len(config.layers))]
-        self.output_norm = RMSNorm(
-            weights, "output_norm", config.width, config.eps, self.residual_dtype
-        )
+        self.output_norm = residual_norm(weights, config, "output_norm")
+        self.output = None  # Tied: `token_embd` gives the logits.
+        if "output.weight" in weights:
+            self.output = Linear(weights, "output", self.vocabulary, config.width)
         # Once this layer has stored its keys and values, only the output rows matter.
         last = config.stateful_layers[-1]
         self._narrowing_layer = last.state_layer if isinstance(last, AttentionConfig) else None
@@ -70,11 +141,11 @@ class Decoder:
     def empty_states(self) -> list[LayerState]:
         """A state for each layer that has one, for a `Cache` of no rows."""
         owners = self.blocks[: len(self.config.stateful_layers)]
-        return [block.mixer.empty_state() for block in owners]
+        return [block.attn.empty_state() for block in owners]
 
     def embed(self, tokens: mx.array) -> mx.array:
         """The input rows of some tokens."""
-        rows = self.token_embd.rows(tokens).astype(self.residual_dtype)
+        rows = self.token_embd.matrix.rows(tokens).astype(self.residual_dtype)
         scales = self.config.architecture.scales_embeddings
         return rows * math.sqrt(self.config.width) if scales else rows
 
@@ -104,7 +175,8 @@ class Decoder:
 
     def logits(self, hidden: mx.array, tokens: mx.array | None = None) -> mx.array:
         """Float32 logits of the whole vocabulary, or of the given tokens alone."""
-        logits = self.output(hidden) if tokens is None else self.output.select(hidden, tokens)
+        output = self.token_embd if self.output is None else self.output
+        logits = output(hidden) if tokens is None else output.select(hidden, tokens)
         logits, cap = logits.astype(mx.float32), self.config.soft_cap
         return mx.tanh(logits / cap) * cap if cap else logits
 

@@ -16,13 +16,13 @@ from mlx_vischat.kernels.specs import Array, DeltaState
 GROWTH_ROWS = 256
 
 
-class Place(NamedTuple):
+class CacheSlot(NamedTuple):
     """Where a sequence's keys and values lie. Sequences that decode together share buffers."""
 
     keys: Array
     """[sequences, heads, capacity, size]."""
     values: Array
-    slot: int
+    sequence: int
     origin: int
     """The row that column 0 stands for. Shorter sequences are padded on the left."""
     first: int
@@ -35,9 +35,9 @@ class KeyValues:
     """An attention layer's state. A sliding layer sheds old rows whenever it changes buffers."""
 
     def __init__(
-        self, kernels: Kernels, config: AttentionConfig, place: Place | None = None
+        self, kernels: Kernels, config: AttentionConfig, slot: CacheSlot | None = None
     ) -> None:
-        self.kernels, self.config, self.place = kernels, config, place
+        self.kernels, self.config, self.slot = kernels, config, slot
 
     @property
     def forgets(self) -> bool:
@@ -46,38 +46,40 @@ class KeyValues:
 
     @property
     def arrays(self) -> list[Array]:
-        return [] if self.place is None else [self.place.keys, self.place.values]
+        return [] if self.slot is None else [self.slot.keys, self.slot.values]
 
     def reaches(self, length: int, committed: int) -> bool:
         """Whether a state of `committed` rows can go on from its first `length`."""
-        return self.place is not None and self.place.first <= self._first_seen(length)
+        return self.slot is not None and self.slot.first <= self._first_seen(length)
 
     def fork(self, length: int) -> KeyValues:
-        """A copy at a length that it reaches. It shares buffers that it mostly fills."""
-        place = self.place
-        assert place is not None
-        needed = length - place.first + GROWTH_ROWS
-        if len(place.keys) > 1 or place.keys.shape[2] > 2 * needed:
-            return self._copy(place.first, length)
-        # The original only ever writes after these rows. New handles keep its later passes out.
-        shared = place._replace(keys=place.keys[:], values=place.values[:], is_writable=False)
+        """A copy of the first `length` rows. It shares the buffers, unless most would be waste."""
+        slot = self.slot
+        assert slot is not None
+        needed = length - slot.first + GROWTH_ROWS
+        if len(slot.keys) > 1 or slot.keys.shape[2] > 2 * needed:
+            return self._copy(slot.first, length)
+        # The original only ever writes after these rows. New arrays do not see those writes.
+        shared = slot._replace(keys=slot.keys[:], values=slot.values[:], is_writable=False)
         return KeyValues(self.kernels, self.config, shared)
 
     def checkpoint(self, length: int) -> KeyValues:
-        """A copy of no more than it takes to go on from `length`."""
+        """A copy of only the rows that a pass after `length` can see."""
         return self._copy(self._first_seen(length), length)
 
     @staticmethod
-    def make_room(states: Sequence[KeyValues], lengths: Sequence[int], rows: int) -> list[Place]:
+    def make_room(
+        states: Sequence[KeyValues], lengths: Sequence[int], rows: int
+    ) -> list[CacheSlot]:
         """Give the states one pair of buffers, with room for `rows` more from the same column."""
-        places = [state.place for state in states if state.place is not None]
-        if len(places) == len(states) and _have_room(places, lengths, rows):
-            return places
+        slots = [state.slot for state in states if state.slot is not None]
+        if len(slots) == len(states) and _have_room(slots, lengths, rows):
+            return slots
         firsts = [state._first_seen(length) for state, length in zip(states, lengths, strict=True)]
-        places = _move(states, firsts, lengths, rows + GROWTH_ROWS)
-        for state, place in zip(states, places, strict=True):
-            state.place = place
-        return places
+        slots = _move(states, firsts, lengths, rows + GROWTH_ROWS)
+        for state, slot in zip(states, slots, strict=True):
+            state.slot = slot
+        return slots
 
     def _first_seen(self, length: int) -> int:
         window = self.config.window
@@ -87,33 +89,37 @@ class KeyValues:
         return KeyValues(self.kernels, self.config, _move([self], [first], [length], 0)[0])
 
 
-def _have_room(places: Sequence[Place], lengths: Sequence[int], rows: int) -> bool:
-    keys, column = places[0].keys, lengths[0] - places[0].origin
+def _have_room(slots: Sequence[CacheSlot], lengths: Sequence[int], rows: int) -> bool:
+    keys, column = slots[0].keys, lengths[0] - slots[0].origin
     sequences, _, capacity, _ = keys.shape
-    if sequences != len(places) or column + rows > capacity or not places[0].is_writable:
+    if sequences != len(slots) or column + rows > capacity or not slots[0].is_writable:
         return False
-    for slot, place in enumerate(places):
-        if place.keys is not keys or place.slot != slot or lengths[slot] - place.origin != column:
+    for index, slot in enumerate(slots):
+        if (
+            slot.keys is not keys
+            or slot.sequence != index
+            or lengths[index] - slot.origin != column
+        ):
             return False
     return True
 
 
 def _move(
     states: Sequence[KeyValues], firsts: Sequence[int], lengths: Sequence[int], room: int
-) -> list[Place]:
+) -> list[CacheSlot]:
     """Copy each state's rows [first, length) into new buffers, all ending at the same column."""
     kernels, config = states[0].kernels, states[0].config
     end = max(length - first for first, length in zip(firsts, lengths, strict=True))
     shape = (len(states), config.kv_heads, end + room, config.head_size)
     keys, values = kernels.key_value_buffer(shape), kernels.key_value_buffer(shape)
-    places = []
-    for slot, (state, first, length) in enumerate(zip(states, firsts, lengths, strict=True)):
-        if (old := state.place) is not None and first < length:
-            source = old.slot, slice(None), slice(first - old.origin, length - old.origin)
-            keys[slot, :, end - (length - first) : end] = old.keys[source]
-            values[slot, :, end - (length - first) : end] = old.values[source]
-        places.append(Place(keys, values, slot, length - end, first, is_writable=True))
-    return places
+    slots = []
+    for index, (state, first, length) in enumerate(zip(states, firsts, lengths, strict=True)):
+        if (old := state.slot) is not None and first < length:
+            source = old.sequence, slice(None), slice(first - old.origin, length - old.origin)
+            keys[index, :, end - (length - first) : end] = old.keys[source]
+            values[index, :, end - (length - first) : end] = old.values[source]
+        slots.append(CacheSlot(keys, values, index, length - end, first, is_writable=True))
+    return slots
 
 
 class Recurrence:
@@ -124,7 +130,7 @@ class Recurrence:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
         self._by_length: dict[int, tuple[DeltaState | None, int]] = {0: (None, 0)}
-        """Arrays that are never written to, and this sequence's slot in them."""
+        """Arrays that are never written to, and this sequence's index in them."""
 
     @property
     def arrays(self) -> list[Array]:
@@ -134,9 +140,9 @@ class Recurrence:
         return length == committed
 
     def fork(self, length: int) -> Recurrence:
-        value, slot = self._by_length[length]
+        value, index = self._by_length[length]
         if value is not None and len(value[0]) > 1:
-            value = take_sequences(self.kernels, value, [slot])
+            value = take_sequences(self.kernels, value, [index])
         forked = Recurrence(self.kernels)
         forked._by_length = {length: (value, 0)}
         return forked
@@ -148,11 +154,11 @@ class Recurrence:
         """The states' values, stacked. None for a sequence with no rows, which is always alone."""
         held = [state._by_length[length] for state, length in zip(states, lengths, strict=True)]
         stacked = held[0][0]
-        if stacked is None or _fill_in_order(held, stacked):
+        if stacked is None or _is_whole_batch(held, stacked):
             return stacked
         history, matrices = (
             states[0].kernels.xp.concatenate(
-                [value[part][slot : slot + 1] for value, slot in held if value is not None]
+                [value[part][index : index + 1] for value, index in held if value is not None]
             )
             for part in (0, 1)
         )
@@ -163,22 +169,21 @@ class Recurrence:
         states: Sequence[Recurrence], lengths: Sequence[int], rows: int, value: DeltaState
     ) -> None:
         """Keep the stacked values that the states have after `rows` more rows."""
-        for slot, state in enumerate(states):
-            length = lengths[slot]
-            state._by_length = {length: state._by_length[length], length + rows: (value, slot)}
+        for index, state in enumerate(states):
+            length = lengths[index]
+            state._by_length = {length: state._by_length[length], length + rows: (value, index)}
 
 
-def _fill_in_order(held: Sequence[tuple[DeltaState | None, int]], stacked: DeltaState) -> bool:
-    for index, (value, slot) in enumerate(held):
-        if value is not stacked or slot != index:
-            return False
-    return len(stacked[0]) == len(held)
+def _is_whole_batch(held: Sequence[tuple[DeltaState | None, int]], stacked: DeltaState) -> bool:
+    return len(stacked[0]) == len(held) and all(
+        value is stacked and index == expected for expected, (value, index) in enumerate(held)
+    )
 
 
-def take_sequences(kernels: Kernels, value: DeltaState, slots: Sequence[int]) -> DeltaState:
-    """A copy of the given slots, which keeps none of the others alive."""
+def take_sequences(kernels: Kernels, value: DeltaState, indices: Sequence[int]) -> DeltaState:
+    """A copy of the given indices, which keeps none of the others alive."""
     xp = kernels.xp
-    index = xp.array(slots)
+    index = xp.array(indices)
     return xp.take(value[0], index, axis=0), xp.take(value[1], index, axis=0)
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from mlx_vischat.kernels.mlx.attention import Visibility
 from mlx_vischat.kernels.mlx.rotary import JointRotation, Rotary, geometric_periods
+from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Activation, Array
 from mlx_vischat.layers import (
     FeedForward,
@@ -23,7 +23,6 @@ from mlx_vischat.layers import (
 from mlx_vischat.vision.tower import Steps, TowerConfig, Trace
 from mlx_vischat.weights.loader import Weights
 
-Norm = RMSNorm | LayerNorm
 Windows = Sequence[tuple[int, int]]
 """Runs of equal windows that cover the patches in order: (windows, patches in each)."""
 
@@ -38,13 +37,13 @@ class BlockStyle:
     normalises_values: bool = False
     may_swap_ffn_names: bool = False
 
-    def norm(self, weights: Weights, name: str, config: TowerConfig) -> Norm:
+    def norm(self, weights: Weights, name: str, config: TowerConfig) -> RMSNorm | LayerNorm:
         if self.uses_rms_norm:
             return RMSNorm(weights, name, config.width, config.eps, mx.float32)
         return LayerNorm(weights, name, config.width, config.eps)
 
 
-class Block(nn.Module):
+class EncoderBlock(Module):
     def __init__(
         self, weights: Weights, config: TowerConfig, style: BlockStyle, index: int
     ) -> None:
@@ -54,9 +53,11 @@ class Block(nn.Module):
         self.ln1 = style.norm(weights, f"{block}.ln1", config)
         self.ln2 = style.norm(weights, f"{block}.ln2", config)
         sizes = dict.fromkeys("qkv", width)
-        self.q, self.k, self.v = (projection(weights, block, name, sizes, width) for name in "qkv")
-        self.out = Linear(weights, f"{block}.attn_out", width, width)
-        self.q_norm, self.k_norm = (
+        self.attn_q, self.attn_k, self.attn_v = (
+            projection(weights, block, name, sizes, width) for name in "qkv"
+        )
+        self.attn_out = Linear(weights, f"{block}.attn_out", width, width)
+        self.attn_q_norm, self.attn_k_norm = (
             optional_rms_norm(weights, f"{block}.attn_{name}_norm", config.head_size, eps)
             for name in "qk"
         )
@@ -90,9 +91,9 @@ class Block(nn.Module):
         self, x: Array, rotation: JointRotation | None, windows: Windows | None
     ) -> Array:
         by_head = (*x.shape[:2], self.config.heads, self.config.head_size)
-        q, k, v = (linear(x).reshape(by_head) for linear in (self.q, self.k, self.v))
-        q = q if self.q_norm is None else self.q_norm(q)
-        k = k if self.k_norm is None else self.k_norm(k)
+        q, k, v = (linear(x).reshape(by_head) for linear in (self.attn_q, self.attn_k, self.attn_v))
+        q = q if self.attn_q_norm is None else self.attn_q_norm(q)
+        k = k if self.attn_k_norm is None else self.attn_k_norm(k)
         if self.style.normalises_values:
             v = self.kernels.rms_norm(v, None, self.config.eps)
         if rotation is not None:
@@ -112,16 +113,20 @@ class Block(nn.Module):
             attended = self.kernels.attention(wq, wk, wv, scale, Visibility())
             mixed.append(attended.swapaxes(1, 2).reshape(len(x), count * size, -1))
             start += count * size
-        return self.out(mixed[0] if len(mixed) == 1 else self.kernels.xp.concatenate(mixed, axis=1))
+        return self.attn_out(
+            mixed[0] if len(mixed) == 1 else self.kernels.xp.concatenate(mixed, axis=1)
+        )
 
 
-class Encoder(nn.Module):
+class Encoder(Module):
     """All of a tower's layers, between the norms that the file puts around them."""
 
     def __init__(self, weights: Weights, config: TowerConfig, style: BlockStyle) -> None:
         super().__init__()
         self.kernels = weights.kernels
-        self.blocks = [Block(weights, config, style, index) for index in range(config.layers)]
+        self.blocks = [
+            EncoderBlock(weights, config, style, index) for index in range(config.layers)
+        ]
         self.pre_ln, self.post_ln = (
             style.norm(weights, name, config) if f"{name}.weight" in weights else None
             for name in ("v.pre_ln", "v.post_ln")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from mlx_vischat.kernels.mlx.rotary import JointRotation
+from mlx_vischat.kernels.module import Module
 from mlx_vischat.layers import FeedForward, LayerNorm
 from mlx_vischat.media.image.geometry import DynamicSize, Sizing
 from mlx_vischat.vision.blocks import BlockStyle, Encoder, Windows, planar_rotary
@@ -95,7 +95,7 @@ class Qwen25Tower(QwenTower):
         return self.merger(_cells(x))[:, restore]
 
 
-class DeepstackMerger(nn.Module):
+class DeepstackMerger(Module):
     def __init__(self, weights: Weights, config: TowerConfig, name: str) -> None:
         super().__init__()
         self.norm = LayerNorm(weights, f"{name}.norm", config.width * _PATCHES_A_CELL, config.eps)

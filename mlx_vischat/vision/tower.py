@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
-from mlx_vischat.kernels.mlx.kernels import Activation
+from mlx_vischat.kernels.module import Module
+from mlx_vischat.kernels.specs import Activation
 from mlx_vischat.layers import Linear
 from mlx_vischat.media.image.geometry import Sizing
 from mlx_vischat.weights.gguf_file import GGUFFile
@@ -83,12 +83,12 @@ class TokenLimits:
     most: int | None = None
 
     def over(self, least: float, most: float) -> tuple[float, float]:
-        """The limits in force, given the family's. One of the user's pushes the other aside."""
+        """The limits in force, given the family's. The user's win where the two conflict."""
         most = self.most or max(most, self.least or 0)
         return min(self.least or least, most), most
 
 
-class Tower(nn.Module):
+class Tower(Module):
     """uint8 views [views, height, width, 3] in, rows [views, rows, row width] out.
 
     The residual stream is float32 at any precision: several towers outgrow float16.

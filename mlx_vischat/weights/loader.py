@@ -14,9 +14,8 @@ from mlx_vischat.errors import MemoryLimitError, ModelFileError, UnsupportedMode
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.kernels.mlx.matrices import Matrix
-from mlx_vischat.kernels.plan import Plan
-from mlx_vischat.weights.gguf_file import GGUFFile
-from mlx_vischat.weights.tensor import TensorInfo
+from mlx_vischat.kernels.specs import Plan
+from mlx_vischat.weights.gguf_file import GGUFFile, TensorInfo
 
 Shape = Sequence[int | None]
 """An expected shape; None stands for any length."""
@@ -79,20 +78,23 @@ class Weights:
 
     def plans(self) -> dict[str, Plan]:
         """The plan of every tensor that a model loads. It reads no weights."""
-        unused = (*_AUDIO_PREFIXES, *self._draft_blocks())
+        unused = (*_AUDIO_PREFIXES, *self._unused_prefixes())
         return {
             name: self.plan(tensor)
             for name, tensor in self.file.tensors.items()
             if not name.startswith(unused)
         }
 
-    def _draft_blocks(self) -> list[str]:
-        """The prefixes of the last layers, if they only serve speculative decoding."""
-        layers, drafts = (
+    def _unused_prefixes(self) -> list[str]:
+        """Layers that only draft, and the keys and values of layers that share another's."""
+        layers, drafts, sharing = (
             self.file.integer(f"{self.file.architecture}.{key}", 0, minimum=0)
-            for key in ("block_count", "nextn_predict_layers")
+            for key in ("block_count", "nextn_predict_layers", "attention.shared_kv_layers")
         )
-        return [f"blk.{index}." for index in range(max(layers - drafts, 0), layers)]
+        last = {"": drafts, "attn_k": sharing, "attn_v": sharing}
+        return [
+            f"blk.{i}.{part}" for part, n in last.items() for i in range(max(layers - n, 0), layers)
+        ]
 
 
 def _fits(actual: Sequence[int], expected: Shape) -> bool:

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_vischat.decoder import branches, layout, state
+from mlx_vischat.decoder import layout, state
 from mlx_vischat.decoder.cache import MAX_CHECKPOINTS, Cache
 from mlx_vischat.decoder.segment import Branches
 from support.engine import KERNELS, assert_same_logits
@@ -80,7 +80,7 @@ def test_any_history_of_batches_forks_and_dropped_passes(
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("name", KINDS)
 def test_a_tree_equals_each_path_alone(decoders, monkeypatch, name, kernels):
-    monkeypatch.setattr(branches, "CHAINS_PER_CALL", 3)
+    monkeypatch.setattr("mlx_vischat.decoder.segment.CHAINS_PER_CALL", 3)
     decoder, context = decoders(name, kernels), random_tokens(30)
     # A stem longer than the window, a wide fork at its end, a second root and a nested fork.
     parents = np.array([*range(-1, 23), *[23] * 7, -1, 31, 24, 24, 34, 2])

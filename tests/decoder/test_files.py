@@ -11,9 +11,8 @@ from mlx_vischat.decoder.cache import Cache
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.decoder.model import Decoder
 from mlx_vischat.kernels import select_kernels
-from mlx_vischat.weights.gguf_file import GGUFFile
+from mlx_vischat.weights.gguf_file import GGUFFile, TensorInfo
 from mlx_vischat.weights.loader import Weights
-from mlx_vischat.weights.tensor import TensorInfo
 from support.engine import KERNELS, assert_same_logits, logit_gap
 from support.passes import feed, fresh_logits, random_tokens, run, segment
 

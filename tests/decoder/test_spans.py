@@ -95,7 +95,7 @@ def test_a_span_across_a_chunk_edge_after_8000_tokens(tiny, monkeypatch):
     assert_same_logits(session.logits, expected)
     assert max(passes) == 401
     sliding = [layer for layer in session._state.cache.layers if layer.config.window]
-    assert max(layer.place.keys.shape[2] for layer in sliding) < 800
+    assert max(layer.slot.keys.shape[2] for layer in sliding) < 800
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

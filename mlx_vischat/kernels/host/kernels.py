@@ -1,13 +1,15 @@
 """The `host` kernels on the C loops. Activations and states are float32 NumPy arrays.
 
 MLX hands even a reshape to another thread, which takes longer than one row's work. So the layers
-of a pass make no MLX call. The operations that others also use answer an MLX array with one.
+of a pass make no MLX call. Given an MLX array, the towers' operations return an MLX array.
 """
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from ctypes import byref
+from itertools import accumulate, pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,7 +22,9 @@ from mlx_vischat.kernels.host.loops import (
     PACKED_TYPES,
     CDeltaRule,
     CHeads,
+    CLinear,
     CRotation,
+    CSublayer,
     as_rows,
     floats,
     like,
@@ -31,11 +35,10 @@ from mlx_vischat.kernels.host.loops import (
 )
 from mlx_vischat.kernels.host.matrices import HostMatrix, PackedMatrix
 from mlx_vischat.kernels.host.numpy_kernels import NumpyKernels
-from mlx_vischat.kernels.host.sublayer import Layer, Sublayer
 from mlx_vischat.kernels.mlx.attention import Visibility
 from mlx_vischat.kernels.mlx.compiled import SIGMOID_TERMS
 from mlx_vischat.kernels.mlx.rotary import Rotary, Rotation
-from mlx_vischat.kernels.plan import StoredTensor
+from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import (
     Activation,
     Array,
@@ -49,7 +52,58 @@ from mlx_vischat.kernels.specs import (
     Norm,
     Projection,
     RoutedFeedForward,
+    StoredTensor,
 )
+
+Layer = Projection | JoinedProjection | GatedFeedForward
+
+
+class Sublayer:
+    """A projection or a feed-forward with its norms and residual, bound into one C call.
+
+    It holds the layer's weights and not the layer, which is its weak key.
+    """
+
+    def __init__(
+        self, loops: ctypes.CDLL, layer: Layer, norm: Norm | None, post_norm: Norm | None
+    ) -> None:
+        linears = _linears(layer)
+        self._run, self._matrices = loops.run_sublayer, [linear.matrix for linear in linears]
+        self._inputs, self._outputs = self._matrices[0].width, self._matrices[-1].outputs
+        first, *down = (
+            CLinear([m.parts, linear.bias], len(m.parts), m.width, m.outputs)
+            for linear, m in zip(linears, self._matrices, strict=True)
+        )
+        gains = [None if one is None else one.weight for one in (norm, post_norm)]
+        epsilons = [0 if one is None else one.eps for one in (norm, post_norm)]
+        terms = SIGMOID_TERMS[layer.activation] if isinstance(layer, GatedFeedForward) else ()
+        structure = CSublayer([*gains, first, down[0] if down else None], *epsilons, *terms)
+        self._structure = ctypes.byref(structure)
+        edges = pairwise(accumulate(getattr(layer, "sizes", ()), initial=0))
+        self.pieces = [np.s_[:, start:stop] for start, stop in edges]
+        """Where each of a joined projection's outputs lies."""
+
+    @staticmethod
+    def can_run(layer: Layer) -> bool:
+        """False with a clamp, a scale, or a weight type that has no C loop."""
+        return all(one.is_plain and type(one.matrix) is PackedMatrix for one in _linears(layer))
+
+    def __call__(
+        self, x: np.ndarray, residual: np.ndarray | None = None, scale: mx.array | None = None
+    ) -> np.ndarray:
+        """layer(norm(x)), or with a residual, (residual + post_norm(layer(norm(x)))) * scale."""
+        y = np.empty((len(x), self._outputs), np.float32)
+        if x.shape[1] != self._inputs or (residual is not None and residual.shape != y.shape):
+            raise ValueError(f"A layer of {self._inputs} inputs got rows of {x.shape[1]}.")
+        factor = 1 if scale is None else scale.item()
+        if not self._run(self._structure, floats(x), len(x), floats(residual), factor, pointer(y)):
+            raise MemoryError
+        return y
+
+
+def _linears(layer: Layer) -> list[Projection | JoinedProjection]:
+    return [layer.gate_up, layer.down] if isinstance(layer, GatedFeedForward) else [layer]
+
 
 _SLAB = 32  # As in c/delta_rule.c.
 
@@ -70,8 +124,15 @@ class HostKernels(NumpyKernels):
         self.precision = (
             mx.float32 if is_exact or self.instruction_set == "portable" else mx.float16
         )
-        self._bound: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-        """What the C loops need of a layer, its heads or its delta rule, made at the first use."""
+        self._bindings: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self._bound_at = Module.changes
+
+    @property
+    def _bound(self) -> WeakKeyDictionary[Any, Any]:
+        """Each module's C structure. They point at weights, so any change drops them all."""
+        if self._bound_at != Module.changes:
+            self._bindings, self._bound_at = WeakKeyDictionary(), Module.changes
+        return self._bindings
 
     def describe(self) -> str:
         products = "float32" if self.precision == mx.float32 else "rounded products"
@@ -155,8 +216,8 @@ class HostKernels(NumpyKernels):
         shares, experts = np.exp(best - best.max(-1, keepdims=True)), chosen.ravel()
 
         def product(stack: ExpertStack, x: np.ndarray) -> np.ndarray:
-            y = stack.matrices.routed(x, experts, is_sorted=False)
-            return y if stack.scales is None else y * np.asarray(stack.scales)[experts, None]
+            y = stack.matrix.routed(x, experts, is_sorted=False)
+            return y if stack.scale is None else y * np.asarray(stack.scale)[experts, None]
 
         repeated = np.repeat(x, ffn.used, axis=0)
         parts = [product(stack, repeated) for stack in ffn.gate_up]
@@ -216,9 +277,12 @@ class HostKernels(NumpyKernels):
         if (spec := self._bound.get(heads)) is None:
             flags = heads.normalises_values, heads.is_gated
             spec = self._bound[heads] = byref(
-                CHeads([heads.gains], heads.queries, heads.size, *flags, heads.scale, heads.eps)
+                CHeads([heads.gains], heads.query_heads, heads.size, *flags, heads.scale, heads.eps)
             )
-        q, y = projected[0], np.empty((len(projected[0]), heads.queries * heads.size), np.float32)
+        q, y = (
+            projected[0],
+            np.empty((len(projected[0]), heads.query_heads * heads.size), np.float32),
+        )
         strides = heads.size << heads.is_gated, q.strides[0] // 4
         values = _with_stride(projected[1]) if len(projected) > 1 else (None, 0)
         self._attend_views(
@@ -230,14 +294,14 @@ class HostKernels(NumpyKernels):
         self, projected: Sequence[Array], rule: DeltaRule, sequences: int, state: DeltaState | None
     ) -> tuple[Array, DeltaState]:
         qkv, gates, betas, alphas = projected
-        rows, (taps, channels) = len(qkv) // sequences, rule.taps.shape
+        rows, (taps, channels) = len(qkv) // sequences, rule.conv1d.shape
         history, before = state or (
             np.zeros((sequences, taps - 1, channels), np.float32),
             np.zeros((sequences, rule.value_heads, -(-rule.size // _SLAB), rule.size, _SLAB), "f4"),
         )
         inputs = np.concatenate([history, qkv.reshape(sequences, rows, channels)], axis=1)
         if (spec := self._bound.get(rule)) is None:
-            weights = rule.taps, rule.decay_rates, rule.decay_biases, rule.output_gains
+            weights = rule.conv1d, rule.a, rule.dt_bias, rule.norm
             sizes = rule.key_heads, rule.value_heads, rule.size, taps
             spec = self._bound[rule] = byref(CDeltaRule(weights, *sizes, rule.eps))
         results = [np.empty(x.shape, np.float32) for x in (before, qkv, gates)]

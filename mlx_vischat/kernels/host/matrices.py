@@ -21,14 +21,13 @@ from mlx_vischat.kernels.host.loops import (
 )
 from mlx_vischat.kernels.mlx.attention import query_blocks
 from mlx_vischat.kernels.mlx.matrices import Matrix
-from mlx_vischat.kernels.plan import StoredTensor
-from mlx_vischat.kernels.specs import Array
+from mlx_vischat.kernels.specs import Array, StoredTensor
 
 _VALUES_PER_BLOCK = 1 << 18
 
 
 class HostMatrix(Matrix):
-    """The outputs of some tensors side by side. It answers NumPy or MLX arrays in kind.
+    """The outputs of some tensors side by side. Results have the input's array type.
 
     This class reads any type, by unpacking a block of rows at a time with the gguf package.
     """

@@ -17,7 +17,7 @@ from mlx_vischat.kernels.host.matrices import HostMatrix
 from mlx_vischat.kernels.mlx.attention import Visibility, query_blocks
 from mlx_vischat.kernels.mlx.kernels import Kernels
 from mlx_vischat.kernels.mlx.matrices import Matrix
-from mlx_vischat.kernels.plan import Plan, StoredTensor, file_bytes
+from mlx_vischat.kernels.specs import Plan, StoredTensor, file_bytes
 
 _SCORES_PER_BLOCK = 1 << 22
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -40,11 +41,16 @@ def compile_for_decoding(function: Function) -> Function:
 
     That takes less time than building it in Python. Each shape is traced anew, so prompts are not.
     """
-    compiled = mx.compile(function)
+    # MLX keeps traces for each thread, by the function's address, and erases only those of a
+    # compiled object's last caller. Any others would leak, and run for the next function there.
+    local = threading.local()
 
     def run(x: mx.array, *arguments: Any) -> Any:
-        is_decoding = len(x) <= _DECODING_ROWS and device.has_gpu()
-        return (compiled if is_decoding else function)(x, *arguments)
+        if len(x) > _DECODING_ROWS or not device.has_gpu():
+            return function(x, *arguments)
+        if not hasattr(local, "compiled"):
+            local.compiled = mx.compile(functools.partial(function))
+        return local.compiled(x, *arguments)
 
     return cast(Function, run)
 

@@ -13,8 +13,8 @@ from mlx_vischat.kernels.specs import DeltaRule, DeltaState
 def delta_rule(
     projected: Sequence[mx.array], rule: DeltaRule, sequences: int, state: DeltaState | None
 ) -> tuple[mx.array, DeltaState]:
-    """See `DecoderOperations.delta_rule`. All but the inputs and the output is float32."""
-    weights = [rule.taps, rule.decay_rates, rule.decay_biases, rule.output_gains]
+    """See `Kernels.delta_rule`. All but the inputs and the output is float32."""
+    weights = [rule.conv1d, rule.a, rule.dt_bias, rule.norm]
     qkv, z, beta, alpha = projected
     y, history, matrices = _layer(
         qkv, z, beta, alpha, weights, rule.key_heads, rule.eps, sequences, *(state or (None, None))

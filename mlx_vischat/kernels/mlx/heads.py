@@ -24,7 +24,7 @@ class SplitHeads(NamedTuple):
 def split_heads(
     projected: Sequence[mx.array], heads: Heads, rotation: TextPositions | JointRotation
 ) -> SplitHeads:
-    form = heads.keys, heads.size, heads.eps, heads.normalises_values, heads.is_gated
+    form = heads.key_heads, heads.size, heads.eps, heads.normalises_values, heads.is_gated
     values = projected[1] if len(projected) > 1 else None
     if isinstance(rotation, TextPositions):
         return SplitHeads(*_split_text(projected[0], values, heads.gains, form, *rotation))
@@ -49,14 +49,14 @@ def _split_text(
     periods: mx.array,
     adjacent: bool,
 ) -> _Parts:
-    """Apart from `_split`, because a compiled function takes only arrays and constants."""
+    """`_split` with its rotation as arrays, since a compiled function can't take a closure."""
     return _split(x, values, gains, form, lambda y: rotate_rows(y, offsets, periods, adjacent))
 
 
 def _split(
     x: mx.array, values: mx.array | None, gains: mx.array | None, form: _Form, rotate: Rotation
 ) -> _Parts:
-    """Queries and keys stay together until the end, and so share each launch."""
+    """Queries and keys are normalised and rotated as one array, which halves the launches."""
     key_heads, size, eps, normalises_values, is_gated = form
     x = normed = x.reshape(len(x), -1, 1, size)
     if gains is not None and key_heads:

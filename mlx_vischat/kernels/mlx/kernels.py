@@ -1,9 +1,14 @@
-"""The `mlx` kernel set: what a Mac runs, and what MLX's CPU backend runs in the tests."""
+"""The `mlx` kernel set: what a Mac runs, and what MLX's CPU backend runs in the tests.
+
+The decoder's operations are coarse, four to a dense layer, so that another kernel set can run each
+as one native call on its own kind of array.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -13,10 +18,11 @@ from mlx_vischat.kernels import device
 from mlx_vischat.kernels.metal import describe_custom_kernels
 from mlx_vischat.kernels.metal.mrope import checked_rotation
 from mlx_vischat.kernels.mlx import compiled as chains
-from mlx_vischat.kernels.mlx import storage as mlx_plan
+from mlx_vischat.kernels.mlx import storage
 from mlx_vischat.kernels.mlx.attention import Visibility, fused_attention
+from mlx_vischat.kernels.mlx.delta_rule import delta_rule
+from mlx_vischat.kernels.mlx.heads import SplitHeads, split_heads
 from mlx_vischat.kernels.mlx.matrices import Matrix, fuse
-from mlx_vischat.kernels.mlx.operations import DecoderOperations
 from mlx_vischat.kernels.mlx.rotary import (
     JointRotation,
     Rotary,
@@ -24,17 +30,37 @@ from mlx_vischat.kernels.mlx.rotary import (
     axes_agree,
     fused_rotation,
     one_by_one,
+    text_positions,
 )
-from mlx_vischat.kernels.plan import Plan
-from mlx_vischat.kernels.specs import Activation
+from mlx_vischat.kernels.specs import (
+    Activation,
+    Array,
+    CacheView,
+    DeltaRule,
+    DeltaState,
+    ExpertStack,
+    GatedFeedForward,
+    Heads,
+    JoinedProjection,
+    Norm,
+    Plan,
+    Projection,
+    RoutedFeedForward,
+)
 
-__all__ = ["Activation", "Kernels"]
+# From this many products on, grouping them by expert repays the sort.
+_SORT_FROM = 64
+_ALL = slice(None)
 
 
-class Kernels(DecoderOperations):
+class Kernels:
     """Matrices, the small operations that towers use, and the decoder's operations."""
 
     name = "mlx"
+    xp: Any = mx
+    """The module of the set's arrays, for `array`, `take` and `concatenate`."""
+    batches_sequences = True
+    """Whether sequences that decode together share buffers, and so one call of each operation."""
 
     def __init__(self, dtype: object = None) -> None:
         self.dtype = device.parse_dtype(dtype)
@@ -57,7 +83,7 @@ class Kernels(DecoderOperations):
 
     def plan(self, kind: GGMLQuantizationType, shape: tuple[int, ...], dtype: mx.Dtype) -> Plan:
         """How a tensor of this type and shape will be held."""
-        return mlx_plan.plan(kind, shape, dtype)
+        return storage.plan(kind, shape, dtype)
 
     def join(self, matrices: Sequence[Matrix]) -> Matrix:
         """One matrix with the outputs of all, side by side."""
@@ -93,3 +119,154 @@ class Kernels(DecoderOperations):
     ) -> mx.array:
         """Arrays are [batch, heads, rows, head size]; k and v may have fewer heads than q."""
         return fused_attention(q, k, v, scale, visibility)
+
+    def adopt(self, x: mx.array) -> Array:
+        """An MLX array in this set's array type."""
+        return x
+
+    def export(self, x: Array) -> mx.array:
+        """An array of this set's type as an MLX array."""
+        return x
+
+    def cast(self, x: Array, dtype: mx.Dtype) -> Array:
+        return x.astype(dtype)
+
+    def key_value_buffer(self, shape: tuple[int, int, int, int]) -> Array:
+        """Zeros of [sequences, key heads, capacity, size], which can be assigned to in slices."""
+        return mx.zeros(shape, self.dtype)
+
+    def decoder_rotation(self, rotary: Rotary, positions: np.ndarray) -> Any:
+        """What `store` and `attend` need to rotate a pass's rows. All its layers share it."""
+        return text_positions(rotary, positions) or self.joint_rotation(rotary, positions)
+
+    def project(self, x: Array, norm: Norm, linear: JoinedProjection) -> list[Array]:
+        """The projections of the normalised rows."""
+        return linear(self.rms_norm(x, norm.weight, norm.eps))
+
+    def add_residual(
+        self, x: Array, y: Array, norm: Norm | None = None, scale: mx.array | None = None
+    ) -> Array:
+        """(x + norm(y)) * scale."""
+        if norm is not None:
+            return chains.add_scaled(x, self.rms_norm(y, None, norm.eps), norm.weight, scale)
+        return x + y if scale is None else chains.add_scaled(x, y, None, scale)
+
+    def add_projection(
+        self,
+        x: Array,
+        y: Array,
+        linear: Projection,
+        post_norm: Norm | None = None,
+        scale: mx.array | None = None,
+    ) -> Array:
+        """(x + post_norm(linear(y))) * scale."""
+        return self.add_residual(x, linear(y), post_norm, scale)
+
+    def feed_forward(self, x: Array, norm: Norm, ffn: GatedFeedForward) -> Array:
+        """ffn(norm(x))."""
+        return ffn.down(self._hidden(x, norm, ffn), ffn.headroom)
+
+    def add_feed_forward(
+        self,
+        x: Array,
+        norm: Norm,
+        ffn: GatedFeedForward,
+        post_norm: Norm | None = None,
+        scale: mx.array | None = None,
+    ) -> Array:
+        """(x + post_norm(ffn(norm(x)))) * scale."""
+        if post_norm is None or ffn.down.bias is not None:
+            return self.add_residual(x, self.feed_forward(x, norm, ffn), post_norm, scale)
+        # A norm cancels the division by the headroom, if its epsilon is divided by the square.
+        scaled = ffn.down(self._hidden(x, norm, ffn))
+        normed = self.rms_norm(scaled, None, post_norm.eps / ffn.headroom**2)
+        return chains.add_scaled(x, normed, post_norm.weight, scale)
+
+    def sigmoid_gate(self, x: Array, gate: Array) -> Array:
+        """x * sigmoid(gate)."""
+        return chains.sigmoid_gate(x, gate)
+
+    def experts(self, x: Array, scores: Array, ffn: RoutedFeedForward) -> Array:
+        """In float32, each row's best experts, weighted by the softmax of just their scores."""
+        rows, used = len(x), ffn.used
+        chosen = mx.argpartition(mx.stop_gradient(scores), -used, axis=-1)[:, -used:]
+        shares = mx.softmax(mx.take_along_axis(scores, chosen, axis=-1), axis=-1)
+        shares = shares if ffn.headroom == 1 else shares * ffn.headroom
+        x, experts = x.astype(self.dtype), chosen.flatten()
+        if rows * used < _SORT_FROM:
+            y = self._run_experts(mx.repeat(x, used, axis=0), experts, ffn, is_sorted=False)
+        else:
+            order = mx.argsort(experts)
+            y = self._run_experts(x[order // used], experts[order], ffn, is_sorted=True)
+            y = y[mx.argsort(order)]
+        return (y.reshape(rows, used, -1) * shares[..., None]).sum(axis=1)
+
+    def store(
+        self, projected: Sequence[Array], heads: Heads, rotation: Any, views: Sequence[CacheView]
+    ) -> None:
+        """Normalise and rotate the keys, and write them and the values into each view."""
+        _write(split_heads(projected, heads, rotation), views)
+
+    def attend(
+        self,
+        projected: Sequence[Array],
+        heads: Heads,
+        rotation: Any,
+        views: Sequence[CacheView],
+        store: bool,
+    ) -> Array:
+        """Each row's attention over its view, after writing its keys and values if `store`."""
+        split, mixed = split_heads(projected, heads, rotation), []
+        if store:
+            _write(split, views)
+        for view in views:
+            q = _of_view(split.queries, view)
+            rows = q.shape[2]
+            for start, stop, visibility in view.runs:
+                seen = _ALL, _ALL, slice(view.end - (rows - stop))
+                run = q if stop - start == rows else q[:, :, start:stop]
+                y = self.attention(run, view.keys[seen], view.values[seen], heads.scale, visibility)
+                mixed.append(y if stop - start == 1 else y.swapaxes(0, 2))
+        y = mixed[0] if len(mixed) == 1 else mx.concatenate(mixed)
+        return (y if split.gates is None else self.sigmoid_gate(y, split.gates)).flatten(1)
+
+    def delta_rule(
+        self, projected: Sequence[Array], rule: DeltaRule, sequences: int, state: DeltaState | None
+    ) -> tuple[Array, DeltaState]:
+        """The gated outputs of sequences of one length, laid end to end, and their new state.
+
+        `projected` is qkv, z, beta and alpha. `state` is None at first, and is never written to.
+        """
+        return delta_rule(projected, rule, sequences, state)
+
+    def _hidden(self, x: mx.array, norm: Norm, ffn: GatedFeedForward) -> mx.array:
+        gate, up = self.project(x, norm, ffn.gate_up)
+        return self.activate(ffn.activation, gate, up, 1 / ffn.headroom)
+
+    def _run_experts(
+        self, x: mx.array, experts: mx.array, ffn: RoutedFeedForward, is_sorted: bool
+    ) -> mx.array:
+        def product(stack: ExpertStack, x: mx.array) -> mx.array:
+            y = stack.matrix.routed(x, experts, is_sorted)
+            return y if stack.scale is None else y * stack.scale[experts][:, None]
+
+        parts = [product(stack, x) for stack in ffn.gate_up]
+        gate, up = parts if len(parts) == 2 else mx.split(parts[0], 2, axis=-1)
+        return product(ffn.down, self.activate(ffn.activation, gate, up, 1 / ffn.headroom))
+
+
+def _write(split: SplitHeads, views: Sequence[CacheView]) -> None:
+    assert split.keys is not None
+    assert split.values is not None
+    for view in views:
+        keys = _of_view(split.keys, view)
+        columns = _ALL, _ALL, slice(view.end - keys.shape[2], view.end)
+        view.keys[columns], view.values[columns] = keys, _of_view(split.values, view)
+
+
+def _of_view(x: mx.array, view: CacheView) -> mx.array:
+    """A view's part of [rows, heads, 1, size], as [sequences, heads, rows of each, size]."""
+    rows = view.stop - view.start
+    if rows < len(x):
+        x = x[view.start : view.stop]
+    return x if rows == len(view.keys) else x.swapaxes(0, 2)

@@ -7,12 +7,13 @@ from collections.abc import Hashable, Sequence
 from itertools import accumulate, groupby, pairwise
 
 import mlx.core as mx
-import mlx.nn as nn
+
+from mlx_vischat.kernels.module import Module
 
 GROUP_SIZE = 32
 
 
-class Matrix(nn.Module):
+class Matrix(Module):
     """A weight [outputs, inputs], or a stack [experts, outputs, inputs], in any storage."""
 
     def __init__(self, outputs: int) -> None:
@@ -109,6 +110,8 @@ class GroupedMatrix(Matrix):
     With `offsets` a value is scale * q + offset. Without them the form is MXFP4.
     """
 
+    is_quantised = True
+
     def __init__(
         self,
         bits: int,
@@ -120,6 +123,7 @@ class GroupedMatrix(Matrix):
         super().__init__(words.shape[-2])
         self.bits, self.dtype, self.mode = bits, dtype, "mxfp4" if offsets is None else "affine"
         self.words, self.scales, self.offsets = words, scales, offsets
+        self.freeze()
 
     def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
         y = mx.quantized_matmul(

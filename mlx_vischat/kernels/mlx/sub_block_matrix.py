@@ -23,12 +23,15 @@ _PLAIN_SHARE = 8
 
 
 class SubBlockMatrix(Matrix):
+    is_quantised = True
+
     def __init__(self, form: Format, dtype: mx.Dtype, *arrays: mx.array) -> None:
         """`arrays` are those of `SubBlocks`."""
         super().__init__(arrays[0].shape[-2])
         self.format, self.dtype = form, dtype
         for name, array in zip(SubBlocks._fields[1:], arrays, strict=False):
             self[name] = array
+        self.freeze()
 
     @property
     def weight(self) -> SubBlocks:
@@ -75,6 +78,6 @@ class SubBlockMatrix(Matrix):
         blocks = [x]
         for start in range(0, self.outputs, step):
             # Depending on the step before keeps MLX from unpacking everything first, with no wait.
-            ordered = mx.depends(mx.array(ids[..., start : start + step]), blocks[-1])
-            blocks.append(product(weight, ordered))
+            own, before = mx.array(ids[..., start : start + step]), mx.stop_gradient(blocks[-1])
+            blocks.append(product(weight, mx.depends(own, before)))
         return blocks[1] if len(blocks) == 2 else mx.concatenate(blocks[1:], axis=1)

@@ -16,7 +16,7 @@ import os, time
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from mlx_vischat.kernels import select_kernels
-from mlx_vischat.weights.tensor import TensorInfo
+from mlx_vischat.weights.gguf_file import TensorInfo
 
 kernels = select_kernels("host")
 weights, x = np.random.default_rng(0).integers(-9, 9, (2, 512, 256)).astype(np.float32)

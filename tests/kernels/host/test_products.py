@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.kernels.host.build import NO_LOOPS
 from mlx_vischat.kernels.host.loops import PACKED_TYPES
-from mlx_vischat.weights.tensor import TensorInfo
+from mlx_vischat.weights.gguf_file import TensorInfo
 from vischat_conformance.pairs.seeded import BLOCKS, matrix, stored_chunks
 
 TYPES = [*sorted(PACKED_TYPES), Type.TQ2_0]

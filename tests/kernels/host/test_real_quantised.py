@@ -21,7 +21,7 @@ def test_the_quantised_default_model_describes_the_photograph(tmp_path, label):
     found = resolve_pair(DEFAULT_MODEL, None)
     decoder = quantise(found.decoder, tmp_path / "quantised.gguf", label)
     pair = vc.load(decoder, found.mmproj, kernels="host", max_image_tokens=64)
-    down = pair.model.decoder.blocks[0].feed_forward.ffn.down.matrix
+    down = pair.model.decoder.blocks[0].ffn.dense.down.matrix
     assert isinstance(down, PackedMatrix) and down.tensors[0].type.name.startswith("Q")
     assert not down.tensors[0].data.flags.owndata
 

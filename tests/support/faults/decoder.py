@@ -38,8 +38,8 @@ def deepstack(change):
 
 
 def _unnormalised_shares(original, experts, x, router_input):
-    shares = mx.softmax(mx.array(experts.router(router_input)), axis=-1)
-    kept = mx.topk(shares, experts.config.experts_used, axis=-1).sum(axis=-1, keepdims=True)
+    shares = mx.softmax(mx.array(experts.gate_inp(router_input)), axis=-1)
+    kept = mx.topk(shares, experts.used, axis=-1).sum(axis=-1, keepdims=True)
     return original(experts, x, router_input) * experts.kernels.xp.array(kept)
 
 

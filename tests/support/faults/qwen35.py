@@ -14,7 +14,7 @@ NET, ATTENTION = "decoder.delta_net.DeltaNet", "decoder.attention.Attention"
 
 def rule(field, change):
     def alter(net):
-        net.rule = replace(net.rule, **{field: change(getattr(net.rule, field))})
+        net.ssm = replace(net.ssm, **{field: change(getattr(net.ssm, field))})
 
     return built(NET, alter)
 
@@ -55,14 +55,14 @@ def _output_before_the_update(original, q, *rest):
 
 def _gate_before_the_norm(original, projected, rule, *rest):
     y, state = original(projected, rule, *rest)
-    gated = y.reshape(len(y), -1, rule.size) / rule.output_gains
-    return mx.fast.rms_norm(gated, rule.output_gains, rule.eps).reshape(y.shape), state
+    gated = y.reshape(len(y), -1, rule.size) / rule.norm
+    return mx.fast.rms_norm(gated, rule.norm, rule.eps).reshape(y.shape), state
 
 
 def _queries_then_gates(attention, projected):
     if not attention.heads.is_gated:
         return projected
-    x, count = projected[0], attention.heads.queries
+    x, count = projected[0], attention.heads.query_heads
     heads = x.reshape(len(x), -1, attention.heads.size)
     order = [*np.arange(2 * count).reshape(2, -1).T.flatten(), *range(2 * count, heads.shape[1])]
     return [heads[:, mx.array(np.array(order))].reshape(x.shape), *projected[1:]]
@@ -91,17 +91,17 @@ FAULTS = {
     ],
     "end-to-end": [
         Fault("post_attention_norm applied to the mixer's output", DENSE,
-              built("decoder.block.Block",
-                    lambda block: setattr(block, "post_mixer_norm", block.feed_forward.norm)),
+              built("decoder.model.Block",
+                    lambda block: setattr(block, "post_attention_norm", block.ffn.norm)),
               layer="layer 0"),
         Fault("1 added to the norms again", DENSE,
               built("layers.RMSNorm", lambda norm: setattr(norm, "weight", norm.weight + 1)),
               layer="layer 0"),
         Fault("ssm_a taken for A_log", DENSE,
-              rule("decay_rates", lambda rates: -mx.exp(rates)), layer="layer 0"),
-        Fault("dt bias dropped", DENSE, rule("decay_biases", mx.zeros_like), layer="layer 0"),
+              rule("a", lambda rates: -mx.exp(rates)), layer="layer 0"),
+        Fault("dt bias dropped", DENSE, rule("dt_bias", mx.zeros_like), layer="layer 0"),
         Fault("convolution taps reversed", DENSE,
-              rule("taps", lambda taps: mx.contiguous(taps[::-1])), layer="layer 0"),
+              rule("conv1d", lambda taps: mx.contiguous(taps[::-1])), layer="layer 0"),
         Fault("alpha before beta", DENSE,
               mixer_inputs(NET, lambda _, rows: [*rows[:2], rows[3], rows[2]]), layer="layer 0"),
         _on_mlx("key head by division", DENSE, recurrence(_key_head_by_division), "layer 0"),
@@ -109,7 +109,7 @@ FAULTS = {
         _on_mlx("output before the update", DENSE,
                 recurrence(_output_before_the_update), "layer 0"),
         _on_mlx("gate before the delta net's norm", DENSE,
-                around("kernels.mlx.operations.delta_rule", _gate_before_the_norm), "layer 0"),
+                around("kernels.mlx.kernels.delta_rule", _gate_before_the_norm), "layer 0"),
         _on_mlx("all queries before all gates", DENSE,
                 mixer_inputs(ATTENTION, _queries_then_gates), "layer 3"),
         _on_mlx("attention gate dropped", DENSE,

@@ -69,11 +69,11 @@ def on_growth(rows):
     """Zero the values of `rows(column)` when a cache moves to larger buffers during a reply."""
 
     def make_room(original, states, lengths, count):
-        before = states[0].place
-        (place,) = original(states, lengths, count)
-        if count == 1 and before is not None and place.values is not before.values:
-            place.values[0, :, rows(lengths[0] - place.origin)] = 0
-        return [place]
+        before = states[0].slot
+        (slot,) = original(states, lengths, count)
+        if count == 1 and before is not None and slot.values is not before.values:
+            slot.values[0, :, rows(lengths[0] - slot.origin)] = 0
+        return [slot]
 
     return around("decoder.state.KeyValues.make_room", make_room, static=True)
 

@@ -9,7 +9,8 @@ from support.patching import (
 FAULTS = {
     "decoder": [
         Fault("K-quant minimums added", "qwen3vlmoe-q4_k/wide",
-              result("kernels.mlx.repack._k_groups", lambda g: (g[0], g[1], -g[2])), kernels="mlx"),
+              result("kernels.mlx.storage._k_groups",
+                     lambda g: (g[0], g[1], -g[2])), kernels="mlx"),
     ],
 }
 # fmt: on
