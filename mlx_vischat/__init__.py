@@ -23,8 +23,7 @@ from mlx_vischat.api.model import Model
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.api.reply import Reply
 from mlx_vischat.api.session import Session
-from mlx_vischat.caption.api import caption_pictures
-from mlx_vischat.caption.captioner import Captioner
+from mlx_vischat.caption.api import Captioner, caption_pictures
 from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.run import CaptionResult
 from mlx_vischat.caption.wording import Wording

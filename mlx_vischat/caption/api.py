@@ -1,8 +1,13 @@
-"""`vc.caption_pictures`: what `vischat caption` does, as an iterator."""
+"""Captioning from Python: `caption_pictures` for folders, and `Captioner` for batches of rows."""
 
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from mlx_vischat.api.loading import load
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.generate import Described, describe
 from mlx_vischat.caption.outputs.targets import Outputs
@@ -14,6 +19,7 @@ from mlx_vischat.caption.wording import Subject, Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.engine.params import SamplingParams
+from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.media.files import included_extensions
 from mlx_vischat.media.open import MediaOptions
 
@@ -68,3 +74,102 @@ def caption_pictures(
     return run_plan(
         RunPlan([paths] if isinstance(paths, str | os.PathLike) else paths, settings), ask
     )
+
+
+# Ray unpickles a task's function anew for each task, and the worker should load only once.
+_loaded: dict[str, Pair] = {}
+
+
+class Captioner:
+    """A function from a batch of rows to that batch with captions. It writes no file.
+
+    `model` and `load_options` are what `load` takes. The model is loaded on the first call, so a
+    Captioner is cheap to pickle and send to workers. `column` holds the pictures: paths, bytes,
+    PIL images, arrays, or {"bytes": ..., "path": ...}. Clips and documents are paths or bytes.
+    `{caption}` in the wording is the row's "text".
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        wording: Wording | None = None,
+        column: str = "image",
+        params: SamplingParams | None = None,
+        batch_size: int = DEFAULT_SLOTS,
+        fps: float | None = None,
+        max_frames: int | None = None,
+        pages: str | None = None,
+        **load_options: Any,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike | None):
+            raise InvalidInputError(
+                f"model is a {type(model).__name__}. Give its name or path, so that each worker "
+                "can load it."
+            )
+        self._model, self._load_options, self._column = model, load_options, column
+        self._settings = RunSettings(
+            wording=wording or Wording(),
+            params=params or SamplingParams(),
+            media=MediaOptions(fps, max_frames, pages),
+            batch_size=batch_size,
+        )
+        for name in {one.name for one in self._settings.wording.columns} & {column, "error"}:
+            raise InvalidInputError(
+                f"The schema's property '{name}' would share a column of the batch. Rename it."
+            )
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the batch with "text", "text_flag" and "error", and a schema's columns.
+
+        A picture that fails has its cause in "error" and an empty "text". Raises InvalidInputError
+        if the batch lacks the column, and what `load` raises.
+        """
+        pictures = batch[self._column] if self._column in batch else None  # noqa: SIM401
+        if (
+            pictures is None
+            or isinstance(pictures, str | bytes | Mapping)
+            or not hasattr(pictures, "__len__")
+        ):
+            raise InvalidInputError(
+                f"The batch has no list of pictures in '{self._column}'; its columns are "
+                f"{list(batch)}. Set column=, and with datasets.map pass batched=True."
+            )
+        captions = batch["text"] if "text" in batch else [""] * len(pictures)
+        subjects = [_subject(*row) for row in zip(pictures, captions, strict=True)]
+        done = {}
+        if subjects:
+            done = {one.subject: one for one in describe(self._pair(), self._settings, subjects)}
+        return {**batch, **self._new_columns([done[subject] for subject in subjects])}
+
+    def _pair(self) -> Pair:
+        key = repr((self._model, self._load_options))
+        if key not in _loaded:
+            _loaded.clear()
+            _loaded[key] = load(self._model, **self._load_options)
+        return _loaded[key]
+
+    def _new_columns(self, results: list[Described]) -> dict[str, list[Any]]:
+        wording, captions = self._settings.wording, [result.caption for result in results]
+        return {
+            "text": [c.texts[wording.main_column] if c else "" for c in captions],
+            "text_flag": [c.flag if c else "" for c in captions],
+            **{
+                column.name: [column.to_json(c.texts[column] if c else "") for c in captions]
+                for column in wording.columns
+                if column.name
+            },
+            "error": [result.error for result in results],
+        }
+
+
+def _subject(picture: Any, caption: object) -> Subject:
+    name = getattr(picture, "filename", "")
+    if isinstance(picture, Mapping):  # datasets' Image feature, when it is not decoded
+        name, picture = picture.get("path"), picture.get("bytes") or picture.get("path")
+    if isinstance(picture, np.generic):
+        picture = picture.item()
+    if isinstance(picture, str | os.PathLike):
+        name = picture
+    source = b"" if picture is None else picture
+    return Subject(Path(name or ""), caption if isinstance(caption, str) else "", source)

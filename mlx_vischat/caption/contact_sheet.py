@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from PIL import Image
 
-from mlx_vischat.caption.outputs.locking import locked, rewriting, writing
+from mlx_vischat.atomic import locked, rewriting, writing
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import OutputError, VischatError
 from mlx_vischat.media.image.decode import load_thumbnail

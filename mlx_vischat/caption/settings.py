@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
-from mlx_vischat.caption.outputs.locking import digest
+from mlx_vischat.atomic import digest
 from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.resume.journal import ADDITION, fingerprint
 from mlx_vischat.caption.walk import Shard
@@ -18,13 +18,14 @@ from mlx_vischat.errors import InvalidInputError, require_count
 from mlx_vischat.media.open import MediaOptions
 from mlx_vischat.weights.gguf_file import GGUFFile
 
-# These came after the first journals, and are part of a job's name only where they are set.
+_ADDING = ("append", "prepend")
+# Part of a job's name only when set, so that stored journals keep the names that they have.
 _LATER_FIELDS = ("presence_penalty", "frequency_penalty", "logit_bias", "schema")
 
 
 @dataclass(frozen=True)
 class RunSettings:
-    """All that a run is asked, but its paths. The fields are those of `caption_pictures`.
+    """Every argument of a run except its paths. The fields are those of `caption_pictures`.
 
     `model_files` gives the decoder and mmproj. It may download them, so it is called late.
     None stands for a run without a model.
@@ -66,7 +67,7 @@ class RunSettings:
 
     @property
     def adds(self) -> bool:
-        return self.mode in ("append", "prepend")
+        return self.mode in _ADDING
 
     @cached_property
     def job(self) -> str:
@@ -80,8 +81,8 @@ class RunSettings:
     @cached_property
     def identity(self) -> str:
         settings: list[object] = [self.outputs.existing, _set_fields(self.wording)]
-        # An append that ran out of memory and is rerun with lower limits must not land twice.
-        if not self.outputs.adds_to_existing:
+        # An append that is rerun with lower limits is still the same job.
+        if self.outputs.existing not in _ADDING:
             settings.append(_set_fields(self.params))
             if any(parts := (self.media.fps, self.media.max_frames, self.media.pages)):
                 settings.append(parts)
@@ -90,8 +91,8 @@ class RunSettings:
     @cached_property
     def model_identity(self) -> str:
         files = self.model_files() if self.model_files else ()
-        # Nor must an append land twice because the rerun takes a smaller mmproj.
-        files = files[:1] if self.outputs.adds_to_existing else files
+        # An append that is rerun with a smaller mmproj is still the same job.
+        files = files[:1] if self.outputs.existing in _ADDING else files
         return fingerprint(path for file in files for path in file.paths)
 
 

@@ -39,7 +39,7 @@ class FoundFile:
 class Found:
     files: list[FoundFile] = field(default_factory=list)
     problems: dict[Path, str] = field(default_factory=dict)
-    left_out: dict[Path, str] = field(default_factory=dict)  # worth a word, but no failure
+    left_out: dict[Path, str] = field(default_factory=dict)  # reported, but not as failures
     passed_over: Counter[str] = field(default_factory=Counter)  # other files, by extension
     folders: list[Path] = field(default_factory=list)  # those that were searched
 
@@ -133,14 +133,14 @@ def _choose_root(
                     f"--root {given} does not hold {folder}. Name a folder above every picture."
                 )
         return root
-    # A list differs from run to run, and a picture's place must not depend on its company.
+    # A list differs from run to run, and a picture's root must not depend on the other entries.
     if not folders or (from_list and all(_below(Path.cwd(), folder) for folder in folders)):
         return Path.cwd()
     return Path(os.path.commonpath(list(folders)))
 
 
 def _below(root: Path, path: Path) -> Path | None:
-    """The way from `root` to `path`, even if one of them reaches the root through a link."""
+    """`path` relative to `root`, even if one of them reaches the root through a link."""
     if path.is_relative_to(root):
         return path.relative_to(root)
     real = os.path.realpath(root)
@@ -270,7 +270,7 @@ class Neighbours:
 
 def _media_by_stem(folder: Path) -> dict[str, list[str]]:
     names = defaultdict(list)
-    with suppress(OSError):  # a folder may give its files and yet not be listed
+    with suppress(OSError):  # A folder may allow reading its files, but not listing them.
         for path in sorted(folder.iterdir()):
             if path.suffix.lower() in MEDIA_EXTENSIONS:
                 names[_stem(path)].append(path.name)

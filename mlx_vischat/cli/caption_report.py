@@ -15,8 +15,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from mlx_vischat.caption.pictures import counted_by_type
-from mlx_vischat.caption.plan import RunPlan
+from mlx_vischat.caption.plan import RunPlan, counted_by_type
 from mlx_vischat.caption.run import CaptionResult, skipped_result
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.cli.output import note, printable

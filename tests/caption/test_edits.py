@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_vischat.caption.outputs import locking as files
+from mlx_vischat import atomic as files
 from mlx_vischat.caption.wording import Wording
 from support.captioning import (
     ScriptedModel,

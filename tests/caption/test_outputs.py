@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_vischat.caption.outputs import collisions
+from mlx_vischat.caption.outputs import targets as targets
 from mlx_vischat.errors import InvalidInputError, OutputError
 from mlx_vischat.text.files import read_text_file
 from support.captioning import ScriptedModel, make_pictures, rows_of, snapshot
@@ -76,8 +76,8 @@ def test_a_collision_stops_the_run_before_any_work_in_every_shard(tmp_path):
 
 def test_names_that_differ_in_case_collide_where_the_disk_ignores_case(tmp_path, monkeypatch):
     make_pictures(tmp_path, "É.jpg", "e\u0301.png")
-    assert collisions._ignores_case(tmp_path / "new") == (tmp_path / "É.JPG").exists()
-    monkeypatch.setattr(collisions, "_ignores_case", lambda folder: True)
+    assert targets._ignores_case(tmp_path / "new") == (tmp_path / "É.JPG").exists()
+    monkeypatch.setattr(targets, "_ignores_case", lambda folder: True)
     with pytest.raises(OutputError, match="collide"):
         ScriptedModel().run(tmp_path)
 

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from mlx_vischat.caption.outputs.locking import DiskFullError
+from mlx_vischat.atomic import DiskFullError
 from mlx_vischat.errors import OutputError
 from support.captioning import ScriptedModel, make_pictures, snapshot
 

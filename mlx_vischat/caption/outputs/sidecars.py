@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from mlx_vischat.atomic import read_if_present
 from mlx_vischat.caption.columns import Column, split_tags
 from mlx_vischat.caption.embedded import embedded_properties
 from mlx_vischat.caption.outputs import xmp
-from mlx_vischat.caption.outputs.locking import read_if_present
 from mlx_vischat.caption.outputs.store import Change, Store, decode_output
 from mlx_vischat.caption.replies import plain_text, without_tags
 from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours, is_picture_name

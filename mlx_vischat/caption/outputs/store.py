@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_vischat.caption.columns import Column
-from mlx_vischat.caption.outputs.locking import (
+from mlx_vischat.atomic import (
     ChangedError,
     read_if_present,
     replace_unless_changed,
 )
+from mlx_vischat.caption.columns import Column
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import InvalidInputError, OutputError
 from mlx_vischat.text.files import decode_text

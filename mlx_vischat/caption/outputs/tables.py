@@ -1,7 +1,11 @@
 """JSONL and CSV files with a row for each picture. Values that a run does not change are kept."""
 
+import csv
+import io
+import json
 import os
 import posixpath
+import re
 import unicodedata
 from abc import abstractmethod
 from collections import defaultdict
@@ -9,13 +13,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from mlx_vischat.caption.columns import TEXT, Column
-from mlx_vischat.caption.outputs.locking import read_if_present
-from mlx_vischat.caption.outputs.store import Change, Store
+from mlx_vischat.atomic import read_if_present
+from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column, find_title
+from mlx_vischat.caption.outputs.store import Change, Store, decode_output
 from mlx_vischat.caption.walk import FoundFile, absolute
 from mlx_vischat.errors import OutputError
+from mlx_vischat.text.files import guard_cell, unguard_cell
 
 Content = TypeVar("Content")
 
@@ -158,3 +163,157 @@ def relative_path(path: Path, folder: Path) -> str:
 def _normalised(name: str) -> str:
     """A path without the padding and the Windows separators that it may have been typed with."""
     return name.strip().replace("\\", "/")
+
+
+_DECODER = json.JSONDecoder(strict=False)  # A person may type a tab into a string.
+_BETWEEN_VALUES = re.compile(r"\s*[{,:]?\s*")
+
+
+class JsonlTable(TableStore[str]):
+    """Each row is kept as its line, and a change is spliced in, so no number is rewritten."""
+
+    def _parse(self, data: bytes) -> list[Row[str]]:
+        self._keys: dict[str, Any] = {}
+        rows = []
+        for number, line in enumerate(decode_output(data, self.path).split("\n"), 1):
+            if not (line := line.strip()):
+                continue
+            try:
+                values = _DECODER.decode(line)
+            except (ValueError, RecursionError):
+                raise self._refuse(number, "not JSON") from None
+            name = _value(values, NAME_COLUMN) if isinstance(values, dict) else None
+            if not isinstance(name, str):
+                raise self._refuse(number, f"no '{NAME_COLUMN}' in this row")
+            rows.append(Row(name, line))
+            self._keys |= values
+        return rows
+
+    def _format(self) -> str:
+        return "".join(f"{row.content}\n" for row in self._rows)
+
+    def _new_row(self, name: str) -> Row[str]:
+        return Row(name, _dumps({self._spelled(NAME_COLUMN): name}))
+
+    def _spelled(self, key: str) -> str:
+        """The key as other rows spell it, such as `Text` for `text`."""
+        index = find_title(keys := list(self._keys), key)
+        return key if index is None else keys[index]
+
+    def _get(self, row: Row[str], column: Column) -> str:
+        value = _value(_DECODER.decode(row.content), column.name)
+        if column == self._text and not isinstance(value, str | None):
+            raise OutputError(
+                f"{self.path}: '{column.name}' of {row.name} is not text. Use another --column."
+            )
+        return column.from_json(value)
+
+    def _set(self, row: Row[str], column: Column, text: str) -> None:
+        line, value = row.content, _dumps(column.to_json(text))
+        spans = _value_spans(line)
+        if (span := _value(spans, column.name)) is None:
+            row.content = f"{line[:-1].rstrip()}, {_dumps(self._spelled(column.name))}: {value}}}"
+        else:
+            row.content = line[: span[0]] + value + line[span[1] :]
+
+
+def _value(values: dict[str, Any], key: str) -> Any:
+    if key in values:
+        return values[key]
+    index = find_title(list(values), key)
+    return None if index is None else list(values.values())[index]
+
+
+def _value_spans(line: str) -> dict[str, tuple[int, int]]:
+    """Where each value of a JSON object starts and ends."""
+
+    def next_start(position: int) -> int:
+        gap = _BETWEEN_VALUES.match(line, position)
+        return gap.end() if gap else position
+
+    spans, end = {}, 0
+    while line[start := next_start(end)] != "}":
+        key, end = _DECODER.raw_decode(line, start)
+        _, end = _DECODER.raw_decode(line, start := next_start(end))
+        spans[key] = start, end
+    return spans
+
+
+def _dumps(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    # Some readers take these for line ends.
+    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+_DELIMITERS = ",;\t|"
+_LONGEST_CELL = 1 << 30  # A book's transcription is beyond the csv module's own limit.
+_NUMBER_OR_TRUTH = re.compile(r"-?\d[\d.e+-]*|true|false", re.IGNORECASE)
+
+
+class CsvTable(TableStore[list[str]]):
+    """Saved as UTF-8 with the byte order mark that Excel needs. Delimiter and title lines stay."""
+
+    def _parse(self, data: bytes) -> list[Row[list[str]]]:
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        text = decode_output(data, self.path, keep_line_ends=True)
+        lines = list(io.StringIO(text if text.strip() else NAME_COLUMN, newline=""))
+        top = self._find_header(lines)
+        self._title_lines = "".join(lines[:top])
+        self._indexes: dict[str, int | None] = {}
+        is_spaced = f"{self._delimiter} " in lines[top]
+        reader = csv.reader(
+            lines[top:], delimiter=self._delimiter, skipinitialspace=is_spaced, strict=True
+        )
+        try:
+            self._header = next(reader)
+            return [self._row(cells) for cells in reader if any(map(str.strip, cells))]
+        except csv.Error as error:
+            raise self._refuse(top + reader.line_num, str(error)) from None
+
+    def _find_header(self, lines: list[str]) -> int:
+        """The index of the header's line, which also sets the delimiter."""
+        for number, line in enumerate(lines):
+            self._delimiter = max(_DELIMITERS, key=line.count)
+            if find_title(line.split(self._delimiter), NAME_COLUMN) is not None:
+                return number
+        raise self._refuse(1, f"no '{NAME_COLUMN}' column")
+
+    def _row(self, cells: list[str]) -> Row[list[str]]:
+        width = len(self._header)
+        if any(map(str.strip, cells[width:])):
+            raise csv.Error("more cells than columns; put the text that has commas in quotes")
+        return Row(unguard_cell(self._cell(cells, NAME_COLUMN)), cells[:width])
+
+    def _format(self) -> str:
+        text, width = io.StringIO(), len(self._header)
+        writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerow(self._header)
+        writer.writerows(row.content + [""] * (width - len(row.content)) for row in self._rows)
+        return "\ufeff" + self._title_lines + text.getvalue()
+
+    def _new_row(self, name: str) -> Row[list[str]]:
+        row: Row[list[str]] = Row(name, [])
+        self._set(row, Column(NAME_COLUMN), name)
+        return row
+
+    def _get(self, row: Row[list[str]], column: Column) -> str:
+        text = re.sub("\r\n?", "\n", unguard_cell(self._cell(row.content, column.name)))
+        # A spreadsheet saves true as TRUE.
+        return text.lower() if column.kind == "json" and text in ("TRUE", "FALSE") else text
+
+    def _set(self, row: Row[list[str]], column: Column, text: str) -> None:
+        if (index := self._column_index(column.name)) is None:
+            self._indexes[column.name] = index = len(self._header)
+            self._header.append(guard_cell(column.name))
+        row.content += [""] * (index + 1 - len(row.content))
+        is_typed = column.kind == "json" and _NUMBER_OR_TRUTH.fullmatch(text)
+        row.content[index] = text if is_typed else guard_cell(text)
+
+    def _cell(self, cells: list[str], title: str) -> str:
+        index = self._column_index(title)
+        return cells[index] if index is not None and index < len(cells) else ""
+
+    def _column_index(self, title: str) -> int | None:
+        if title not in self._indexes:
+            self._indexes[title] = find_title(self._header, title)
+        return self._indexes[title]

@@ -1,18 +1,21 @@
-"""Where a run's captions go, and what becomes of those already there."""
+"""Where a run's captions go, and the check that no two of them want one file."""
 
 import os
 import re
+import unicodedata
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+from mlx_vischat.atomic import nearest_existing
 from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column, find_title
-from mlx_vischat.caption.outputs.csv_table import CsvTable
-from mlx_vischat.caption.outputs.jsonl_table import JsonlTable
-from mlx_vischat.caption.outputs.sidecars import TextSidecars, XmpSidecars
+from mlx_vischat.caption.outputs.sidecars import Sidecars, TextSidecars, XmpSidecars
 from mlx_vischat.caption.outputs.store import Store
-from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, Neighbours
+from mlx_vischat.caption.outputs.tables import CsvTable, JsonlTable
+from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours
 from mlx_vischat.caption.wording import Wording
-from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.errors import InvalidInputError, OutputError
 
 EXISTING_CHOICES = ("skip", "overwrite", "append", "prepend")
 _XMP_KEEPS_EXTENSION = {"auto": None, "full": True, "stem": False}
@@ -67,16 +70,8 @@ class Outputs:
             return None if self.jsonl or self.csv or self.xmp else ".txt"
         return "." + self.extension.removeprefix(".")
 
-    @property
-    def adds_to_existing(self) -> bool:
-        """Whether new captions join the old ones."""
-        return self.existing in ("append", "prepend")
-
-    def open_stores(
-        self, wording: Wording | None = None, neighbours: Neighbours | None = None
-    ) -> list[Store]:
+    def open_stores(self, wording: Wording, neighbours: Neighbours) -> list[Store]:
         """Return an object for each output. Raises OutputError for a table that can't be read."""
-        wording, neighbours = wording or Wording(), neighbours or Neighbours()
         folder = Path(self.output_dir) if self.output_dir else None
         # A catalogue is for XMP, unless another output is named.
         xmp = self.xmp or (
@@ -130,3 +125,64 @@ def _xmp_keys(wording: Wording) -> dict[Column, str]:
             "them. Use --jsonl or --csv."
         )
     return keys
+
+
+_MOST_LISTED = 20
+
+
+def check_collisions(
+    pictures: list[FoundFile], neighbours: Neighbours, stores: list[Store], shared_files: list[Path]
+) -> None:
+    """`shared_files` are the outputs that hold every picture: tables and the contact sheet."""
+    ignores_case = cache(_ignores_case)
+
+    def identity(path: Path) -> str:
+        real = os.path.realpath(path)
+        if ignores_case(path.parent):
+            return unicodedata.normalize("NFC", real).casefold()
+        return real
+
+    originals = {identity(picture.path) for picture in pictures}
+    # Pictures outside this run may claim the same sidecar.
+    beside = {identity(other.path): other for p in pictures for other in neighbours.pictures(p)}
+    outsiders = [other for key, other in beside.items() if key not in originals]
+    wanted: dict[str, list[str]] = defaultdict(list)
+    clashes: dict[str, Path] = {}
+    remedies = set()
+
+    def claim(path: Path, claimant: str, remedy: str) -> None:
+        key = identity(path)
+        if key in originals or Path(key).suffix.lower() in MEDIA_EXTENSIONS:
+            raise OutputError(f"{path}: this output would replace a picture. Name another file.")
+        wanted[key].append(claimant)
+        if len(wanted[key]) > 1:
+            clashes[key] = path
+            remedies.add(remedy)
+
+    for path in shared_files:
+        claim(path, "the run's summary file", "name another file")
+    for store in stores:
+        if isinstance(store, Sidecars):
+            option = "--xmp-name full" if isinstance(store, XmpSidecars) else "--keep-extension"
+            remedy = f"add {option} (a.jpg{store.label})"
+            for picture in pictures:
+                claim(store.path_for(picture), str(picture.path), remedy)
+            for other in outsiders:
+                if identity(store.path_for(other)) in wanted:
+                    claim(store.path_for(other), str(other.path), remedy)
+    if clashes:
+        lines = [f"  {' and '.join(wanted[key])} want {path}" for key, path in clashes.items()]
+        if len(lines) > _MOST_LISTED:
+            lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED:,} more"]
+        way_out = f"Rename them, or {' and '.join(sorted(remedies))}."
+        raise OutputError("\n".join(["Captions would collide, so none was made:", *lines, way_out]))
+
+
+def _ignores_case(folder: Path) -> bool:
+    """Whether a.txt and A.txt are one file there, as on a Mac. Nothing is written to find out."""
+    folder = nearest_existing(folder.absolute())
+    try:
+        inside = next((p for p in folder.iterdir() if p.name != p.name.swapcase()), folder)
+        return os.path.samestat(inside.lstat(), inside.with_name(inside.name.swapcase()).lstat())
+    except (OSError, ValueError):
+        return False

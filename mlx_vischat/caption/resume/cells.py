@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 
+from mlx_vischat.atomic import digest
 from mlx_vischat.caption.columns import Column
-from mlx_vischat.caption.outputs.locking import digest
 from mlx_vischat.caption.outputs.store import Store
 from mlx_vischat.caption.outputs.tables import relative_path
 from mlx_vischat.caption.resume.journal import Entry, Journal, Key, fingerprint

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_vischat.caption.outputs.locking import (
+from mlx_vischat.atomic import (
     digest,
     nearest_existing,
     read_if_present,

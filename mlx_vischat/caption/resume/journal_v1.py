@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from mlx_vischat.caption.outputs.locking import digest, locked, read_if_present, rewriting, writing
+from mlx_vischat.atomic import digest, locked, read_if_present, rewriting, writing
 from mlx_vischat.caption.outputs.store import Store
 from mlx_vischat.caption.outputs.tables import TableStore
 from mlx_vischat.caption.settings import RunSettings

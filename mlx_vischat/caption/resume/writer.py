@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
-from mlx_vischat.caption.outputs.locking import ChangedError, DiskFullError, locked
+from mlx_vischat.atomic import ChangedError, DiskFullError, locked
 from mlx_vischat.caption.outputs.sidecars import TextSidecars
 from mlx_vischat.caption.outputs.store import Change
 from mlx_vischat.caption.outputs.tables import TableStore
