@@ -88,7 +88,7 @@ class RunPlan:
         picture = task.picture
         with suppress(VischatError):  # The write reports it.
             cells = self.cells.read(picture, task.stamp)
-            beside = TextSidecars(".txt", None, self._neighbours, False, TEXT)
+            beside = TextSidecars(".txt", None, self._neighbours, False, [TEXT])
             main = [cell for cell in cells if cell.column == self.settings.wording.main_column]
             texts = [cell.text for cell in main if not cell.store.merges(cell.column)]
             if text := next(filter(None, texts), "") or beside.read(picture, TEXT):

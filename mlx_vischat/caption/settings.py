@@ -19,8 +19,11 @@ from mlx_vischat.media.open import MediaOptions
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 _ADDING = ("append", "prepend")
-# Part of a job's name only when set, so that stored journals keep the names that they have.
-_LATER_FIELDS = ("presence_penalty", "frequency_penalty", "logit_bias", "schema")
+# Other fields are in a job's name only when set, so that stored journals keep their jobs' names.
+_ALWAYS_NAMED = (
+    *("preset", "prompt", "system", "opening", "prefix", "suffix", "temperature", "top_k", "top_p"),
+    *("min_p", "repetition_penalty", "seed", "stop", "max_tokens", "json_schema"),
+)
 
 
 @dataclass(frozen=True)
@@ -97,4 +100,4 @@ class RunSettings:
 
 
 def _set_fields(settings: Wording | SamplingParams) -> dict[str, object]:
-    return {k: v for k, v in asdict(settings).items() if v or k not in _LATER_FIELDS}
+    return {k: v for k, v in asdict(settings).items() if v or k in _ALWAYS_NAMED}

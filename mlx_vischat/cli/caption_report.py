@@ -91,15 +91,15 @@ class Report:
         self._notable: list[str] = []
         self._flags: set[str] = set()
         self._shown = 0
-        self._pace: _Pace | None = None
+        self._pace = Pace("picture")
 
     def start_progress(self) -> None:
-        self._pace = _Pace(len(self._plan.tasks) + len(self._plan.problems) - self._shown)
+        self._pace.start(len(self._plan.tasks) + len(self._plan.problems) - self._shown)
 
     def follow(self, results: Generator[CaptionResult, None, None]) -> int:
         """Print each result and then the summary. Returns the exit code."""
         try:
-            with closing(results):
+            with closing(results), closing(self._pace):
                 for result in results:
                     self._show(result)
         except KeyboardInterrupt:
@@ -110,8 +110,6 @@ class Report:
             if self._counts.total():
                 self._summarise()
             raise
-        finally:
-            self._end_progress()
         self._summarise()
         settings, outputs = self._plan.settings, self._plan.outputs
         if self._flags and settings.mode != "no model":
@@ -143,70 +141,62 @@ class Report:
         elif result.status in ("captioned", "restored"):
             text = json.dumps(result.columns, ensure_ascii=False) if result.columns else result.text
             _print_result(f"{_one_line(str(result.path))}\t{_one_line(text)}")
-        if self._pace:
-            self._pace.advance()
-
-    def _end_progress(self) -> None:
-        if self._pace:
-            self._pace.stop()
+        self._pace.advance()
 
     def _summarise(self) -> None:
-        self._end_progress()
         # After a long run the first mention has scrolled away.
         if self._notable and self._counts.total() > _MOST_LISTED * 2:
-            note("To review:")
-            for remark in sorted(self._notable)[:_MOST_LISTED]:
-                note(f"  {remark}")
-            if len(self._notable) > _MOST_LISTED:
-                note(f"  and {len(self._notable) - _MOST_LISTED:,} more, named above")
+            _note_some(sorted(self._notable), "to review")
         _note_passed_over(self._plan)
-        took = f" in {self._pace.elapsed} ({self._pace.rate})" if self._pace else ""
-        note(f"{_tally(self._counts)}{took}.")
+        note(f"{_tally(self._counts)}{self._pace.took}.")
 
 
-class _Pace:
-    """A bar on a terminal, and a line now and then in a log."""
+class Pace:
+    """Progress once `start` is called: a bar on a terminal, and a line now and then in a log."""
 
-    def __init__(self, total: int) -> None:
-        self._total, self._done = total, 0
+    def __init__(self, noun: str) -> None:
+        self._noun, self._total, self._done = noun, 0, 0
+        self._bar = Progress(
+            BarColumn(),
+            TextColumn("{task.description}"),
+            console=Console(stderr=True, soft_wrap=True),
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+
+    def close(self) -> None:
+        self._bar.live.stop()
+
+    def start(self, total: int) -> None:
+        self._total, self._task = total, self._bar.add_task(f"0/{total:,}", total=total)
         self._started = self._logged = time.monotonic()
-        self._bar: Progress | None = None
         if sys.stderr.isatty():
-            self._bar = Progress(
-                BarColumn(),
-                TextColumn("{task.description}"),
-                console=Console(stderr=True, soft_wrap=True),
-                transient=True,
-                redirect_stdout=sys.stdout.isatty(),
-            )
-            self._task = self._bar.add_task(f"0/{total:,}", total=total)
             self._bar.start()
 
     @property
-    def elapsed(self) -> timedelta:
-        return timedelta(seconds=round(time.monotonic() - self._started))
-
-    @property
-    def rate(self) -> str:
-        each = self._seconds_each()
-        return f"{each:.1f} s a picture" if each >= 1 else f"{1 / each:.1f} pictures/s"
+    def took(self) -> str:
+        return f" in {_clock(self._done * self._each)} ({self._rate})" if self._done else ""
 
     def advance(self) -> None:
+        if not self._total:
+            return
         self._done += 1
-        left = timedelta(seconds=round(self._seconds_each() * (self._total - self._done)))
-        status = f"{self._done:,}/{self._total:,}, {self.rate}, {left} left"
-        if self._bar:
-            self._bar.update(self._task, completed=self._done, description=status)
-        elif time.monotonic() - self._logged >= _LOG_EVERY_SECONDS:
+        self._each = max(time.monotonic() - self._started, 1e-6) / self._done
+        left = _clock(self._each * (self._total - self._done))
+        status = f"{self._done:,}/{self._total:,}, {self._rate}, {left} left"
+        self._bar.update(self._task, completed=self._done, description=status)
+        if not sys.stderr.isatty() and time.monotonic() - self._logged >= _LOG_EVERY_SECONDS:
             self._logged = time.monotonic()
             note(status)
 
-    def stop(self) -> None:
-        if self._bar:
-            self._bar.stop()
+    @property
+    def _rate(self) -> str:
+        each, noun = self._each, self._noun
+        return f"{each:.1f} s a {noun}" if each >= 1 else f"{1 / each:.1f} {noun}s/s"
 
-    def _seconds_each(self) -> float:
-        return max(time.monotonic() - self._started, 1e-6) / max(self._done, 1)
+
+def _clock(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))
 
 
 def _print_result(line: str) -> None:

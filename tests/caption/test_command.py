@@ -73,7 +73,7 @@ def test_an_append_rerun_with_lower_limits_lands_once(vischat, tmp_path):
     before = snapshot(tmp_path)
     assert "2 skipped" in vischat("p", "--existing", "append", "--max-image-tokens", "9")[2]
     assert snapshot(tmp_path) == before
-    assert "2 captioned" in vischat("p", "--existing", "append", "--preset", "tags")[2]
+    assert "2 captioned" in vischat("p", "--existing", "append", "--prefix", "New:")[2]
 
 
 def test_ctrl_c_keeps_what_is_done(vischat, tmp_path, monkeypatch):

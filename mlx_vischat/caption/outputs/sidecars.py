@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,35 +17,27 @@ from mlx_vischat.errors import OutputError
 from mlx_vischat.media.files import VIDEO_EXTENSIONS
 
 
+@dataclass(eq=False)
 class Sidecars(Store):
-    """Files named after their pictures, beside them or in `output_dir`."""
+    """Files named after their pictures, with the extension `label`."""
 
-    def __init__(self, extension: str, output_dir: Path | None, neighbours: Neighbours) -> None:
-        self.label = extension
-        self._output_dir, self._neighbours = output_dir, neighbours
+    label: str
+    output_dir: Path | None
+    neighbours: Neighbours
+    keep_extension: bool | None
+    columns: Sequence[Column]
 
     def _named(self, picture: FoundFile, extension: str, keep_extension: bool) -> Path:
         # In a Live Photo, IMG_1.HEIC gets IMG_1.txt and IMG_1.MOV gets IMG_1.MOV.txt.
         if picture.path.suffix.lower() in MEDIA_EXTENSIONS and not is_picture_name(picture.path):
-            keep_extension |= bool(self._neighbours.pictures(picture))
-        place = self._output_dir / picture.relative if self._output_dir else picture.path
+            keep_extension |= bool(self.neighbours.pictures(picture))
+        place = self.output_dir / picture.relative if self.output_dir else picture.path
         return place.with_name((place.name if keep_extension else place.stem) + extension)
 
 
 class TextSidecars(Sidecars):
-    def __init__(
-        self,
-        extension: str,
-        output_dir: Path | None,
-        neighbours: Neighbours,
-        keep_extension: bool,
-        column: Column,
-    ) -> None:
-        super().__init__(extension, output_dir, neighbours)
-        self.columns, self._keep_extension = [column], keep_extension
-
     def path_for(self, picture: FoundFile) -> Path:
-        return self._named(picture, self.label, self._keep_extension)
+        return self._named(picture, self.label, bool(self.keep_extension))
 
     def read(self, picture: FoundFile, column: Column) -> str:
         path = self.path_for(picture)
@@ -68,9 +61,8 @@ class XmpSidecars(Sidecars):
         keep_extension: bool | None,
         keys: Mapping[Column, str],
     ) -> None:
-        super().__init__(".xmp", output_dir, neighbours)
-        self.columns, self._keys, self._keep_extension = list(keys), keys, keep_extension
-        self._embedded = lru_cache(1)(embedded_properties)
+        super().__init__(".xmp", output_dir, neighbours, keep_extension, list(keys))
+        self._keys, self._embedded = keys, lru_cache(1)(embedded_properties)
 
     def label_of(self, column: Column) -> str:
         return f".xmp:{self._keys[column]}"
@@ -82,8 +74,8 @@ class XmpSidecars(Sidecars):
         self._embedded.cache_clear()
 
     def path_for(self, picture: FoundFile) -> Path:
-        if self._keep_extension is not None:
-            return self._existing_or_new(picture, self._keep_extension)
+        if self.keep_extension is not None:
+            return self._existing_or_new(picture, self.keep_extension)
         full, short = (self._existing_or_new(picture, keep) for keep in (True, False))
         if os.path.exists(full) or not os.path.exists(short):  # noqa: PTH110
             return full
@@ -132,7 +124,7 @@ class XmpSidecars(Sidecars):
             return ""
         extension, mime = xmp.read_owner(data, str(path))
         own = picture.path.suffix.lower()
-        others = [other.path for other in self._neighbours.of(picture)]
+        others = [other.path for other in self.neighbours.of(picture)]
         if extension:
             others = [other for other in others if other.suffix.lower() == f".{extension}"]
         else:

@@ -79,8 +79,8 @@ class Outputs:
         )
         stores: list[Store] = []
         if extension := self.text_extension if self.extension or not xmp else None:
-            column = wording.main_column
-            stores.append(TextSidecars(extension, folder, neighbours, self.keep_extension, column))
+            columns = [wording.main_column]
+            stores.append(TextSidecars(extension, folder, neighbours, self.keep_extension, columns))
         if xmp:
             naming = _XMP_KEEPS_EXTENSION[self.xmp_name]
             stores.append(XmpSidecars(folder, neighbours, naming, _xmp_keys(wording)))
@@ -89,15 +89,6 @@ class Outputs:
         if self.csv:
             stores.append(CsvTable(Path(self.csv), self.column, wording.columns))
         return stores
-
-    def combine(self, old: str, new: str) -> str:
-        """Return what an output holds once `new` has replaced or joined `old`."""
-        if not old or self.existing == "overwrite":
-            return new
-        first, second = (old, new) if self.existing == "append" else (new, old)
-        if self.separator is not None:
-            return first + self.separator + second
-        return first + (", " if first[-1].isalnum() else " ") + second
 
     @staticmethod
     def _check_extension(extension: str) -> None:

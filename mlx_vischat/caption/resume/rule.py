@@ -218,16 +218,15 @@ def _with_reply(cell: Cell, reply: str, settings: RunSettings) -> str:
         after = "" if after.strip() == fill(wording.suffix, subject).strip() else after
         text = before + reply + after
         return unique_tags(text) if wording.preset == "tags" else text
-    outputs = settings.outputs if settings.adds else replace(settings.outputs, existing="append")
+    first, second = (reply, old) if settings.mode == "prepend" else (old, reply)
+    needs_comma = first[-1].isalnum()
     if wording.preset == "tags":
-        if settings.mode == "prepend":
-            old, first = without_tags(old, reply), reply
-        else:
-            reply, first = without_tags(reply, old), old
-        # A tag may end in a sign, as "saber (fate)" does.
-        if outputs.separator is None and not first.endswith(tuple(",.!?")):
-            outputs = replace(outputs, separator=", ")
-    return outputs.combine(old, reply) if reply else old
+        second = without_tags(second, first)
+        needs_comma = first[-1] not in ",.!?"  # A tag may end in a sign, as "saber (fate)" does.
+    separator = settings.outputs.separator
+    if separator is None:
+        separator = ", " if needs_comma else " "
+    return first + separator + second if second else first
 
 
 def _add_affixes(cells: Sequence[Cell], settings: RunSettings) -> None:

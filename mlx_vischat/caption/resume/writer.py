@@ -70,18 +70,19 @@ class Writer:
                 left = [write for write in left if isinstance(write.error, ChangedError)]
                 if not left:
                     break
-                self._refresh_stores()
+                for store in self._plan.stores:
+                    store.refresh()
 
     def finish(self, has_failures: bool) -> None:
         """Forget the jobs that are over, and tidy the journals."""
-        finished: dict[Journal, list[Key]] = defaultdict(list)
+        keys: dict[Journal, list[Key]] = defaultdict(list)
         for task in self._plan.tasks if self._settings.job else ():
             for journal, key in self._cells.keys_of(task.picture):
                 if key in journal.entries:
-                    finished[journal].append(key)
-        for journal, keys in finished.items():
+                    keys[journal].append(key)
+        for journal in keys:
             with self._locked([journal]):
-                journal.record(dict(self._ended(journal, keys, has_failures)))
+                journal.record(dict(self._ended(journal, keys[journal], has_failures)))
         for journal in self._cells.journals.values():
             if journal.is_writable and journal.has_dead_lines:
                 with self._locked([journal]):
@@ -107,14 +108,9 @@ class Writer:
     def _locked(self, journals: Iterable[Journal]) -> Iterator[None]:
         journals = list(journals)
         with locked(journal.folder for journal in journals if journal.is_writable):
-            for journal in journals:
-                journal.refresh()
-            self._refresh_stores()
+            for source in (*journals, *self._plan.stores):
+                source.refresh()
             yield
-
-    def _refresh_stores(self) -> None:
-        for store in self._plan.stores:
-            store.refresh()
 
     def _decide(self, write: Write) -> None:
         task, write.error = write.task, None
