@@ -45,8 +45,8 @@ def test_a_batch_gives_what_asking_one_at_a_time_gives(tiny, tmp_path, name, ker
     batched = replies(pair, paths, wording=wording, params=params, batch_size=3)
     alone = [pair.ask(p, f"What is {p.stem}?", params, system="Be brief.") for p in paths]
     assert [text_of(batched[path]) for path in paths] == [
-        wording.caption_from(
-            text, path, unfinished=bool(getattr(batched[path].caption, "flag", ""))
+        wording.tidied(
+            text, Subject(path), unfinished=bool(getattr(batched[path].caption, "flag", ""))
         )
         for text, path in zip(alone, paths, strict=True)
     ]

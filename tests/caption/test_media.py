@@ -6,6 +6,7 @@ import pytest
 
 import mlx_vischat as vc
 from mlx_vischat.caption.outputs.xmp import empty_sidecar_for, read_property, with_text
+from mlx_vischat.caption.wording import Subject
 from support.captioning import ScriptedModel, make_pictures
 from support.clips import document, numbered_clip, printed_page
 
@@ -67,7 +68,7 @@ def test_a_clip_is_captioned_from_the_frames_that_are_asked_for(tiny):
     wording = vc.Wording(prompt="What?")
     results = captions(pair, ".", include="video", max_frames=2, wording=wording)
     alone = pair.ask(vc.load_video(clip, max_frames=2), "What?", SHORT)
-    assert results["a.mp4"].text == wording.caption_from(alone, clip, unfinished=True)
+    assert results["a.mp4"].text == wording.tidied(alone, Subject(clip), unfinished=True)
     assert "cut.mp4" in results["cut.mp4"].error
 
 
