@@ -7,6 +7,7 @@ import io
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +26,7 @@ INCLUDABLE = {"video": VIDEO_EXTENSIONS, "pdf": PDF_EXTENSIONS}
 # tries the formats that open other files or addresses.
 _CONTAINERS = {
     # HEIC, AVIF and Canon's raw files share MP4's outer form, under brands of their own.
-    # Padding is short, which tells it from a text that starts "The free".
+    # A padding box must be short, so that a text that starts "The free" does not match.
     "mov": rb"....(ftyp(?!hei[cxms]|hev[cxms]|mif.|msf1|avi[fs]|crx |jp2 )|moov|mdat)"
     rb"|\x00...(wide|free)",
     "matroska": rb"\x1a\x45\xdf\xa3",
@@ -75,8 +76,9 @@ class MediaFile:
                     f"{name[:80]}: this is an address. Save the {noun} and give its path."
                 )
             path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (never raises)
-            if _is_pipe(path):
-                return cls(name, path.read_bytes())
+            with suppress(OSError):
+                if path.is_fifo():  # A pipe, such as a shell's `<(command)`, can be read only once.
+                    return cls(name, path.read_bytes())
             return cls(name, path)
         if isinstance(source, bytes | bytearray | memoryview):
             return cls(f"The {noun} data", bytes(source))
@@ -134,11 +136,3 @@ def is_file_source(source: object) -> bool:
     """Whether `source` stands for a file's content, and not for decoded pixels."""
     kinds = MediaFile | str | os.PathLike | bytes | bytearray | memoryview
     return isinstance(source, kinds) or hasattr(source, "read")
-
-
-def _is_pipe(path: Path) -> bool:
-    """A pipe, such as a shell's `<(command)`, can be read only once."""
-    try:
-        return path.is_fifo()
-    except OSError:
-        return False

@@ -101,15 +101,12 @@ def page_ranges(pages: str | int | Iterable[int] | None) -> list[tuple[int, int 
 
     Raises InvalidInputError if `pages` is malformed.
     """
-    if pages is None:
-        return [(1, None)]
-    if isinstance(pages, str):
-        pieces = pages.split(",")
-    else:
-        chosen = pages if isinstance(pages, Iterable) else [pages]
-        pieces = [str(require_count("A page number", number)) for number in chosen]
+    text = "1-" if pages is None else pages
+    if not isinstance(text, str):
+        chosen = text if isinstance(text, Iterable) else [text]
+        text = ",".join(str(require_count("A page number", number)) for number in chosen)
     ranges = []
-    for piece in pieces or [""]:
+    for piece in text.split(","):
         match = re.fullmatch(r"(\d{1,9})?\s*([-–]\s*(\d{1,9})?)?", piece.strip())
         first, last = 0, None
         if match and (match[1] or match[3]):

@@ -14,7 +14,7 @@ from PIL.Image import Resampling
 from mlx_vischat.media.image.decode import VisionImage
 from mlx_vischat.media.image.geometry import Grid, Size, stretch
 from mlx_vischat.media.video.clip import (
-    Sampling,
+    FrameSampling,
     VisionVideo,
     evenly,
     one_a_second,
@@ -39,7 +39,7 @@ side, and the clip's number of frames."""
 class VideoFormat:
     """How a family was trained to see a clip."""
 
-    sampling: Sampling
+    sampling: FrameSampling
     grid: FrameGrid | None = None
     """None if a frame is one view of the tower's fixed size."""
     min_rows: int = 1
@@ -91,12 +91,12 @@ def _gemma4_grid(width: int, height: int, cell: int, frames: int) -> Grid:
     return largest_grid(width, height, cell, 70)
 
 
-SMOLVLM = VideoFormat(Sampling(one_a_second, 64))
-GEMMA3 = VideoFormat(Sampling(one_a_second, 32))  # It was trained on stills alone.
-GEMMA4 = VideoFormat(Sampling(evenly, 32), _gemma4_grid, min_rows=70)
-QWEN3 = VideoFormat(Sampling(two_a_second, 768), _qwen3_grid, min_rows=32, frames_a_view=2)
+SMOLVLM = VideoFormat(FrameSampling(one_a_second, 64))
+GEMMA3 = VideoFormat(FrameSampling(one_a_second, 32))  # It was trained on stills alone.
+GEMMA4 = VideoFormat(FrameSampling(evenly, 32), _gemma4_grid, min_rows=70)
+QWEN3 = VideoFormat(FrameSampling(two_a_second, 768), _qwen3_grid, min_rows=32, frames_a_view=2)
 QWEN25 = VideoFormat(
-    Sampling(pairs_each_second, 768),
+    FrameSampling(pairs_each_second, 768),
     partial(_each_within, (4, 768)),
     min_rows=128,
     frames_a_view=2,

@@ -293,7 +293,7 @@ def test_frames_given_by_hand_are_kept():
     video = vc.VisionVideo([CARD, Image.fromarray(CARD), CARD], np.array([0, 0.5, 7]))
     assert (video.times, repr(video)) == ((0, 0.5, 7), "VisionVideo(3 frames, 96x64, 7 s)")
     assert_is_card(video.frames[1])
-    assert Image.open(io.BytesIO(video._repr_png_())).size == (192, 128)
+    assert Image.open(io.BytesIO(video._repr_png_())).size == (96, 64)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 import mlx_vischat as vc
+from mlx_vischat.media.files import VIDEO_EXTENSIONS
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
-from mlx_vischat.media.signatures import VIDEO_EXTENSIONS
 from support.clips import numbered_clip
 from support.visit import AWKWARD_TEXT, json_lines, send, stream_of, write_pictures
 

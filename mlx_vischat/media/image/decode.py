@@ -4,7 +4,7 @@ import hashlib
 import io
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,27 +12,28 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from mlx_vischat.errors import ImageError
 from mlx_vischat.media.files import FileSource, MediaFile, container_of, is_file_source, is_pdf
-from mlx_vischat.media.image.colour import to_eight_bits, to_srgb
+from mlx_vischat.media.image.colour import note_skipped_tags, to_eight_bits, to_srgb
 from mlx_vischat.media.image.formats import (
+    check_tiff,
     count_frames,
-    misread_kind,
     pillow_allowing,
+    pixel_aspect,
     readable_formats,
-    unread_kind,
+    turn_to_upright,
 )
-from mlx_vischat.media.image.mending import can_mend, mended_copies
-from mlx_vischat.media.image.preview import contact_sheet_png
-from mlx_vischat.media.image.psd import PSD_SIGNATURE, plain_psd
-from mlx_vischat.media.image.tags import note_skipped_tags, pixel_aspect, turn_to_upright
+from mlx_vischat.media.image.mending import PSD_SIGNATURE, mended_copies, plain_psd
 
 MAX_PIXELS = 250_000_000
-# Resizing costs memory in step with the longer side, however few the pixels.
+# Resizing takes memory in proportion to the longer side, however few the pixels.
 MAX_SIDE = 262_144
 
+_TOO_LARGE = "is over the limit of {:g} megapixels. Scale it down first."
 _BAND_PIXELS = 1 << 21
+_PREVIEW_SIDE, _PREVIEW_FRAME_MS = 512, 500
 _log = logging.getLogger("mlx_vischat.media")
 
 
@@ -61,7 +62,7 @@ class VisionImage:
         return f"VisionImage({self.width}x{self.height})"
 
     def _repr_png_(self) -> bytes:
-        return contact_sheet_png([self.pixels])
+        return preview_png([self])
 
     @property
     def width(self) -> int:
@@ -72,6 +73,12 @@ class VisionImage:
     def height(self) -> int:
         """In pixels."""
         return self.pixels.shape[0]
+
+    def thumbnail(self, side: int) -> Image.Image:
+        """A PIL image of at most `side` pixels a side."""
+        image = Image.fromarray(self.pixels)
+        image.thumbnail((side, side))
+        return image
 
     @cached_property
     def digest(self) -> str:
@@ -108,9 +115,15 @@ def load_image_rgb(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Visi
 
 def load_thumbnail(path: str | os.PathLike[str], side: int) -> Image.Image:
     """A preview at most `side` pixels a side. A JPEG is decoded at reduced size."""
-    thumbnail = Image.fromarray(_load_file(MediaFile.of(path), MAX_PIXELS, side).pixels)
-    thumbnail.thumbnail((side, side))
-    return thumbnail
+    return _load_file(MediaFile.of(path), MAX_PIXELS, side).thumbnail(side)
+
+
+def preview_png(frames: Sequence[VisionImage]) -> bytes:
+    """What a notebook shows: a small PNG, animated if there are several frames."""
+    first, *others = (frame.thumbnail(_PREVIEW_SIDE) for frame in frames)
+    others, file = [other.resize(first.size) for other in others], io.BytesIO()
+    first.save(file, "PNG", append_images=others, duration=_PREVIEW_FRAME_MS)
+    return file.getvalue()
 
 
 @contextmanager
@@ -124,9 +137,10 @@ def open_picture(
         if file.head(4) == PSD_SIGNATURE:
             content = plain_psd(stream, name, lambda w, h: check_size(w, h, name, max_pixels))
         try:
-            image = _read_header(content, file.head())
+            image = _read_header(content, file)
         except UnidentifiedImageError:
-            raise ImageError(f"{name}: {_why_unread(file.head(), stream)}") from None
+            check_tiff(stream, name, opens=False)
+            raise ImageError(f"{name}: {_why_unread(file.head())}") from None
         if frame:
             image.seek(frame)
         _check_header(image, name, max_pixels)
@@ -147,14 +161,13 @@ def as_shown(image: Image.Image) -> VisionImage:
     return VisionImage(_frozen_pixels(image))
 
 
-def _read_header(content: IO[bytes], head: bytes) -> Image.Image:
+def _read_header(content: IO[bytes], file: MediaFile) -> Image.Image:
     try:
         return Image.open(content, formats=readable_formats())
     except Image.DecompressionBombError:
         raise
     except Exception:
-        content.seek(0)
-        for data in mended_copies(content.read()) if can_mend(head) else ():
+        for data in mended_copies(file):
             with suppress(Exception):
                 return Image.open(io.BytesIO(data), formats=readable_formats())
         raise
@@ -164,11 +177,9 @@ def _load_file(file: MediaFile, max_pixels: int, draft_side: int = 0) -> VisionI
     try:
         return _first_frame(file, max_pixels, draft_side)
     except ImageError:  # Damage after the header shows only once the pixels are read.
-        if can_mend(file.head()):
-            with file.open() as stream:
-                for data in mended_copies(stream.read()):
-                    with suppress(ImageError):
-                        return _first_frame(MediaFile(file.name, data), max_pixels, draft_side)
+        for data in mended_copies(file):
+            with suppress(ImageError):
+                return _first_frame(MediaFile(file.name, data), max_pixels, draft_side)
         raise
 
 
@@ -194,7 +205,7 @@ def _decoding(name: str, max_pixels: int) -> Iterator[None]:
     except ImageError:
         raise
     except Image.DecompressionBombError:
-        raise _too_large(name, "the picture", max_pixels) from None
+        raise ImageError(f"{name}: the picture {_TOO_LARGE.format(max_pixels / 1e6)}") from None
     except MemoryError:
         raise ImageError(f"{name}: too little memory to decode it. Scale it down first.") from None
     except Exception as error:  # each decoder fails on damaged data with types of its own
@@ -204,13 +215,11 @@ def _decoding(name: str, max_pixels: int) -> Iterator[None]:
         ) from error
 
 
-def _why_unread(head: bytes, stream: IO[bytes]) -> str:
+def _why_unread(head: bytes) -> str:
     if container_of(head):
         return "this is a clip, not a picture. Open it with load_video, or send it as a video."
     if is_pdf(head):
         return "this is a PDF, not a picture. Take its pages with load_pages or `vischat ask`."
-    if kind := unread_kind(stream):
-        return f"{kind} is not supported. Export it as JPEG or PNG."
     return (
         "not a picture in a known format, or its header is damaged. "
         "Use JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF."
@@ -219,8 +228,8 @@ def _why_unread(head: bytes, stream: IO[bytes]) -> str:
 
 def _check_header(image: Image.Image, name: str, max_pixels: int) -> None:
     check_size(*with_square_pixels(image.size, pixel_aspect(image)), name, max_pixels)
-    if kind := misread_kind(image):
-        raise ImageError(f"{name}: {kind} is not supported. Export it as JPEG or PNG.")
+    if isinstance(image, TiffImageFile) and image.fp is not None:
+        check_tiff(image.fp, name, opens=True)
     note_skipped_tags(image)
 
 
@@ -233,17 +242,12 @@ def check_size(width: int, height: int, name: str, max_pixels: int = MAX_PIXELS)
     if width < 1 or height < 1:
         raise ImageError(f"{name}: {width}x{height} has no pixels. Give a picture of 1x1 or more.")
     if width * height > max_pixels:
-        raise _too_large(name, f"{width}x{height}", max_pixels)
+        raise ImageError(f"{name}: {width}x{height} {_TOO_LARGE.format(max_pixels / 1e6)}")
     if max(width, height) > MAX_SIDE:
         raise ImageError(
             f"{name}: {width}x{height} is over the limit of {MAX_SIDE:,} pixels a side. "
             "Crop it or scale it down first."
         )
-
-
-def _too_large(name: str, size: str, max_pixels: int) -> ImageError:
-    limit = f"{max_pixels / 1e6:g} megapixels"
-    return ImageError(f"{name}: {size} is over the limit of {limit}. Scale it down first.")
 
 
 def _frozen_pixels(image: Image.Image) -> np.ndarray:

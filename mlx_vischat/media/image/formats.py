@@ -1,4 +1,4 @@
-"""Which formats are read, and the state that Pillow needs while it reads them."""
+"""Which picture formats are read, what their headers say, and Pillow's settings for them."""
 
 import threading
 import warnings
@@ -16,35 +16,29 @@ _THUMBNAIL_OR_MASK = 0b101
 
 # An allow list: EPS starts Ghostscript, and IPTC hands its payload to any format.
 # TGA has no signature, so it is tried last.
-_EXTENSIONS_BY_FORMAT = {
-    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
-    "PNG": ".png .apng",
-    "WEBP": ".webp",
-    "AVIF": ".avif",
-    "HEIF": ".heic .heif .hif",
-    "GIF": ".gif",
-    "BMP": ".bmp",
-    "DIB": ".dib",
-    "TIFF": ".tif .tiff",
-    "JPEG2000": ".jp2 .j2k .jpf .jpx",
-    "PPM": ".pbm .pgm .ppm .pnm .pfm",
-    "PSD": ".psd",
-    "QOI": ".qoi",
-    "ICO": ".ico",
-    "ICNS": ".icns",
-    "DDS": ".dds",
-    "PCX": ".pcx",
-    "SGI": ".sgi",
-    "SUN": ".ras",
-    "XBM": ".xbm",
-    "XPM": ".xpm",
-    **dict.fromkeys(("BLP", "CUR", "DCX", "FITS", "FLI", "FTEX", "GBR", "IM", "MSP"), ""),
-    **dict.fromkeys(("MCIDAS", "PCD", "PIXAR", "SPIDER", "XVTHUMB"), ""),
-    "TGA": ".tga",
-}
+_FORMATS = (
+    "JPEG PNG WEBP AVIF HEIF GIF BMP DIB TIFF JPEG2000 PPM PSD QOI ICO ICNS DDS PCX SGI SUN XBM "
+    "XPM BLP CUR DCX FITS FLI FTEX GBR IM MSP MCIDAS PCD PIXAR SPIDER XVTHUMB TGA"
+)
+_EXTENSIONS = (
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .avif .heic .heif .hif .gif .bmp .dib .tif .tiff "
+    ".jp2 .j2k .jpf .jpx .pbm .pgm .ppm .pnm .pfm .psd .qoi .ico .icns .dds .pcx .sgi .ras .xbm "
+    ".xpm .tga"
+)
+IMAGE_EXTENSIONS = frozenset(_EXTENSIONS.split())
+"""What a folder walk takes for a picture. Decoding goes by content, whatever the name."""
 
-# What a folder walk takes for a picture. Decoding goes by content, whatever the name.
-IMAGE_EXTENSIONS = frozenset(" ".join(_EXTENSIONS_BY_FORMAT.values()).split())
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Pixels count as not square between these ratios. Less can't be seen; more is a writer's mistake.
+_LEAST_ASPECT, _MOST_ASPECT = 1.05, 4.5
 
 
 @cache
@@ -55,7 +49,7 @@ def readable_formats() -> tuple[str, ...]:
     Image.init()
     if "HEIF" not in Image.OPEN:  # leave an application's own HEIF plugin in place
         pi_heif.register_heif_opener()
-    return tuple(name for name in _EXTENSIONS_BY_FORMAT if name in Image.OPEN)
+    return tuple(name for name in _FORMATS.split() if name in Image.OPEN)
 
 
 def is_picture(head: bytes) -> bool:
@@ -96,38 +90,54 @@ def tiff_pages(image: Image.Image, name: str) -> dict[int, tuple[int, int]]:
     raise ImageError(f"{name}: it is over the limit of {MAX_PAGES:,} pages. Split it.")
 
 
-def unread_kind(file: IO[bytes]) -> str | None:
-    """What the file is, if it is a TIFF whose channels and depth Pillow has no mode for."""
-    file.seek(0)
-    head, tag = file.read(16), ExifTags.Base
+def turn_to_upright(image: Image.Image) -> Image.Transpose | None:
     with suppress(Exception):
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def pixel_aspect(image: Image.Image) -> float:
+    """A pixel's width over its height, as `load` will lay the picture out. Call it before that."""
+    with suppress(Exception):
+        keys = ("dpi", "aspect", "jfif_density", "resolution")
+        across, down = next(image.info[key] for key in keys if key in image.info)
+        aspect = float(down) / float(across)
+        if image.format == "TIFF":
+            tags = image.getexif()
+            if ExifTags.Base.XResolution not in tags or ExifTags.Base.YResolution not in tags:
+                return 1
+            if tags.get(ExifTags.Base.Orientation, 1) >= 5:  # Loading turns a TIFF upright.
+                aspect = 1 / aspect
+        if _LEAST_ASPECT < max(aspect, 1 / aspect) < _MOST_ASPECT:
+            return aspect
+    return 1
+
+
+def check_tiff(file: IO[bytes], name: str, opens: bool) -> None:
+    """Name the kind of a TIFF that Pillow can't open, or that it `opens` to the wrong pixels."""
+    place, tag, kind = file.tell(), ExifTags.Base, None
+    file.seek(0)
+    head = file.read(16)
+    with suppress(Exception):  # It is no TIFF, or a damaged one, which the caller reports.
         tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if b"+" in head[2:4] else 8])
         file.seek(tags.next)
         tags.load(file)
-        bits, channels = tags[tag.BitsPerSample][0], tags.get(tag.SamplesPerPixel, 1)
-        if tag.DNGVersion in tags:
-            return "a camera raw file"
-        if bits != 8 or channels not in (1, 3):
-            kind = "float" if 3 in tags.get(tag.SampleFormat, ()) else "integer"
-            return f"a TIFF with {channels} channels of {bits}-bit {kind} samples"
-    return None
-
-
-def misread_kind(image: Image.Image) -> str | None:
-    """What the file is, if Pillow would open it as a TIFF and give the wrong pixels."""
-    tags, tag = getattr(image, "tag_v2", {}), ExifTags.Base
-    is_preview = tags.get(tag.NewSubfileType) == 1 and tag.SubIFDs in tags
-    if tag.DNGVersion in tags or is_preview:
-        return "a camera raw file"
-    is_planar = tags.get(tag.PlanarConfiguration) == 2 and len(image.getbands()) > 1
-    if is_planar and tags.get(tag.Compression, 1) == 1 and 16 in tags.get(tag.BitsPerSample, ()):
-        return "a 16-bit TIFF stored channel by channel"
-    return None
+        bits, channels = tags.get(tag.BitsPerSample, (1,))[0], tags.get(tag.SamplesPerPixel, 1)
+        is_planar = tags.get(tag.PlanarConfiguration) == 2 and channels > 1
+        if tag.DNGVersion in tags or (tags.get(tag.NewSubfileType) == 1 and tag.SubIFDs in tags):
+            kind = "a camera raw file"
+        elif is_planar and bits == 16 and tags.get(tag.Compression, 1) == 1:
+            kind = "a 16-bit TIFF stored channel by channel"
+        elif not opens and (bits != 8 or channels not in (1, 3)):
+            number = "float" if 3 in tags.get(tag.SampleFormat, ()) else "integer"
+            kind = f"a TIFF with {channels} channels of {bits}-bit {number} samples"
+    file.seek(place)
+    if kind:
+        raise ImageError(f"{name}: {kind} is not supported. Export it as JPEG or PNG.")
 
 
 class _PillowSettings:
-    """Pillow's size limits and warnings are global: the first decoder in sets them, and the
-    last one out puts them back."""
+    """Pillow's limits and warnings are global. They are changed only while a picture decodes."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -37,7 +37,7 @@ class AnimationReader:
             self.height, self.width, _ = as_shown(image).pixels.shape
             lengths = [_milliseconds(image, index) for index in range(count)]
         *self._starts, self.duration = (np.cumsum([0, *lengths]) / 1000).tolist()
-        self.frame_count, self.rate = count, count / self.duration
+        self.rate = count / self.duration
 
     def read(
         self, times: Iterable[float], long_side: int | None = None

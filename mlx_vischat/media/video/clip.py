@@ -13,9 +13,8 @@ import numpy as np
 
 from mlx_vischat.errors import ImageError, InvalidInputError, require_count
 from mlx_vischat.media.files import FileSource, MediaFile, container_of, is_file_source, is_playlist
-from mlx_vischat.media.image.decode import ImageSource, VisionImage, load_image_rgb
+from mlx_vischat.media.image.decode import ImageSource, VisionImage, load_image_rgb, preview_png
 from mlx_vischat.media.image.formats import is_picture
-from mlx_vischat.media.image.preview import contact_sheet_png
 from mlx_vischat.media.video.animation import AnimationReader
 from mlx_vischat.media.video.containers import ContainerReader
 
@@ -24,7 +23,7 @@ Picker = Callable[[int, float, int], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class FrameSampling:
     """A family's way to choose frames, and how many it takes unless told otherwise."""
 
     pick: Picker
@@ -59,16 +58,16 @@ def one_a_second(total: int, rate: float, most: int) -> np.ndarray:
 
 
 def _whole(value: float) -> int:
-    """Round down, but not for the error of a division."""
+    """Round down, allowing for floating-point error."""
     return math.floor(value + 1e-9)
 
 
 MAX_FRAMES = 768
 """The most that a given `fps` takes from a file, unless `max_frames` says otherwise."""
 
-_WITHOUT_A_MODEL = Sampling(two_a_second, 64)
-_FASTEST_STRETCH_FPS = 30  # A clip of a low mean rate may still have stretches at this one.
-_HELD_PIXELS = 350_000_000  # About 1 GB of frames.
+_DEFAULT_SAMPLING = FrameSampling(two_a_second, 64)
+_BURST_FPS = 30  # A clip with a low mean frame rate may still have passages at this one.
+_MAX_KEPT_PIXELS = 350_000_000  # `frames` holds about 1 GB at most.
 
 
 @dataclass(frozen=True)
@@ -106,30 +105,30 @@ class VisionVideo:
             )
         if any(later < earlier for earlier, later in pairwise(seconds)):
             raise InvalidInputError("times goes backwards. Give the frames in their order.")
-        self._stamped = tuple(zip(seconds, pictures, strict=True))
+        self._timed_frames = tuple(zip(seconds, pictures, strict=True))
         self.width, self.height = pictures[0].width, pictures[0].height
         self.duration = seconds[-1] if duration is None else _seconds("duration", duration)
 
     @property
     def frames(self) -> tuple[VisionImage, ...]:
         """The pictures, in order."""
-        return tuple(picture for _, picture in self._stamped)
+        return tuple(picture for _, picture in self._timed_frames)
 
     @property
     def times(self) -> tuple[float, ...]:
         """Each frame's time, in seconds."""
-        return tuple(time for time, _ in self._stamped)
+        return tuple(time for time, _ in self._timed_frames)
 
     def __len__(self) -> int:
-        return len(self._stamped)
+        return len(self._timed_frames)
 
     def __repr__(self) -> str:
         return f"VisionVideo({len(self)} frames, {self.width}x{self.height}, {self.duration:g} s)"
 
     def _repr_png_(self) -> bytes:
-        return contact_sheet_png([frame.pixels for frame in self.frames])
+        return preview_png(self.frames)
 
-    def plan(self, sampling: Sampling, most: int) -> FramePlan:
+    def plan(self, sampling: FrameSampling, most: int) -> FramePlan:
         """The frames for a model that samples in this way and has room for `most`."""
         times = self.times
         return FramePlan(times, (times[-1] - times[0]) / max(1, len(times) - 1))
@@ -138,7 +137,7 @@ class VisionVideo:
         self, plan: FramePlan, long_side: int | None = None
     ) -> Iterator[tuple[float, VisionImage]]:
         """The plan's frames with their times. They need be no larger than `long_side`."""
-        return iter(self._stamped)
+        return iter(self._timed_frames)
 
 
 class VideoFile(VisionVideo):
@@ -170,18 +169,18 @@ class VideoFile(VisionVideo):
         )
 
     @cached_property
-    def _stamped(self) -> tuple[tuple[float, VisionImage], ...]:  # type: ignore[override]
-        most = self._max_frames or max(1, _HELD_PIXELS // (self.width * self.height))
-        return tuple(self.take(self.plan(_WITHOUT_A_MODEL, most)))
+    def _timed_frames(self) -> tuple[tuple[float, VisionImage], ...]:  # type: ignore[override]
+        most = self._max_frames or max(1, _MAX_KEPT_PIXELS // (self.width * self.height))
+        return tuple(self.take(self.plan(_DEFAULT_SAMPLING, most)))
 
-    def plan(self, sampling: Sampling, most: int) -> FramePlan:
+    def plan(self, sampling: FrameSampling, most: int) -> FramePlan:
         rate, span = self._reader.rate, self.duration - self._start
         if self._fps is None:
             most = min(most, self._max_frames or sampling.max_frames)
             offsets = sampling.pick(max(1, round(span * rate)), rate, most) / rate
             step = span / len(offsets)
         else:
-            fps = min(self._fps, max(rate, _FASTEST_STRETCH_FPS))
+            fps = min(self._fps, max(rate, _BURST_FPS))
             step = max(1 / fps, span / min(most, self._max_frames or MAX_FRAMES))
             offsets = np.arange(max(1, math.ceil(span / step - 1e-6))) * step
         return FramePlan(tuple((self._start + offsets).tolist()), step)

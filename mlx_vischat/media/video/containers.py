@@ -14,7 +14,7 @@ import numpy as np
 
 from mlx_vischat.errors import ImageError
 from mlx_vischat.media.files import MediaFile
-from mlx_vischat.media.image.cicp import SRGB, from_code_points
+from mlx_vischat.media.image.colour import SRGB, from_code_points
 from mlx_vischat.media.image.decode import VisionImage, with_square_pixels
 
 MAX_FRAME_PIXELS = 40_000_000  # 8K has 33 million.
@@ -50,7 +50,6 @@ class ContainerReader:
             self.rate = float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
         with self._open() as stream:
             self.duration = max(self._end(stream) - self._origin, 1 / self.rate)
-        self.frame_count = round(self.duration * self.rate)
 
     def read(
         self, times: Iterable[float], long_side: int | None = None
