@@ -124,7 +124,7 @@ class Chat:
             max(0, self._prompt_rows(transcript) - taken) if isinstance(media, VisionVideo) else 0
         )
         request = EncodeRequest(Attachment(media), self.embedder, taken, rest)
-        for _, _, event in self.model.create_engine().run([request]):
+        for _, event in self.model.create_engine().map(lambda one: one, [request]):
             if isinstance(event, Failed):
                 raise event.error
             assert isinstance(event, Encoded)

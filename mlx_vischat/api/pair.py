@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel
@@ -21,7 +20,6 @@ from mlx_vischat.decision.request import DEFAULT_TREE_MAX, python_request
 from mlx_vischat.decision.run import decide
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.events import Failed, Finished, LastEvent
-from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.params import SamplingParams, given_or_default
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
@@ -155,18 +153,11 @@ class Pair:
             )
         params, engine = _limited(params, max_tokens), self.model.create_engine(batch_size)
 
-        # If `pictures` itself raises, the replies that are under way come out first.
-        failures: list[Failed] = []
+        def request(entry: _Media) -> GenerateRequest:
+            return replace(self._question(entry, question, params, system, thinking), one_off=True)
 
-        def requests() -> Iterator[GenerateRequest]:
-            try:
-                for entry in pictures:
-                    request = self._question(entry, question, params, system, thinking)
-                    yield replace(request, one_off=True)
-            except Exception as error:
-                failures.append(Failed(error))
-
-        return map(_finished_reply, chain(InOrder.of(engine.run(requests())), failures))
+        # Unlike a generator, a map goes on after one of its items has raised.
+        return map(_finished_reply, (event for _, event in engine.map(request, pictures)))
 
     def complete(
         self,

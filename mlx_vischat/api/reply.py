@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlx_vischat.api.messages import written_call
-from mlx_vischat.engine.engine import Engine, Ticket
+from mlx_vischat.engine.engine import Engine, RequestGroup
 from mlx_vischat.engine.events import (
     Completion,
     Event,
@@ -32,7 +32,9 @@ class Reply:
     VischatError if the model overflows its precision or the memory.
     """
 
-    def __init__(self, completion: Completion, run: tuple[Engine, Ticket] | None = None) -> None:
+    def __init__(
+        self, completion: Completion, run: tuple[Engine, RequestGroup] | None = None
+    ) -> None:
         self._completion, self._run = completion, run
         self._events: deque[Event] = deque()
 

@@ -49,7 +49,7 @@ class Session:
     @property
     def position(self) -> int:
         """The next token's position. After an M-RoPE image it is less than `length`."""
-        return self._state.end.position
+        return self._state.cursor.position
 
     @property
     def logits(self) -> mx.array:
@@ -104,7 +104,7 @@ class Session:
                 "Use generate, not sample."
             )
         require_finite(bool(all_finite(self.logits)))
-        sampler, recent = Sampler(params, self._prompter.tokenizer), self._state.end.recent
+        sampler, recent = Sampler(params, self._prompter.tokenizer), self._state.cursor.recent
         drawn = sampler(self.logits, self.length, recent)
         if len(drawn) > 1 and drawn[1]:
             drawn = sampler(self.logits, self.length, recent, whole_sort=True)

@@ -15,9 +15,8 @@ from mlx_vischat.decision.debug import trace
 from mlx_vischat.decision.prompts import Prompts
 from mlx_vischat.decision.request import Context, DecisionRequest
 from mlx_vischat.decision.trie import Fork, forks_under
-from mlx_vischat.engine.engine import Ticket
+from mlx_vischat.engine.engine import RequestGroup
 from mlx_vischat.engine.events import Failed, Scored
-from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.requests import ScoreRequest, Scores
 from mlx_vischat.engine.scheduler import Work
@@ -87,15 +86,15 @@ class DecisionRun:
         decision = {name: answer["value"] for name, answer in answers.items()}
         return {"decision": decision, "fields": answers, "usage": usage}
 
-    def summary(self, ticket: Ticket) -> dict[str, Any]:
+    def summary(self, group: RequestGroup) -> dict[str, Any]:
         """The usage and timings. Time that went to other requests is not counted."""
-        counts, passes = self._counts, ticket.passes
+        counts, passes = self._counts, group.passes
         trace(
             f"{passes[Work.ENCODE]} encoding steps, {passes[Work.PREFILL]} prefill passes, "
             f"{passes[Work.SCORE]} scoring passes"
         )
-        prefill = ticket.seconds[Work.ENCODE] + ticket.seconds[Work.PREFILL]
-        scoring = ticket.seconds[Work.SCORE]
+        prefill = group.seconds[Work.ENCODE] + group.seconds[Work.PREFILL]
+        scoring = group.seconds[Work.SCORE]
         total = self._setup_seconds + prefill + scoring
         return {
             "usage": {
@@ -121,11 +120,10 @@ class DecisionRun:
 def decide(model: Model, embedder: VisionEmbedder | None, request: DecisionRequest) -> Result:
     """The whole reply. The first context that fails raises its error."""
     run, engine = DecisionRun(model, embedder, request), model.create_engine(CONTEXTS_AT_ONCE)
-    requests = map(run.score_request, request.contexts)
-    ticket, results = engine.submit(requests, private=not request.cache_prompt), []
-    for event in InOrder.of(engine.drain(ticket)):
+    group, results = RequestGroup(private=not request.cache_prompt), []
+    for _, event in engine.map(run.score_request, request.contexts, group):
         if isinstance(event, Failed):
             raise event.error
         assert isinstance(event, Scored)
         results.append(run.result(event))
-    return {"object": "decision", "results": results, **run.summary(ticket)}
+    return {"object": "decision", "results": results, **run.summary(group)}

@@ -7,13 +7,14 @@ So the device is never idle, and the host waits for it once a token.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.engine.events import Completion, Event, FinishReason, Token, TokenLogprob
+from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.engine.sampling import Sampler, all_finite, require_finite
 from mlx_vischat.engine.scheduler import Demand, Work
 from mlx_vischat.engine.sequence import SequenceState
@@ -21,28 +22,29 @@ from mlx_vischat.engine.stages import DecoderStage
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.grammar import Constraint
 from mlx_vischat.text.reply.stream import Delta, ReplyStream
+from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 
 _ONE_TOKEN = Demand(Work.DECODE, 1)
 
 
-class ReplyReader(NamedTuple):
-    """What turns logits into one reply's tokens, and those into its text."""
-
-    sampler: Sampler
-    constraint: Constraint | None
-    stream: ReplyStream
-    stop_ids: frozenset[int]
-    top_logprobs: int | None
-
-
 class Decode(DecoderStage):
-    """Fills in `completion`, with up to `room` tokens. The sequence holds every one of them."""
+    """Fills in `completion`. The sequence holds every one of its tokens."""
 
     def __init__(
-        self, state: SequenceState, completion: Completion, reader: ReplyReader, room: int
+        self,
+        completion: Completion,
+        request: GenerateRequest,
+        tokenizer: Tokenizer,
+        constraint: Constraint | None,
+        stream: ReplyStream,
     ) -> None:
-        self.state, self._completion, self._end, self._room = state, completion, state.end, room
-        self._sampler, self._constraint, self._stream, self._stop_ids, self._top_logprobs = reader
+        self._completion, self._constraint, self._stream = completion, constraint, stream
+        self._sampler, self._stop_ids = Sampler(request.params, tokenizer), tokenizer.stop_ids
+        self._top_logprobs = request.top_logprobs
+
+    def start(self, state: SequenceState, context_length: int) -> None:
+        """Draw the first token, from the logits that the prefill left."""
+        self.state, self._cursor, self._room = state, state.cursor, context_length - state.length
         self._logits = self._next_logits = state.require_logits()
         require_finite(bool(all_finite(self._logits)))
         self._token = self._next_token = self._draw(self._logits)
@@ -56,7 +58,7 @@ class Decode(DecoderStage):
         return _ONE_TOKEN
 
     def segment(self, rows: int) -> Segment:
-        if self.state.end is not self._end:
+        if self.state.cursor is not self._cursor:
             raise InvalidInputError(
                 "The session was used while this reply was open, so the reply can't go on. "
                 "Read or close a reply first, or generate on a fork of the session."
@@ -85,7 +87,7 @@ class Decode(DecoderStage):
         if self._top_logprobs is not None:
             completion.logprobs.append(logprob := _logprob(self._logits, token, self._top_logprobs))
         self.state.commit_token(token, self._next_logits)
-        self._end, self._logits = self.state.end, self._next_logits
+        self._cursor, self._logits = self.state.cursor, self._next_logits
         completion.tokens.append(token)
         completion.usage.completion_tokens += 1
         event = Token(self._record(self._stream.push(token)), logprob)
@@ -102,11 +104,11 @@ class Decode(DecoderStage):
     def _draw(
         self, logits: mx.array, unread: mx.array | None = None, whole_sort: bool = False
     ) -> mx.array:
-        """What the sampler gives, then whether the logits were finite, so that one read has all."""
+        """The sampler's result and a flag for finite logits, in one array that is read once."""
         drawn = self._sampler(
             logits,
             self.state.length + (unread is not None),
-            self._end.recent,
+            self._cursor.recent,
             self._completion.tokens,
             unread,
             None if self._constraint is None else self._constraint.allowed(),

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from itertools import count
+from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
 
 from mlx_vischat.decoder.segment import Segment
-from mlx_vischat.engine.events import Event, Failed
+from mlx_vischat.engine.events import Event, Failed, LastEvent
 from mlx_vischat.engine.handlers import handle
 from mlx_vischat.engine.job import Job, Resources
 from mlx_vischat.engine.media_encoder import Encode
@@ -29,18 +30,23 @@ DEFAULT_SLOTS = 8
 _IDLE_SECONDS = 0.005
 
 
-@dataclass(eq=False)
-class Ticket:
-    """Stands for the requests of one `submit`, and counts the steps that they took part in."""
+Item = TypeVar("Item")
 
+
+@dataclass(eq=False)
+class RequestGroup:
+    """Requests that were submitted together, with the passes and seconds that they have taken."""
+
+    private: bool = False
+    """Whether they share rows with each other only, and leave none in the cache."""
     passes: Counter[Work] = field(default_factory=Counter)
     seconds: defaultdict[Work, float] = field(default_factory=lambda: defaultdict(float))
 
 
 class Update(NamedTuple):
-    ticket: Ticket
+    group: RequestGroup
     number: int
-    """Which of the ticket's requests it is about, from 0."""
+    """Which of the group's requests it is about, from 0."""
     event: Event
 
 
@@ -52,51 +58,85 @@ class Engine:
 
     def __init__(self, resources: Resources, slots: int = DEFAULT_SLOTS) -> None:
         self.resources = resources
-        self._scheduler: Scheduler[Ticket, Job] = Scheduler(require_count("slots", slots))
+        self._scheduler: Scheduler[RequestGroup, Job] = Scheduler(require_count("slots", slots))
         self._updates: list[Update] = []
 
-    def __contains__(self, ticket: Ticket) -> bool:
+    def __contains__(self, group: RequestGroup) -> bool:
         """Whether one of its requests has not ended."""
-        return ticket in self._scheduler
+        return group in self._scheduler
 
     @property
-    def running(self) -> set[Ticket]:
-        """The tickets that have a running request. Any thread may ask."""
+    def running(self) -> set[RequestGroup]:
+        """The groups that have a running request. Any thread may ask."""
         return set(self._scheduler.running.copy().values())
 
-    def submit(self, requests: Iterable[Request], *, private: bool = False) -> Ticket:
-        """Queue requests, which are read as places come free. Nothing runs until `step`.
-
-        Private requests share rows with each other only, and leave none in the cache.
-        """
-        ticket, running = Ticket(), self._scheduler.running
-        scope = ticket if private else None
+    def submit(
+        self, requests: Iterable[Request], group: RequestGroup | None = None
+    ) -> RequestGroup:
+        """Queue requests, which are read as slots come free. Nothing runs until `step`."""
+        group, running = group or RequestGroup(), self._scheduler.running
+        scope = group if group.private else None
         jobs = (
             Job(partial(handle, request), number, self.resources, scope, running)
             for number, request in enumerate(requests)
         )
-        self._scheduler.add(ticket, jobs)
-        return ticket
+        self._scheduler.add(group, jobs)
+        return group
 
-    def cancel(self, ticket: Ticket, number: int | None = None) -> None:
-        """End one running request of the ticket, or all of them. They give no more events."""
-        if number is None:
-            self._scheduler.drop_waiting(ticket)
+    def cancel(self, group: RequestGroup) -> None:
+        """End the group's requests. They give no more events."""
+        self._scheduler.drop_waiting(group)
         for job, owner in list(self._scheduler.running.items()):
-            if owner is ticket and number in (None, job.number):
+            if owner is group:
                 self._end(job)
 
-    def run(self, requests: Iterable[Request], *, private: bool = False) -> Iterator[Update]:
-        """Submit requests, and give their updates."""
-        yield from self.drain(self.submit(requests, private=private))
+    def map(
+        self,
+        make_request: Callable[[Item], Request],
+        items: Iterable[Item],
+        group: RequestGroup | None = None,
+        *,
+        ordered: bool = True,
+    ) -> Generator[tuple[Item, LastEvent], None, None]:
+        """Run a request for each item, and give each item with its request's last event.
 
-    def drain(self, ticket: Ticket) -> Iterator[Update]:
-        """Step until the ticket's requests have ended. Leaving the loop cancels them."""
+        Results come in the items' order or, unless `ordered`, as they finish. An error in
+        `make_request` is that item's `Failed`. An error in `items` is raised after the results of
+        the items before it. Leaving the loop cancels the rest.
+        """
+        submitted: dict[int, tuple[int, Item]] = {}
+        ended: dict[int, tuple[Item, LastEvent]] = {}
+        errors: list[Exception] = []
+
+        def requests() -> Iterator[Request]:
+            numbers = count()
+            try:
+                for index, item in enumerate(items):
+                    try:
+                        request = make_request(item)
+                    except Exception as error:
+                        ended[index] = item, Failed(error)
+                    else:
+                        submitted[next(numbers)] = index, item
+                        yield request
+            except Exception as error:
+                errors.append(error)
+
+        group = self.submit(requests(), group)
         try:
-            while ticket in self:
-                yield from self.step()
+            for due in count():
+                while not (due in ended if ordered else ended) and group in self:
+                    for _, number, event in self.step():
+                        if isinstance(event, LastEvent):
+                            index, item = submitted.pop(number)
+                            ended[index] = item, event
+                if not ended:
+                    break
+                yield ended.pop(due if ordered else next(iter(ended)))
         finally:
-            self.cancel(ticket)
+            self.cancel(group)
+        if errors:
+            raise errors[0]
 
     def step(self) -> list[Update]:
         """Do a bounded piece of work: a token for each reply, and a budget of other rows.
@@ -106,17 +146,17 @@ class Engine:
         require_own_process()
         self._scheduler.admit()
         self._advance()
-        if not self._updates:  # A caller that reads a reply token by token sets the pace.
+        if not self._updates:  # Report events before doing work that the caller may cancel.
             self._work()
             self._advance()
         updates, self._updates = self._updates, []
         return updates
 
     def _advance(self) -> None:
-        for job, ticket in list(self._scheduler.running.items()):
+        for job, group in list(self._scheduler.running.items()):
             if job.stage is None or job.stage.is_done:
                 with self._failing([job]):
-                    self._updates += (Update(ticket, job.number, e) for e in job.advance())
+                    self._updates += (Update(group, job.number, e) for e in job.advance())
                     if job.stage is None:
                         self._end(job)
 
@@ -145,15 +185,15 @@ class Engine:
             return
         outputs = self._outputs(segments, stages[next(iter(segments))])
         queued = [stages[job].queue(outputs.get(job)) for job in segments]
-        # The caches too: what is left lazy can be evaluated by this thread alone.
+        # Evaluate the caches too, since no other thread can evaluate this one's lazy arrays.
         mx.async_eval(queued, [stages[job].state.cache.arrays for job in segments])
         for job in segments:
-            ticket = self._scheduler.running[job]
+            group = self._scheduler.running[job]
             with self._failing([job]):
-                self._updates += (Update(ticket, job.number, e) for e in stages[job].settle())
+                self._updates += (Update(group, job.number, e) for e in stages[job].settle())
 
     def _outputs(self, segments: dict[Job, Segment], first: DecoderStage) -> dict[Job, mx.array]:
-        """Run the pass. Every sequence that wants its last row's logits shares one product."""
+        """Run the pass. One product gives the logits of every sequence that wants them."""
         decoder = self.resources.decoder
         trees = [job for job, segment in segments.items() if segment.branches is not None]
         chains = [job for job in segments if job not in trees]
@@ -178,20 +218,21 @@ class Engine:
                 yield
         except Exception as error:
             for job in jobs:
-                if (ticket := self._scheduler.running.get(job)) is not None:
-                    self._updates.append(Update(ticket, job.number, Failed(error)))
+                if (group := self._scheduler.running.get(job)) is not None:
+                    failed = Failed(error, had_started=job.prefill is not None)
+                    self._updates.append(Update(group, job.number, failed))
                     self._end(job, failed=True)
 
     @contextmanager
     def _timed(self, demands: dict[Job, Demand]) -> Iterator[None]:
         shares = {(self._scheduler.running[job], d.work) for job, d in demands.items()}
-        kinds = Counter(ticket for ticket, _ in shares)
+        kinds = Counter(group for group, _ in shares)
         started = time.perf_counter()
         yield
         seconds = time.perf_counter() - started
-        for ticket, work in shares:
-            ticket.passes[work] += 1
-            ticket.seconds[work] += seconds / kinds[ticket]
+        for group, work in shares:
+            group.passes[work] += 1
+            group.seconds[work] += seconds / kinds[group]
         for job, demand in demands.items():
             timings = job.completion.timings
             if demand.work is Work.DECODE:
@@ -202,10 +243,10 @@ class Engine:
                 timings.prefill_seconds += seconds
 
     def _end(self, job: Job, failed: bool = False) -> None:
-        ticket = self._scheduler.running[job]
+        group = self._scheduler.running[job]
         try:
             job.close(failed)
         finally:
             self._scheduler.remove(job)
-        if job.scope is not None and ticket not in self:
+        if job.scope is not None and group not in self:
             self.resources.prefixes.drop_scope(job.scope)

@@ -98,6 +98,8 @@ class Scored:
 @dataclass(frozen=True)
 class Failed:
     error: Exception
+    had_started: bool = False
+    """Whether the prompt had been accepted, so that the request itself was valid."""
 
 
 Event = Started | Prefilled | Token | Finished | Encoded | Scored | Failed

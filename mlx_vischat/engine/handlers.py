@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mlx_vischat.engine import reuse
 from mlx_vischat.engine.attachments import encode_attachments, encode_messages
-from mlx_vischat.engine.decode import Decode, ReplyReader
-from mlx_vischat.engine.events import Encoded, Finished, Prefilled, Scored, Started
+from mlx_vischat.engine.decode import Decode
+from mlx_vischat.engine.events import Encoded, Finished, Prefilled, Scored, Started, Usage
 from mlx_vischat.engine.job import Job, Result, Steps
-from mlx_vischat.engine.prefill import Prefill
-from mlx_vischat.engine.prefix_cache import row_keys
+from mlx_vischat.engine.prefix_cache import branch_points, media_bounds, row_keys
 from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.requests import (
     EncodeRequest,
@@ -24,10 +22,9 @@ from mlx_vischat.engine.requests import (
     Request,
     ScoreRequest,
 )
-from mlx_vischat.engine.sampling import Sampler
 from mlx_vischat.engine.score import score_tree
-from mlx_vischat.engine.sequence import End, SequenceState
-from mlx_vischat.engine.stages import Wait
+from mlx_vischat.engine.sequence import Cursor, SequenceState
+from mlx_vischat.engine.stages import Prefill, Wait
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.grammar import reply_constraint
 from mlx_vischat.text.constraints.tools import ToolUse
@@ -69,19 +66,20 @@ def _generate(job: Job, request: GenerateRequest) -> Steps[None]:
         parts = prompter.render(messages, opening=request.opening, **options)
         job.resources.require_room(sum(map(len, parts)) + 1)
         if request.one_off or not SequenceState(job.resources.decoder).needs_checkpoints:
-            return parts, reuse.media_bounds(parts)[:1]
-        return parts, reuse.branch_points(prompter, messages, parts, **options)
+            return parts, media_bounds(parts)[:1]
+        return parts, branch_points(prompter, messages, parts, **options)
 
     is_slow = bool(tools) or _is_long(messages, characters)
     parts, checkpoints = yield from _off_thread(job, render, is_slow, messages)
     prompt = prompter.prompt(parts)
-    reader = yield from _reply_reader(job, request, End().after(prompt))
-    kept = prompt.split(checkpoints[0])[0] if request.one_off and checkpoints else None
-    prefill = yield from reuse.resume(job, prompt, row_keys(parts), checkpoints, request.pinned)
-    job.leave_rows = partial(reuse.keep, job, prefill.state, kept)
+    decode = yield from _decode_stage(job, request, Cursor().after(prompt).recent)
+    if request.one_off and checkpoints:
+        job.prefix_to_cache = prompt.split(checkpoints[0])[0]
+    prefill = yield from job.resume(prompt, row_keys(parts), checkpoints, request.pinned)
     yield Started(completion)
     yield prefill
-    yield from _decode(job, prefill.state, reader)
+    decode.start(prefill.state, job.resources.context_length)
+    yield from (Prefilled(), decode)
     yield Finished(completion)
 
 
@@ -93,9 +91,8 @@ def _score(job: Job, request: ScoreRequest) -> Steps[None]:
     parts = yield from _off_thread(job, lambda: request.render(messages), is_slow, messages)
     prompt, tree = job.resources.prompter.prompt(parts), request.queries
     job.resources.require_room(len(prompt) + tree.depth, request.name)
-    checkpoints = [request.shared_rows, *reuse.media_bounds(parts)[1:]]
-    prefill = yield from reuse.resume(job, prompt, row_keys(parts), checkpoints, wants_logits=False)
-    job.leave_rows = partial(reuse.keep, job, prefill.state)
+    checkpoints = [request.shared_rows, *media_bounds(parts)[1:]]
+    prefill = yield from job.resume(prompt, row_keys(parts), checkpoints, wants_logits=False)
     yield prefill
     scores: dict[Query, np.ndarray] = {}
     rows = 0
@@ -109,15 +106,16 @@ def _score(job: Job, request: ScoreRequest) -> Steps[None]:
 def _feed(job: Job, request: FeedRequest) -> Steps[None]:
     state, rows, completion = request.state, request.rows, job.completion
     job.resources.require_room(state.length + len(rows) + (request.params is not None))
-    reader = None
+    decode = None
     if request.params is not None:
-        end = state.end.after(rows) if len(rows) else state.end
-        reader = yield from _reply_reader(job, GenerateRequest((), request.params), end)
-    completion.usage = reuse.usage(state.length, rows)
+        recent = state.cursor.after(rows).recent
+        decode = yield from _decode_stage(job, GenerateRequest((), request.params), recent)
+    completion.usage = Usage(state.length + len(rows), state.length, rows.media_rows)
     yield Started(completion)
     yield Prefill(state, rows)
-    if reader is not None:
-        yield from _decode(job, state, reader)
+    if decode is not None:
+        decode.start(state, job.resources.context_length)
+        yield from (Prefilled(), decode)
     yield Finished(completion)
 
 
@@ -128,7 +126,7 @@ def _encode(job: Job, request: EncodeRequest) -> Steps[None]:
     yield Encoded(soft)
 
 
-def _reply_reader(job: Job, request: GenerateRequest, end: End) -> Steps[ReplyReader]:
+def _decode_stage(job: Job, request: GenerateRequest, recent: Sequence[int]) -> Steps[Decode]:
     """Made before the prefill, so that options that can't be met are refused before any work."""
     template, tokenizer = job.resources.prompter.template, job.resources.prompter.tokenizer
     params, tools = request.params, request.tools
@@ -138,7 +136,7 @@ def _reply_reader(job: Job, request: GenerateRequest, end: End) -> Steps[ReplyRe
         tokenizer,
         json_schema=params.json_schema,
         tools=tools,
-        prompt_tail=end.recent,
+        prompt_tail=recent,
         thinking=request.thinking,
         ask_for_tool=not request.opening and not _follows_result(request.messages),
     )
@@ -147,19 +145,12 @@ def _reply_reader(job: Job, request: GenerateRequest, end: End) -> Steps[ReplyRe
         tokenizer,
         stop=params.stop,
         reasoning=template.reasoning,
-        prompt_tail=end.recent,
+        prompt_tail=recent,
         keep_leading_space=bool(request.opening),
         tools=tools,
         **({"tool_format": template.tool_format} if tools else {}),
     )
-    sampler = Sampler(params, tokenizer)
-    return ReplyReader(sampler, constraint, stream, tokenizer.stop_ids, request.top_logprobs)
-
-
-def _decode(job: Job, state: SequenceState, reader: ReplyReader) -> Steps[None]:
-    decode = Decode(state, job.completion, reader, job.resources.context_length - state.length)
-    yield Prefilled()
-    yield decode
+    return Decode(job.completion, request, tokenizer, constraint, stream)
 
 
 def _follows_result(messages: Sequence[Message]) -> bool:
@@ -188,7 +179,7 @@ def _off_thread(
         return compute()
     for soft in (soft for message in messages for soft in message.media):
         if soft.tile_grid is not None or soft.is_stamped:
-            _ = soft.views  # Cut and kept here, so that the worker has no use for MLX.
+            _ = soft.views  # Computed and cached here, since a worker thread must not run MLX.
     future = job.resources.media.submit(compute)
     try:
         yield Wait.for_future(future)

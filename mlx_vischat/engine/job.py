@@ -1,22 +1,30 @@
-"""A request under way: a generator of stages and events, and what that generator works with."""
+"""A running request: its stages, and the cached rows that it starts from and leaves behind."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from mlx_vischat.decoder.model import Decoder
-from mlx_vischat.engine.events import Completion, Event
+from mlx_vischat.engine.events import Completion, Event, Usage
 from mlx_vischat.engine.media_encoder import MediaEncoder
-from mlx_vischat.engine.prefill import Prefill
-from mlx_vischat.engine.prefix_cache import PrefixCache
-from mlx_vischat.engine.stages import Stage
-from mlx_vischat.errors import ContextOverflowError
+from mlx_vischat.engine.prefix_cache import PrefixCache, last_cut
+from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.engine.stages import Prefill, Stage, Wait
+from mlx_vischat.errors import ContextOverflowError, MemoryLimitError
+from mlx_vischat.kernels.device import reporting_exhaustion
+from mlx_vischat.prompt.layout import Prompt, shared_length
 from mlx_vischat.prompt.prompter import Prompter
 
 Result = TypeVar("Result")
 Steps = Generator[Stage | Event, None, Result]
+
+# Fewer shared rows than this are quicker to compute again than to copy or to wait for.
+_WORTH_REUSING = 8
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,8 @@ class Job:
         self.stage: Stage | None = None
         self.prefill: Prefill | None = None
         """The prefill of its prompt, from when that begins until the job ends."""
-        self.leave_rows: Callable[[], None] | None = None
-        """Puts what it has computed in the prefix cache. It is called unless the job fails."""
+        self.prefix_to_cache: Prompt | None = None
+        """If set, the prefix cache gets only these first rows of the sequence."""
         self._steps = handler(self)
 
     def advance(self) -> Iterator[Event]:
@@ -69,10 +77,70 @@ class Job:
             else:
                 yield item
 
+    def resume(
+        self,
+        prompt: Prompt,
+        keys: np.ndarray,
+        checkpoints: Iterable[int],
+        pinned: SequenceState | None = None,
+        wants_logits: bool = True,
+    ) -> Steps[Prefill]:
+        """The prefill of the rows that no cached or running sequence has. It fills `pinned`."""
+        prefixes = self.resources.prefixes
+        while True:
+            others = {job: job.prefill for job in self.running if job.prefill}
+            others = {job: prefill for job, prefill in others.items() if job.scope == self.scope}
+            live = ([pinned] if pinned else []) + [prefill.state for prefill in others.values()]
+            match = prefixes.match(prompt, keys, self.scope, live)
+            if (wait := _wait_for_prefix(prompt, keys, match.reusable, others)) is None:
+                break
+            yield wait
+        state = SequenceState(self.resources.decoder)
+        if match.state and (match.reusable >= _WORTH_REUSING or match.state is pinned):
+            state = match.state
+        cached, rest = prompt.split(min(match.reusable, state.length))
+        if state.length and not (state is pinned and state.length == len(cached)):
+            state = state.fork_at(cached)
+        if pinned and state is not pinned:
+            pinned.replace_with(state)
+            state = pinned
+        if state.length:
+            state.cache.checkpoint()
+            prefixes.drop_prefixes_of(state, self.scope)
+        self.completion.usage = Usage(len(prompt), len(cached), rest.media_rows)
+        stops = [rows for rows in (*checkpoints, match.shared) if rows >= _WORTH_REUSING]
+        self.prefill = Prefill(state, rest, keys, stops, wants_logits)
+        return self.prefill
+
     def close(self, failed: bool = False) -> None:
+        """End the job. Unless it failed, its sequence goes into the prefix cache."""
         completion = self.completion
         completion.finish_reason = completion.finish_reason or ("error" if failed else "cancelled")
         self._steps.close()
-        leave_rows, self.leave_rows, self.stage, self.prefill = self.leave_rows, None, None, None
-        if leave_rows is not None and not failed:
-            leave_rows()
+        prefill, self.prefill, self.stage = self.prefill, None, None
+        if prefill is None or failed:
+            return
+        # Running out of memory here must not lose the reply.
+        with suppress(MemoryLimitError), reporting_exhaustion():
+            state = prefill.state
+            if (prefix := self.prefix_to_cache) is None:
+                self.resources.prefixes.save(state, self.scope)
+            elif rows := state.cache.reusable_rows(min(len(prefix), state.length)):
+                self.resources.prefixes.save(state.fork_at(prefix.split(rows)[0]), self.scope)
+
+
+def _wait_for_prefix(
+    prompt: Prompt, keys: np.ndarray, reusable: int, others: dict[Job, Prefill]
+) -> Wait | None:
+    """If another job is now prefilling a longer prefix of this prompt, a wait until it has it."""
+    leader, most = None, reusable + _WORTH_REUSING
+    for job, prefill in others.items():
+        if job.stage is prefill:
+            rows = last_cut(prompt, shared_length(keys[:-1], prefill.keys))
+            if rows > max(most, prefill.state.length):
+                leader, most = job, rows
+    if leader is None:
+        return None
+    prefill = others[leader]
+    prefill.checkpoints.add(most)
+    return Wait(lambda: leader.stage is not prefill or prefill.state.length >= most)

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
+from typing import Any
 
 import numpy as np
 
 from mlx_vischat.engine.sequence import UNKNOWN_ROW, SequenceState
-from mlx_vischat.prompt.layout import Prompt
+from mlx_vischat.errors import TemplateError
+from mlx_vischat.prompt.layout import Prompt, shared_length
+from mlx_vischat.prompt.prompter import Prompter
+from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
 # Every lookup compares the prompt with each entry.
 MAX_ENTRIES = 128
+# A long message often ends in a short part that varies, such as the question after a document.
+_VARYING_END, _LONG_PROMPT = 64, 512
 
 
 def row_keys(parts: Sequence[Part]) -> np.ndarray:
@@ -26,15 +34,37 @@ def row_keys(parts: Sequence[Part]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *keys])
 
 
-def shared_rows(first: np.ndarray, second: np.ndarray) -> int:
-    """How many keys the two start with alike."""
-    rows = min(len(first), len(second))
-    differs = first[:rows] != second[:rows]
-    return int(differs.argmax()) if differs.any() else rows
+def media_bounds(parts: Sequence[Part]) -> list[int]:
+    """The rows before the first picture and up to the end of the last; empty if there is none."""
+    ends = list(accumulate(map(len, parts), initial=0))
+    places = [index for index, part in enumerate(parts) if isinstance(part, SoftTokens)]
+    return [ends[places[0]], ends[places[-1] + 1]] if places else []
+
+
+def branch_points(
+    prompter: Prompter, messages: Sequence[Message], parts: Sequence[Part], **options: Any
+) -> list[int]:
+    """The rows at which later prompts are likely to diverge from this one.
+
+    That is after the system prompt, around the media, and after the last message, since a template
+    may write a reply's header differently once the reply is in the past.
+    """
+    keys, points = row_keys(parts), media_bounds(parts)
+    if len(keys) > _LONG_PROMPT and len(keys) - _VARYING_END > max(points, default=0):
+        points.append(len(keys) - _VARYING_END)
+    system = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
+    others = [messages]
+    if system or options.get("tools"):
+        others.append([*system, Message("user", ["\x00"])])
+    for other in others:
+        with suppress(TemplateError):
+            rendered = prompter.render(other, generation_prompt=False, **options)
+            points.append(shared_length(keys, row_keys(rendered)))
+    return points
 
 
 def last_cut(prompt: Prompt, rows: int) -> int:
-    """The last place up to `rows` that is not inside a picture whose rows see each other."""
+    """The longest prefix of at most `rows` rows that does not split a bidirectional span."""
     return size if (size := prompt.chunk_size(rows)) <= rows else 0
 
 
@@ -52,7 +82,7 @@ class Match:
     reusable: int = 0
     """How many of the prompt's rows `state` can give."""
     shared: int = 0
-    """The most rows that any sequence shares. Above `reusable`, it lacked a checkpoint there."""
+    """The longest prefix that any sequence shares, with or without a checkpoint there."""
 
 
 class PrefixCache:
@@ -80,7 +110,7 @@ class PrefixCache:
         candidates = [(state, state.keys) for state in live] + [(e.state, e.keys) for e in entries]
         best, reusable, most_shared = None, 0, 0
         for state, held in candidates:
-            shared = shared_rows(held, keys[:-1])
+            shared = shared_length(held, keys[:-1])
             if shared > reusable:
                 shared = last_cut(prompt, shared)
                 most_shared = max(most_shared, shared)
@@ -96,15 +126,15 @@ class PrefixCache:
             return
         if any(e.scope == scope and _covers(e.state, e.keys, keys) for e in self._entries):
             return
-        self.drop_starts_of(state, scope)
+        self.drop_prefixes_of(state, scope)
         fork = state.fork()
         entries = [*self._entries, _Entry(fork, keys, fork.nbytes, scope)][-MAX_ENTRIES:]
         while sum(kept.nbytes for kept in entries) > self.max_bytes:
             entries.pop(0)
         self._entries = entries
 
-    def drop_starts_of(self, state: SequenceState, scope: Hashable) -> None:
-        """Drop the entries that `state` makes redundant, so that it can write without copying."""
+    def drop_prefixes_of(self, state: SequenceState, scope: Hashable) -> None:
+        """Drop the entries that are prefixes of `state`, so that it can write without copying."""
         keys = state.keys
         self._entries = [
             e for e in self._entries if not (e.scope == scope and _covers(state, keys, e.keys))
@@ -114,6 +144,6 @@ class PrefixCache:
         self._entries = [entry for entry in self._entries if entry.scope != scope]
 
 
-def _covers(state: SequenceState, keys: np.ndarray, start: np.ndarray) -> bool:
-    rows = len(start)
-    return np.array_equal(keys[:rows], start) and state.cache.reusable_rows(rows) == rows
+def _covers(state: SequenceState, keys: np.ndarray, prefix: np.ndarray) -> bool:
+    rows = len(prefix)
+    return np.array_equal(keys[:rows], prefix) and state.cache.reusable_rows(rows) == rows

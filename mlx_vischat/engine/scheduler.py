@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 Job = TypeVar("Job", bound=Hashable)
 Client = TypeVar("Client", bound=Hashable)
 
-# A step of prefill takes as long as many tokens. Without these, replies would crawl beside it.
+# Decode steps to run between prefill chunks, so that a long prompt does not stall other replies.
 DECODE_STEPS_BETWEEN_TURNS = 8
 
 
@@ -35,10 +35,10 @@ class Demand:
 
 
 class Scheduler(Generic[Client, Job]):
-    """Shares `slots` places and each step's rows between clients, each with a stream of jobs.
+    """Shares `slots` and each step's rows between clients, each with a stream of jobs.
 
     Clients take turns, and one client's jobs go in order. A client with many jobs fills the free
-    places but never keeps another out: `slots` clients can always run one job each.
+    slots but never keeps another out: `slots` clients can always run one job each.
     """
 
     def __init__(self, slots: int) -> None:
@@ -53,13 +53,13 @@ class Scheduler(Generic[Client, Job]):
         return client in self._queues
 
     def add(self, client: Client, jobs: Iterable[Job]) -> None:
-        """`jobs` is read one ahead of those that are admitted."""
+        """Queue the jobs. The iterable is read lazily, one job ahead of admission."""
         rest = iter(jobs)
         if (first := next(rest, None)) is not None:
             self._queues[client] = first, rest
 
     def admit(self) -> None:
-        """Give each free place to the waiting client that runs the fewest jobs."""
+        """Give each free slot to the waiting client that runs the fewest jobs."""
         while waiting := [client for client, queue in self._queues.items() if queue[0] is not None]:
             counts = Counter(self.running.values())
             client = min(waiting, key=counts.__getitem__)
@@ -101,7 +101,7 @@ class Scheduler(Generic[Client, Job]):
         return plan | turn
 
     def _next_turn(self, demands: Mapping[Job, Demand], budget: int) -> dict[Job, int]:
-        """Work for the tower or for the decoder, whichever the first job in line wants."""
+        """Fill the budget with tower work or decoder work, whichever the first ready job has."""
         ready = [job for client in self._queues for job in self._ready(client, demands, budget)]
         turn: dict[Job, int] = {}
         for job in ready:
@@ -115,7 +115,7 @@ class Scheduler(Generic[Client, Job]):
     def _ready(self, client: Client, demands: Mapping[Job, Demand], budget: int) -> list[Job]:
         own = {job: d for job, d in demands.items() if self.running[job] == client}
         kinds = {Work.ENCODE, Work.PREFILL, Work.SCORE}
-        # One pass scores many contexts, so those that are ready wait until they have its size.
+        # Hold scoring back while more contexts are on their way, until it fills a pass.
         scoring = sum(d.rows + d.held for d in own.values() if d.work is Work.SCORE)
         others_follow = any(d.work not in (Work.SCORE, Work.DECODE) for d in own.values())
         if others_follow and scoring < budget:

@@ -10,12 +10,11 @@ import numpy as np
 from mlx_vischat.decoder.config import POSITION_AXES
 from mlx_vischat.decoder.segment import Branches, Segment
 from mlx_vischat.engine.events import Event
-from mlx_vischat.engine.prefill import Prefill
 from mlx_vischat.engine.query_tree_ import ROOT, Query, QueryTree
 from mlx_vischat.engine.sampling import require_finite
 from mlx_vischat.engine.scheduler import Demand, Work
 from mlx_vischat.engine.sequence import SequenceState
-from mlx_vischat.engine.stages import DecoderStage, Stage
+from mlx_vischat.engine.stages import DecoderStage, Prefill, Stage
 from mlx_vischat.prompt.layout import Run, lay_out
 
 # The logits of a whole vocabulary take up to a megabyte a row.

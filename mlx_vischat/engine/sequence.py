@@ -23,18 +23,18 @@ UNKNOWN_ROW = -1
 
 
 @dataclass(frozen=True, eq=False)
-class End:
-    """What the next row needs to know of the rows before it, besides their cache."""
+class Cursor:
+    """Where a sequence ends: the next row's position, and the last row's logits."""
 
     position: int = 0
     recent: tuple[int, ...] = ()
     """The last text tokens."""
     logits: mx.array | None = None
 
-    def after(self, rows: Prompt, logits: mx.array | None = None) -> End:
+    def after(self, rows: Prompt, logits: mx.array | None = None) -> Cursor:
         tokens = rows.tokens
         text = tokens[tokens != NOT_TEXT][-PENALTY_WINDOW:].tolist()
-        return End(self.position + rows.advance, (*self.recent, *text)[-PENALTY_WINDOW:], logits)
+        return Cursor(self.position + rows.advance, (*self.recent, *text)[-PENALTY_WINDOW:], logits)
 
 
 class SequenceState:
@@ -48,15 +48,15 @@ class SequenceState:
         self.decoder, self.trace = decoder, trace
         self.cache = Cache(decoder)
         self._keys = array("q")
-        self._ends = {0: End()}
+        self._cursors = {0: Cursor()}
 
     @property
     def length(self) -> int:
         return self.cache.length
 
     @property
-    def end(self) -> End:
-        return self._ends[self.cache.length]
+    def cursor(self) -> Cursor:
+        return self._cursors[self.cache.length]
 
     @property
     def keys(self) -> np.ndarray:
@@ -65,7 +65,7 @@ class SequenceState:
 
     @property
     def nbytes(self) -> int:
-        logits = self.end.logits
+        logits = self.cursor.logits
         return self.cache.nbytes + 8 * self.length + (0 if logits is None else logits.nbytes)
 
     @property
@@ -74,47 +74,46 @@ class SequenceState:
         return any(layer.forgets for layer in self.cache.layers)
 
     def require_logits(self) -> mx.array:
-        if (logits := self.end.logits) is None:
+        if (logits := self.cursor.logits) is None:
             raise InvalidInputError("The session has no logits yet. Evaluate some rows first.")
         return logits
 
     def fork(self) -> SequenceState:
         """An independent copy. Memory is shared until one of the two writes."""
-        return self._copy(self.cache.fork(), self.end)
+        return self._copy(self.cache.fork(), self.cursor)
 
-    def fork_at(self, start: Prompt) -> SequenceState:
-        """A copy cut back to `start`, which are its first rows, and of a reusable length."""
-        return self._copy(self.cache.fork(len(start)), End().after(start))
+    def fork_at(self, prefix: Prompt) -> SequenceState:
+        """A copy cut back to its first rows, `prefix`, whose length must be reusable."""
+        return self._copy(self.cache.fork(len(prefix)), Cursor().after(prefix))
 
     def replace_with(self, saved: SequenceState) -> None:
-        """Become `saved`, which must not be used again. It is one step, for Ctrl-C's sake."""
+        """Become `saved`, which must not be used again. Ctrl-C can't interrupt it halfway."""
         vars(self).update(vars(saved))
 
     def chunk_segment(self, chunk: Prompt, wants_output: bool) -> Segment:
-        return chunk.segment(self.decoder, self.cache, self.end.position, wants_output)
+        return chunk.segment(self.decoder, self.cache, self.cursor.position, wants_output)
 
     def token_segment(self, token: mx.array) -> Segment:
-        return Segment(self.cache, token, np.full((POSITION_AXES, 1), self.end.position))
+        return Segment(self.cache, token, np.full((POSITION_AXES, 1), self.cursor.position))
 
     def commit_chunk(self, chunk: Prompt, keys: np.ndarray, logits: mx.array | None) -> None:
-        self._commit(keys.tolist(), self.end.after(chunk, logits))
+        self._commit(keys.tolist(), self.cursor.after(chunk, logits))
 
     def commit_token(self, token: int, logits: mx.array) -> None:
-        end = self.end
-        self._commit([token], End(end.position + 1, (*end.recent, token)[-PENALTY_WINDOW:], logits))
+        cursor = self.cursor
+        self._commit(
+            [token], Cursor(cursor.position + 1, (*cursor.recent, token)[-PENALTY_WINDOW:], logits)
+        )
 
-    def _commit(self, keys: list[int], end: End) -> None:
+    def _commit(self, keys: list[int], cursor: Cursor) -> None:
         length = self.length
         self._keys[length:] = array("q", keys)
-        self._ends = {length: self.end, length + len(keys): end}
+        self._cursors = {length: self.cursor, length + len(keys): cursor}
         self.cache.commit(len(keys))
-        del self._ends[length]
+        del self._cursors[length]
 
-    def _copy(self, cache: Cache, end: End) -> SequenceState:
+    def _copy(self, cache: Cache, cursor: Cursor) -> SequenceState:
         other = copy.copy(self)
-        other.cache, other._keys, other._ends = (
-            cache,
-            self._keys[: cache.length],
-            {cache.length: end},
-        )
+        other.cache, other._keys = cache, self._keys[: cache.length]
+        other._cursors = {cache.length: cursor}
         return other

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -60,7 +60,11 @@ class Prompt:
 
     @property
     def tokens(self) -> np.ndarray:
-        return np.concatenate([run.tokens for run in self.runs])
+        return np.concatenate([np.zeros(0, np.int64), *(run.tokens for run in self.runs)])
+
+    @property
+    def media_rows(self) -> int:
+        return sum(int((run.tokens == NOT_TEXT).sum()) for run in self.runs)
 
     def chunk_size(self, budget: int) -> int:
         """At most `budget` rows, unless a bidirectional span, which is never split, comes first."""
@@ -129,7 +133,8 @@ def join_text(parts: Sequence[Part]) -> list[Part]:
     return joined
 
 
-def shared_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
+def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
     """The length of the longest common prefix."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    length = min(len(first), len(second))
+    differs = np.not_equal(first[:length], second[:length])
+    return int(differs.argmax()) if differs.any() else length

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 import numpy as np
 
 from mlx_vischat.decoder.config import read_config
-from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.kernels.mlx.attention import SpanAttention
-from mlx_vischat.prompt.history import History, SampledTokens
 from mlx_vischat.prompt.layout import Prompt, Run, join_text, lay_out
 from mlx_vischat.prompt.rows import check_width
 from mlx_vischat.text.constraints.tools import ToolUse
@@ -26,6 +26,13 @@ from mlx_vischat.weights.gguf_file import GGUFFile
 MEDIA_MARKER = "<__media__>"
 
 
+class _SampledTokens(tuple[int, ...]):
+    """An earlier reply as the tokens that were sampled. It crosses a template in a media slot.
+
+    Its text might tokenise differently, and the cached rows would then be of no use.
+    """
+
+
 class Prompter:
     def __init__(self, file: GGUFFile, chat_template: str | None = None) -> None:
         self.config = read_config(file)
@@ -33,7 +40,7 @@ class Prompter:
         self.template = ChatTemplate(
             file.metadata, self.tokenizer, str(file.path), override=chat_template
         )
-        self._history = History(self.template)
+        self._reply_gaps: dict[bool, str | None] = {}
         self._families = families_of_decoder(self.config.name)
         self.markers = self._families[0].markers
 
@@ -47,10 +54,39 @@ class Prompter:
         tools: ToolUse | None = None,
     ) -> list[Part]:
         """The whole conversation. `opening` is the start of the reply, for the model to go on."""
-        fragments = self._history.render(
+        gap = self._reply_gap(thinking) if any(message.tokens for message in messages) else None
+        if gap is not None:
+            messages = [
+                replace(one, content=[_SampledTokens(one.tokens)]) if one.tokens else one
+                for one in messages
+            ]
+        fragments = self.template.render(
             messages, generation_prompt=generation_prompt, thinking=thinking, tools=tools
         )
+        for index, (before, slot) in enumerate(pairwise(fragments)):
+            is_reply = isinstance(slot, MediaSlot) and isinstance(slot.media, _SampledTokens)
+            if gap and is_reply and isinstance(before, Markup):
+                fragments[index] = Markup(before.text.removesuffix(gap))
         return self.parts(_opened(fragments, opening), starts_prompt=True)
+
+    def _reply_gap(self, thinking: bool) -> str | None:
+        """The space that the template puts before an earlier reply, which a model writes itself.
+
+        None if the template rewrites a reply's header, so that the reply is fed again anyway.
+        """
+        if thinking not in self._reply_gaps:
+            question = Message("user", ["?"])
+            later = [question, Message("assistant", [_SampledTokens()]), question]
+            try:
+                asked, answered = (
+                    _leading_text(self.template.render(messages, thinking=thinking))
+                    for messages in ([question], later)
+                )
+            except TemplateError:
+                return None
+            gap = answered.removeprefix(asked)
+            self._reply_gaps[thinking] = None if gap.strip() else gap
+        return self._reply_gaps[thinking]
 
     def render_continuation(
         self, messages: Sequence[Message], after: int, *, thinking: bool = False, opening: str = ""
@@ -64,7 +100,7 @@ class Prompter:
         for fragment in fragments:
             if not isinstance(fragment, MediaSlot):
                 pieces.append(fragment)
-            elif isinstance(fragment.media, SampledTokens):
+            elif isinstance(fragment.media, _SampledTokens):
                 pieces.append(list(fragment.media))
             else:
                 media = self.checked_image(fragment.media)
@@ -84,7 +120,7 @@ class Prompter:
         return join_text(parts)
 
     def prompt(self, parts: Sequence[Part], bidirectional: bool | None = None) -> Prompt:
-        """A whole tiled picture or stamped clip among the parts gets its inner text here."""
+        """Lay the parts out, with the text between a picture's tiles or a clip's frames."""
         runs = []
         for given in parts:
             if not isinstance(given, SoftTokens):
@@ -153,7 +189,7 @@ class Prompter:
             )
 
     def check_whole_picture(self, image: SoftTokens) -> None:
-        """A chat takes only rows that are complete, so that its reply is the model's true one."""
+        """A chat refuses rows that lack their grid, tiles or deepstack slices."""
         check_width(image.rows.shape[1], self.config, allow_narrow=False)
         self.checked_image(image)
         if self._families[0].is_tiled and image.tile_grid is None and image.timeline is None:
@@ -165,6 +201,11 @@ class Prompter:
             raise InvalidInputError(
                 "This model places image rows on a grid, and none was given. Pass soft.grid too."
             )
+
+
+def _leading_text(fragments: Sequence[Any]) -> str:
+    texts = takewhile(lambda fragment: not isinstance(fragment, MediaSlot), fragments)
+    return "".join(fragment.text for fragment in texts)
 
 
 def _opened(fragments: list[Fragment], opening: str) -> list[Fragment]:

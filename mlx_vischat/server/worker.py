@@ -10,7 +10,7 @@ from contextlib import suppress
 import mlx.core as mx
 from starlette.exceptions import HTTPException
 
-from mlx_vischat.engine.engine import Engine, Ticket
+from mlx_vischat.engine.engine import Engine, RequestGroup
 from mlx_vischat.engine.events import Event, Failed, LastEvent, Scored, Started, Usage
 from mlx_vischat.engine.requests import Request
 from mlx_vischat.server.http.wire import as_http_error
@@ -23,8 +23,7 @@ class Subscription:
     """
 
     def __init__(self, requests: Sequence[Request], private: bool) -> None:
-        self.requests, self.private = requests, private
-        self.ticket = Ticket()
+        self.requests, self.ticket = requests, RequestGroup(private)
         self.usages: list[Usage] = []
         self.cancelled = False
         self._unfinished = len(requests)
@@ -66,7 +65,7 @@ class Worker:
         self._changed = threading.Condition()
         self._stopping = False
         self._arrived: list[Subscription] = []
-        self._submitted: dict[Ticket, Subscription] = {}
+        self._submitted: dict[RequestGroup, Subscription] = {}
         self._thread = threading.Thread(target=self._run, name="vischat-model", daemon=True)
         self._thread.start()
 
@@ -113,8 +112,7 @@ class Worker:
             self._changed.wait_for(lambda: self._stopping or self._submitted or self._arrived)
             while self._arrived:
                 one = self._arrived.pop(0)
-                one.ticket = self._engine.submit(one.requests, private=one.private)
-                self._submitted[one.ticket] = one
+                self._submitted[self._engine.submit(one.requests, one.ticket)] = one
             return not self._stopping
 
     def _step(self) -> None:

@@ -135,7 +135,7 @@ def test_a_reply_goes_on_from_its_opening(tiny, monkeypatch):
     say(monkeypatch, model, " cat")
     assert chat.respond(opening="A").read() == " cat"
     assert chat.messages[-1].content == ["A cat"]
-    assert model.tokenizer.decode(chat.session._state.end.recent).endswith("Assistant: A cat")
+    assert model.tokenizer.decode(chat.session._state.cursor.recent).endswith("Assistant: A cat")
 
 
 def test_typed_control_tokens_stay_text(tiny):

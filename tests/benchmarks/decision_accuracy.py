@@ -59,7 +59,7 @@ def plain_answers(pair, content, fields):
         end = shared_length(min(replies), max(replies))
         queries[key] = Query(tuple(replies[0][start:end]), tuple(one[end] for one in replies))
     request = ScoreRequest([], lambda _: [*head, last[:start]], QueryTree(queries.values()))
-    *_, (_, _, scored) = pair.model.create_engine().run([request])
+    ((_, scored),) = pair.model.create_engine().map(lambda one: one, [request])
     return {
         (field.name, name): field.value(int(scored.scores[query].argmax()))
         for (field, name), query in queries.items()

@@ -13,7 +13,14 @@ from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.kernels.device import has_gpu
 from mlx_vischat.text.message import Message
-from support.engine import FAMILIES, KERNELS, assert_same_logits, picture, script
+from support.engine import (
+    FAMILIES,
+    KERNELS,
+    assert_same_logits,
+    picture,
+    read_media_at_once,
+    script,
+)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -21,6 +28,7 @@ from support.engine import FAMILIES, KERNELS, assert_same_logits, picture, scrip
 def test_a_batch_equals_single_runs(tiny, monkeypatch, name, kernels):
     pair = tiny(name, kernels, max_image_tokens=16)
     monkeypatch.setattr(pair.model.kernels, "prefill_rows", 60)
+    read_media_at_once(monkeypatch)
     images = [Attachment(picture(*size)) for size in ((200, 90), (70, 160))]
     contents = [[images[0], "What?"], ["Just text."], [images[1]], [*images, "Both?"]]
 
@@ -35,12 +43,12 @@ def test_a_batch_equals_single_runs(tiny, monkeypatch, name, kernels):
             for number, content in enumerate(contents)
         ]
         engine = pair.model.create_engine(slots, cache_bytes=cache_bytes)
-        ticket, replies, widest = engine.submit(requests), {}, 0
-        while ticket in engine:
+        group, replies, widest = engine.submit(requests), {}, 0
+        while group in engine:
             updates = engine.step()
             widest = max(widest, len({n for _, n, event in updates if isinstance(event, Token)}))
             replies |= {n: e.completion for _, n, e in updates if isinstance(e, Finished)}
-        return widest, [(replies[n], one.pinned.end.logits) for n, one in enumerate(requests)]
+        return widest, [(replies[n], one.pinned.cursor.logits) for n, one in enumerate(requests)]
 
     (widest, together), (narrowest, apart) = run(3, 1 << 24), run(1, 0)
     assert widest > narrowest == 1

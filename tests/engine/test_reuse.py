@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.engine.events import Failed, Finished, Prefilled
-from mlx_vischat.engine.prefix_cache import row_keys, shared_rows
+from mlx_vischat.engine.engine import RequestGroup
+from mlx_vischat.engine.events import Prefilled
+from mlx_vischat.engine.prefix_cache import row_keys
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
+from mlx_vischat.prompt.layout import shared_length
 from mlx_vischat.text.message import Message
-from support.engine import logits_after, picture, script, words
+from support.engine import last_events, logits_after, picture, script, words
 
 # Plain attention, sliding windows with pictures that see themselves whole, and a recurrence.
 KINDS = ["qwen3vl", "gemma3", "qwen35"]
@@ -22,13 +24,8 @@ def request(pair, *turns, system="", **options):
     return GenerateRequest(messages, params, pair.embedder, top_logprobs=5, **options)
 
 
-def run(engine, *requests, **options):
-    finished = {}
-    for _, number, event in engine.run(requests, **options):
-        assert not isinstance(event, Failed), event
-        if isinstance(event, Finished):
-            finished[number] = event.completion
-    return [finished[number] for number in range(len(requests))]
+def run(engine, *requests, private=False):
+    return [event.completion for event in last_events(engine, requests, RequestGroup(private))]
 
 
 def cached_rows(pair, engine, *requests, **options):
@@ -45,7 +42,7 @@ def cached_rows(pair, engine, *requests, **options):
 
 def shared(pair, first, second):
     keys = (row_keys(pair.model.prompter.render(one.messages)) for one in (first, second))
-    return shared_rows(*keys)
+    return shared_length(*keys)
 
 
 @pytest.fixture(params=KINDS)
@@ -127,9 +124,10 @@ def test_a_one_off_request_leaves_only_what_comes_before_its_picture(pair, engin
 
 def test_a_cancelled_request_leaves_rows_that_are_right(pair, engine):
     asked = request(pair, [words(pair.model, 50)])
-    for _, _, event in engine.run([asked]):
-        if isinstance(event, Prefilled):
-            break
+    group = engine.submit([asked])
+    while not any(isinstance(event, Prefilled) for _, _, event in engine.step()):
+        assert group in engine
+    engine.cancel(group)
     assert cached_rows(pair, engine, asked)[0] > 50
 
 

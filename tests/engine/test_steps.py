@@ -10,7 +10,7 @@ from mlx_vischat.engine.events import Failed, Finished, Scored
 from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.requests import Attachment, GenerateRequest, ScoreRequest
 from mlx_vischat.text.message import Message
-from support.engine import picture, script, words
+from support.engine import last_events, picture, script, words
 
 PROMPT = list(range(20, 30))
 PATHS = st.lists(st.lists(st.integers(40, 42), min_size=1, max_size=9), min_size=1, max_size=7)
@@ -33,9 +33,8 @@ def test_any_tree_in_steps_of_any_size_equals_each_path_alone(
     model, queries = tiny(name).model, [Query(tuple(path), (50, 60, 70)) for path in paths]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model.kernels, "prefill_rows", budget)
-        ((_, _, event),) = model.create_engine().run(
-            [scoring(queries, over_vocabulary=over_vocabulary)]
-        )
+        request = scoring(queries, over_vocabulary=over_vocabulary)
+        (event,) = last_events(model.create_engine(), [request])
     assert event.scored_rows == len({tuple(p[:n]) for p in paths for n in range(1, len(p) + 1)})
     for query in queries:
         session = model.create_session()
@@ -74,7 +73,9 @@ def test_a_short_request_ends_long_before_a_large_one_that_came_first(
     }[kind]
     engine = pair.model.create_engine()
     slow, quick = engine.submit([large]), engine.submit([greeting(pair)])
-    assert any(t is quick and isinstance(event, Finished) for t, _, event in engine.drain(quick))
+    while quick in engine:
+        updates = engine.step()
+    assert any(group is quick and isinstance(event, Finished) for group, _, event in updates)
     assert slow in engine
     assert sum(rows_fed) < 200
     assert max(rows_fed) <= 33
@@ -91,7 +92,30 @@ def test_a_request_that_fails_ends_alone(tiny):
         greeting(pair, Attachment(picture())),
         scoring([Query((40,), (1, 2))]),
     ]
-    last = {number: event for _, number, event in pair.model.create_engine().run(requests)}
-    assert [type(last[number]) for number in range(4)] == [Failed, Failed, Finished, Scored]
+    last = last_events(pair.model.create_engine(), requests)
+    assert list(map(type, last)) == [Failed, Failed, Finished, Scored]
     assert str(last[0].error).startswith("first: not a picture")
     assert isinstance(last[1].error, vc.ContextOverflowError)
+
+
+@pytest.mark.parametrize(("ordered", "order"), [(True, [9, 0, 1]), (False, [0, 1, 9])])
+def test_map_gives_each_item_its_result_and_then_the_iterables_error(
+    tiny, monkeypatch, ordered, order
+):
+    pair = tiny("qwen3vl")
+    script(monkeypatch, [100])
+
+    def request(limit):
+        return GenerateRequest([Message("user", ["Hi"])], vc.SamplingParams(max_tokens=limit))
+
+    def limits():
+        yield from (9, 0, 1)
+        raise OSError("the list broke")
+
+    results = pair.model.create_engine().map(request, limits(), ordered=ordered)
+    events = dict(next(results) for _ in order)
+    assert list(events) == order
+    assert [len(events[limit].completion.tokens) for limit in (9, 1)] == [9, 1]
+    assert "max_tokens" in str(events[0].error)
+    with pytest.raises(OSError, match="broke"):
+        next(results)

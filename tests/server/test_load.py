@@ -1,11 +1,14 @@
 """Limits, batching, clients that leave, and failures."""
 
+import threading
+
 import mlx.core as mx
 import pytest
 
 from mlx_vischat.server.http import intake
 from mlx_vischat.server.service import Service
 from mlx_vischat.server.settings import Settings
+from mlx_vischat.server.worker import Subscription
 from support.live_server import live_server, serving
 from support.serving import (
     CHAT,
@@ -18,7 +21,6 @@ from support.serving import (
     receive,
     send,
     wait_for_load,
-    wait_until,
 )
 
 LIMITS = {"body_bytes": 100_000, "images": 2, "pixels": 5000, "queue": 1}
@@ -74,10 +76,14 @@ def test_stalled_uploads_keep_nobody_out(small):
 def test_replies_share_passes_and_equal_their_solo_answers(url, passes):
     bodies = [long_chat(8, f"Question {n}", temperature=1, seed=n) for n in range(4)]
     with passes.held():
+        # This one holds the model's thread, so the four that wait are admitted in one step.
+        blocker = send(url, CHAT, long_chat(1))
+        assert passes.reached.wait(60)
         connections = [send(url, CHAT, body) for body in bodies]
-        wait_until(lambda: sum(call(url, "/props").json["requests"].values()) == 4)
+        wait_for_load(url, 1, 4)
+    receive(blocker)
     together = [content(receive(connection)) for connection in connections]
-    assert max(passes.sizes) == 4
+    assert passes.sizes.count(4) >= 6
     assert together == [content(call(url, CHAT, body)) for body in bodies]
 
 
@@ -87,12 +93,14 @@ def test_replies_share_passes_and_equal_their_solo_answers(url, passes):
     [(CHAT, long_chat(5000)), ("/decision", decision_body(*[picture(1)] * 200))],
     ids=["chat", "decision"],
 )
-def test_a_client_that_leaves_stops_its_work(url, passes, path, body, stream):
+def test_a_client_that_leaves_stops_its_work(url, passes, monkeypatch, path, body, stream):
+    left, cancel = threading.Event(), Subscription.cancel
+    monkeypatch.setattr(Subscription, "cancel", lambda one: cancel(one) or left.set())
     with passes.held():
         connection = send(url, path, body | {"stream": stream})
         assert passes.reached.wait(60)
         connection.close()
-        call(url, "/health"), call(url, "/health")  # By now the event loop has seen it leave.
+        assert left.wait(60)
     wait_for_load(url, 0)
     assert len(passes.sizes) <= 6
 

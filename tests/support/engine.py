@@ -1,5 +1,7 @@
 """Pictures and comparisons that the engine's tests share."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import mlx.core as mx
 import numpy as np
 
@@ -48,6 +50,16 @@ def words(model, tokens):
     while (missing := tokens - len(model.tokenizer.encode(text))) > 0:
         text += " ".join(str(len(text) + 7 * n) for n in range(missing // 8 + 1)) + ". "
     return text.strip() + "."
+
+
+def last_events(engine, requests, group=None):
+    return [event for _, event in engine.map(lambda request: request, requests, group)]
+
+
+def read_media_at_once(monkeypatch):
+    """Wait for each worker's task, so that its speed can't decide what jobs share a step."""
+    submit = ThreadPoolExecutor.submit
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *a: wait([submit(*a)]).done.pop())
 
 
 def script(monkeypatch, tokens, then=None):

@@ -13,7 +13,6 @@ from mlx_vischat.decision.fields import Value
 from mlx_vischat.decision.request import DecisionBody, parse_request, refuse_repeats
 from mlx_vischat.decision.run import DecisionRun, Result
 from mlx_vischat.engine.events import Scored
-from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.requests import ScoreRequest
 from mlx_vischat.server.http.limits import check_media
 from mlx_vischat.server.http.wire import (
@@ -97,11 +96,14 @@ def _parse(body: object, service: Service) -> tuple[DecisionRun, list[ScoreReque
 
 
 async def _results(run: DecisionRun, subscription: Subscription) -> AsyncIterator[Result]:
-    order = InOrder()
+    """In the contexts' order, whichever finishes first."""
+    scored, due = {}, 0
     async for number, update in subscription:
-        for scored in order.add(number, update):
-            assert isinstance(scored, Scored)
-            yield run.result(scored)
+        if isinstance(update, Scored):
+            scored[number] = update
+        while due in scored:
+            yield run.result(scored.pop(due))
+            due += 1
 
 
 async def _events(run: DecisionRun, subscription: Subscription) -> AsyncIterator[ServerEvent]:

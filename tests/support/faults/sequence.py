@@ -31,7 +31,7 @@ def _one_session_for_all(original, model, **options):
 
 def _position_is_cache_length(original, state, chunk, wants_output, *, rows):
     if len(chunk) in rows:
-        state._ends = {state.length: replace(state.end, position=state.length)}
+        state._cursors = {state.length: replace(state.cursor, position=state.length)}
     return original(state, chunk, wants_output)
 
 
