@@ -1,7 +1,6 @@
 """Captions for many pictures, clips and documents, which share the engine's steps."""
 
 import json
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from mlx_vischat.caption.replies import before_loop, plain_text, unique_tags
 from mlx_vischat.caption.resume.rule import Caption
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.wording import Subject, Wording, fill
-from mlx_vischat.engine.events import Completion, Failed, Finished, Started, Token
+from mlx_vischat.engine.events import Completion, Failed, Finished
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError, VischatError
 from mlx_vischat.media.open import Media, open_media
@@ -51,56 +50,43 @@ def describe(
 ) -> Generator[Described, None, None]:
     """One result for each subject, in the order in which they finish."""
     engine = pair.model.create_engine(settings.batch_size, workers=settings.workers)
-    wording = settings.wording
-    asked: list[tuple[_Progress, int] | None] = []
-    running: dict[int, Completion] = {}
-    ready: deque[Described] = deque()
 
-    def requests() -> Iterator[GenerateRequest]:
+    def pages() -> Iterator[tuple[_Progress, int, Media | VischatError]]:
         for subject in subjects:
             source = subject.path if subject.source is None else subject.source
             try:
                 items, note = _items(source, settings)
             except VischatError as error:
-                ready.append(Described(subject, error=str(error)))
+                yield _Progress(subject, 1, ""), 0, error
                 continue
             progress = _Progress(subject, len(items), note)
-            for page, item in enumerate(items):
-                if not progress.has_failed:
-                    asked.append((progress, page))
-                    yield _request(pair, settings, subject, item)
+            yield from ((progress, *page) for page in enumerate(items) if not progress.has_failed)
 
-    def end(number: int, result: Answer | Exception) -> None:
-        had_started, request = running.pop(number, None) is not None, asked[number]
-        asked[number] = None
-        if request is None or (progress := request[0]).has_failed:
-            return
-        if isinstance(result, Exception):
+    def request(page: tuple[_Progress, int, Media | VischatError]) -> GenerateRequest:
+        if isinstance(page[2], VischatError):
+            raise ImageError(str(page[2]))
+        return _request(pair, settings, page[0].subject, page[2])
+
+    for (progress, page, _), event in engine.map(request, pages(), ordered=False):
+        if isinstance(event, Failed) and not progress.has_failed:
             progress.has_failed = True
-            error = _cause(progress.subject, result, had_started)
-            return ready.append(Described(progress.subject, error=error))
-        progress.answers[request[1]] = result
-        if len(progress.answers) == progress.pages:
-            answers = [progress.answers[page] for page in range(progress.pages)]
-            ready.append(replace(finished(wording, progress.subject, answers), note=progress.note))
+            yield Described(progress.subject, error=_cause(progress.subject, event))
+        elif isinstance(event, Finished):
+            progress.answers[page] = _answer(settings.wording, event.completion)
+            if len(progress.answers) == progress.pages:
+                answers = [progress.answers[page] for page in range(progress.pages)]
+                described = finished(settings.wording, progress.subject, answers)
+                yield replace(described, note=progress.note)
 
-    for ticket, number, event in engine.run(requests()):
-        match event:
-            case Started(completion):
-                running[number] = completion
-            case Token(delta) if delta.text and number in running and not wording.json_schema:
-                text = before_loop(running[number].text, verbatim=wording.verbatim)
-                if text is not None:
-                    engine.cancel(ticket, number)
-                    end(number, Answer(text, "loop"))
-            case Finished(completion):
-                flag = "" if completion.finish_reason == "stop" else "truncated"
-                end(number, Answer(completion.text, flag))
-            case Failed(error):
-                end(number, error)
-        while ready:
-            yield ready.popleft()
-    yield from ready
+
+def _before_loop(wording: Wording, text: str) -> str | None:
+    return None if wording.json_schema else before_loop(text, verbatim=wording.verbatim)
+
+
+def _answer(wording: Wording, completion: Completion) -> Answer:
+    if (text := _before_loop(wording, completion.text)) is not None:
+        return Answer(text, "loop")
+    return Answer(completion.text, "" if completion.finish_reason == "stop" else "truncated")
 
 
 def finished(wording: Wording, subject: Subject, answers: Sequence[Answer]) -> Described:
@@ -153,17 +139,23 @@ def _request(pair: Pair, settings: RunSettings, subject: Subject, item: Any) -> 
         max_tokens=params.max_tokens or wording.max_tokens,
         json_schema=wording.json_schema or params.json_schema,
     )
-    opening = wording.opening_for(subject)
-    return GenerateRequest(messages, params, pair.require_embedder(), opening=opening, one_off=True)
+    return GenerateRequest(
+        messages,
+        params,
+        pair.require_embedder(),
+        opening=wording.opening_for(subject),
+        one_off=True,
+        should_cancel=lambda text: _before_loop(wording, text) is not None,
+    )
 
 
-def _cause(subject: Subject, error: Exception, had_started: bool) -> str:
+def _cause(subject: Subject, failed: Failed) -> str:
     """What went wrong with this picture. An error that every picture would meet is raised."""
-    if isinstance(error, ImageError):
+    if isinstance(error := failed.error, ImageError):
         return str(error)
     if isinstance(error, ContextOverflowError | MemoryLimitError):
         return _about(subject, f"{str(error).rstrip('.')}. A lower --max-image-tokens may help.")
-    if had_started and isinstance(error, VischatError):
+    if failed.had_started and isinstance(error, VischatError):
         return _about(subject, str(error))
     raise error
 

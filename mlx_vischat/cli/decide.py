@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,7 +27,6 @@ from mlx_vischat.decision.request import (
 )
 from mlx_vischat.decision.run import CONTEXTS_AT_ONCE, DecisionRun, Result
 from mlx_vischat.engine.events import Failed, Scored
-from mlx_vischat.engine.ordering import InOrder
 from mlx_vischat.engine.requests import Attachment, ScoreRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, InvalidInputError
 from mlx_vischat.media.files import (
@@ -185,27 +183,17 @@ def _outcomes(
     pair: Pair, run: DecisionRun, files: Sequence[Path], choice: MediaOptions
 ) -> Iterator[tuple[Path, Result | str]]:
     """Each file's result or error."""
-    unread: deque[tuple[Path, str]] = deque()
-    asked: deque[Path] = deque()
 
-    def requests() -> Iterator[ScoreRequest]:
-        for path in files:
-            try:
-                context = Context(str(path), (_content(path, choice),))
-            except _FILE_ERRORS as error:
-                unread.append((path, str(error)))
-            else:
-                asked.append(path)
-                yield run.score_request(context)
+    def request(path: Path) -> ScoreRequest:
+        return run.score_request(Context(str(path), (_content(path, choice),)))
 
-    for event in InOrder.of(pair.model.create_engine(CONTEXTS_AT_ONCE).run(requests())):
+    for path, event in pair.model.create_engine(CONTEXTS_AT_ONCE).map(request, files):
         if isinstance(event, Scored):
-            yield asked.popleft(), run.result(event)
+            yield path, run.result(event)
         elif isinstance(event, Failed):
             if not isinstance(event.error, _FILE_ERRORS):
                 raise event.error
-            yield asked.popleft(), str(event.error)
-    yield from unread
+            yield path, str(event.error)
 
 
 def _content(path: Path, choice: MediaOptions) -> str | Attachment:

@@ -17,8 +17,7 @@ from mlx_vischat.decision.request import Context, DecisionRequest
 from mlx_vischat.decision.trie import Fork, forks_under
 from mlx_vischat.engine.engine import RequestGroup
 from mlx_vischat.engine.events import Failed, Scored
-from mlx_vischat.engine.query_tree_ import Query, QueryTree
-from mlx_vischat.engine.requests import ScoreRequest, Scores
+from mlx_vischat.engine.requests import Query, QueryTree, ScoreRequest, Scores
 from mlx_vischat.engine.scheduler import Work
 from mlx_vischat.vision.embedder import VisionEmbedder
 

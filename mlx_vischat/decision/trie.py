@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from mlx_vischat.engine.query_tree_ import Query
+from mlx_vischat.engine.requests import Query
 from mlx_vischat.prompt.layout import shared_length
 
 Tokens = tuple[int, ...]

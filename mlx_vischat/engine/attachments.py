@@ -6,14 +6,15 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain, dropwhile, islice
 from typing import Any
 
 from mlx_vischat.engine.job import Job, Resources, Steps
-from mlx_vischat.engine.media_encoder import Encode, Resized, named
+from mlx_vischat.engine.media_encoder import Encode, Resized, naming
 from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.engine.stages import Wait
-from mlx_vischat.errors import ContextOverflowError, InvalidInputError, VischatError
+from mlx_vischat.errors import ContextOverflowError, InvalidInputError
 from mlx_vischat.media.pages import Pages
 from mlx_vischat.text.message import Message, ToolResult
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
@@ -22,8 +23,6 @@ from mlx_vischat.vision.soft_tokens import SoftTokens
 
 _TEXT_STEPS = 16
 _SHARE_FOR_PAGES = 0.8  # Advice leaves the rest for tile labels, the question and the reply.
-
-_Reading = Future[Resized | SoftTokens]
 
 
 def encode_messages(
@@ -36,15 +35,14 @@ def encode_messages(
     if not attachments:
         return list(messages)
     tokenizer = job.resources.prompter.tokenizer
-    counting = job.resources.media.submit(lambda: _text_rows(messages, tokenizer))
-    yield Wait.for_future(counting)
-    groups = yield from encode_attachments(job, attachments, embedder, rows, counting.result())
+    text_rows = yield from job.in_thread(lambda: _text_rows(messages, tokenizer))
+    groups = yield from encode_attachments(job, attachments, embedder, rows, text_rows)
     replacements = iter(groups)
     return [replace(one, content=list(_swapped(one.content, replacements))) for one in messages]
 
 
 def _text_rows(messages: Sequence[Message], tokenizer: Tokenizer) -> int:
-    """Turns after the last media do not count, so that they never make a clip change."""
+    """Turns after the last media are left out, so that a new turn never resamples a clip."""
     earlier = dropwhile(lambda message: not message.media, reversed(messages))
     texts = [part for message in earlier for part in message.parts() if isinstance(part, str)]
     return len(tokenizer.encode("".join(texts)))
@@ -71,31 +69,27 @@ def encode_attachments(
 
     `rows` of the context are certainly taken, and about `text_rows` more.
     """
-    context = job.resources.context_length
-    opening = job.resources.media.submit(
-        lambda: [_opened(one, embedder, context) for one in attachments]
+    groups = yield from job.in_thread(
+        lambda: [_opened(one, embedder, job.resources) for one in attachments]
     )
-    yield Wait.for_future(opening)
-    groups = opening.result()
     encoded = iter((yield from _encode(job, list(chain(*groups)), embedder, rows, text_rows)))
     return [list(islice(encoded, len(group))) for group in groups]
 
 
 def _opened(
-    attachment: Attachment, embedder: VisionEmbedder | None, context: int
+    attachment: Attachment, embedder: VisionEmbedder | None, resources: Resources
 ) -> list[Attachment]:
     """The attachment with its source opened, or one for each page of a document."""
-    if isinstance(attachment.source, SoftTokens):
-        return [attachment]
-    if embedder is None:
-        raise no_mmproj(attachment.name)
-    try:
+    with naming(attachment.name):
+        if isinstance(attachment.source, SoftTokens):
+            resources.prompter.check_whole_picture(attachment.source)
+            return [attachment]
+        if embedder is None:
+            raise no_mmproj(attachment.name)
         media = attachment.open()
         if not isinstance(media, Pages):
             return [replace(attachment, source=media)]
-        _check_fit(media, embedder, context)
-    except VischatError as error:
-        raise named(error, attachment.name) from None
+        _check_fit(media, embedder, resources.context_length)
     return [replace(attachment, source=media[page : page + 1]) for page in range(len(media))]
 
 
@@ -126,24 +120,30 @@ def _encode(
     # that another question gets the same frames, which are already encoded.
     text_rows -= text_rows % max(1, resources.context_length // _TEXT_STEPS)
     room = (resources.context_length - rows - text_rows) // max(1, len(attachments))
-    reading: deque[tuple[Attachment, _Reading]] = deque()
+    reading: deque[tuple[Attachment, Future[Resized | SoftTokens]]] = deque()
     results: list[SoftTokens] = []
+
+    def read(one: Attachment) -> Resized | SoftTokens:
+        if embedder is None or isinstance(one.source, SoftTokens):
+            return one.source
+        return resources.media.read(one, embedder, room)
 
     def read_ahead() -> None:
         for one in islice(unread, resources.media.workers - len(reading)):
-            reading.append((one, _read(job, one, embedder, room)))
+            reading.append((one, resources.media.submit(partial(read, one))))
 
     try:
         read_ahead()
         while reading:
-            yield Wait.for_future(reading[0][1])
+            yield Wait(reading[0][1].done, reading[0][1])
             ready: list[Resized | SoftTokens] = []
             while reading and reading[0][1].done():
                 attachment, future = reading.popleft()
                 ready.append(item := future.result())
                 rows += item.prepared.rows if isinstance(item, Resized) else len(item)
                 if rows > resources.context_length:
-                    raise named(_too_many(rows, len(attachments), resources), attachment.name)
+                    with naming(attachment.name):
+                        raise _too_many(rows, len(attachments), resources)
             read_ahead()
             yield (stage := Encode([item for item in ready if isinstance(item, Resized)]))
             if stage.error is not None:
@@ -153,19 +153,6 @@ def _encode(
         for _, future in reading:
             future.cancel()
     return results
-
-
-def _read(job: Job, attachment: Attachment, embedder: VisionEmbedder | None, room: int) -> _Reading:
-    if isinstance(attachment.source, SoftTokens):
-        try:
-            job.resources.prompter.check_whole_picture(attachment.source)
-        except VischatError as error:
-            raise named(error, attachment.name) from None
-        given: _Reading = Future()
-        given.set_result(attachment.source)
-        return given
-    assert embedder is not None
-    return job.resources.media.read(attachment, embedder, room)
 
 
 def _too_many(rows: int, pictures: int, resources: Resources) -> ContextOverflowError:

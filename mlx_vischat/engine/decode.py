@@ -16,7 +16,7 @@ from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.engine.events import Completion, Event, FinishReason, Token, TokenLogprob
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.engine.sampling import Sampler, all_finite, require_finite
-from mlx_vischat.engine.scheduler import Demand, Work
+from mlx_vischat.engine.scheduler import PendingWork, Work
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.engine.stages import DecoderStage
 from mlx_vischat.errors import InvalidInputError
@@ -24,7 +24,7 @@ from mlx_vischat.text.constraints.grammar import Constraint
 from mlx_vischat.text.reply.stream import Delta, ReplyStream
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 
-_ONE_TOKEN = Demand(Work.DECODE, 1)
+_ONE_TOKEN = PendingWork(Work.DECODE, 1)
 
 
 class Decode(DecoderStage):
@@ -40,7 +40,7 @@ class Decode(DecoderStage):
     ) -> None:
         self._completion, self._constraint, self._stream = completion, constraint, stream
         self._sampler, self._stop_ids = Sampler(request.params, tokenizer), tokenizer.stop_ids
-        self._top_logprobs = request.top_logprobs
+        self._top_logprobs, self._should_cancel = request.top_logprobs, request.should_cancel
 
     def start(self, state: SequenceState, context_length: int) -> None:
         """Draw the first token, from the logits that the prefill left."""
@@ -54,7 +54,7 @@ class Decode(DecoderStage):
     def is_done(self) -> bool:
         return self._completion.finish_reason is not None
 
-    def demand(self) -> Demand:
+    def pending(self) -> PendingWork:
         return _ONE_TOKEN
 
     def segment(self, rows: int) -> Segment:
@@ -91,6 +91,9 @@ class Decode(DecoderStage):
         completion.tokens.append(token)
         completion.usage.completion_tokens += 1
         event = Token(self._record(self._stream.push(token)), logprob)
+        if event.delta.text and self._should_cancel and self._should_cancel(completion.text):
+            completion.finish_reason = "cancelled"
+            return [event]
         if reason := self._reason_to_end():
             return [event, self._finish(reason)]
         if self._constraint is None:

@@ -20,7 +20,7 @@ from mlx_vischat.engine.handlers import handle
 from mlx_vischat.engine.job import Job, Resources
 from mlx_vischat.engine.media_encoder import Encode
 from mlx_vischat.engine.requests import Request
-from mlx_vischat.engine.scheduler import Demand, Scheduler, Work
+from mlx_vischat.engine.scheduler import PendingWork, Scheduler, Work
 from mlx_vischat.engine.stages import DecoderStage, Wait
 from mlx_vischat.errors import require_count
 from mlx_vischat.kernels.device import reporting_exhaustion, require_own_process
@@ -162,18 +162,18 @@ class Engine:
 
     def _work(self) -> None:
         stages = {job: job.stage for job in self._scheduler.running if job.stage is not None}
-        demands = {job: stage.demand() for job, stage in stages.items()}
-        plan = self._scheduler.plan(demands, self.resources.decoder.kernels.prefill_rows)
+        pending = {job: stage.pending() for job, stage in stages.items()}
+        plan = self._scheduler.plan(pending, self.resources.decoder.kernels.prefill_rows)
         if not plan:
             futures = [s.future for s in stages.values() if isinstance(s, Wait) and s.future]
             wait(futures, _IDLE_SECONDS, FIRST_COMPLETED)
         decoding = {job: s for job in plan if isinstance(s := stages[job], DecoderStage)}
         if decoding:
-            with self._timed({job: demands[job] for job in decoding}), self._failing(decoding):
+            with self._timed({job: pending[job] for job in decoding}), self._failing(decoding):
                 self._decoder_pass(decoding, plan)
         if chosen := {job: s for job in plan if isinstance(s := stages[job], Encode)}:
             everyone = [stage for stage in stages.values() if isinstance(stage, Encode)]
-            with self._timed({job: demands[job] for job in chosen}):
+            with self._timed({job: pending[job] for job in chosen}):
                 self.resources.media.step(list(chosen.values()), everyone)
 
     def _decoder_pass(self, stages: dict[Job, DecoderStage], plan: dict[Job, int]) -> None:
@@ -224,20 +224,20 @@ class Engine:
                     self._end(job, failed=True)
 
     @contextmanager
-    def _timed(self, demands: dict[Job, Demand]) -> Iterator[None]:
-        shares = {(self._scheduler.running[job], d.work) for job, d in demands.items()}
+    def _timed(self, pending: dict[Job, PendingWork]) -> Iterator[None]:
+        shares = {(self._scheduler.running[job], work.kind) for job, work in pending.items()}
         kinds = Counter(group for group, _ in shares)
         started = time.perf_counter()
         yield
         seconds = time.perf_counter() - started
-        for group, work in shares:
-            group.passes[work] += 1
-            group.seconds[work] += seconds / kinds[group]
-        for job, demand in demands.items():
+        for group, kind in shares:
+            group.passes[kind] += 1
+            group.seconds[kind] += seconds / kinds[group]
+        for job, work in pending.items():
             timings = job.completion.timings
-            if demand.work is Work.DECODE:
+            if work.kind is Work.DECODE:
                 timings.decode_seconds += seconds
-            elif demand.work is Work.ENCODE:
+            elif work.kind is Work.ENCODE:
                 timings.encode_seconds += seconds
             else:
                 timings.prefill_seconds += seconds

@@ -85,7 +85,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Encoded:
-    soft_tokens: SoftTokens
+    soft_tokens: list[SoftTokens]
 
 
 @dataclass(frozen=True)

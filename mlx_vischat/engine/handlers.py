@@ -14,17 +14,18 @@ from mlx_vischat.engine.decode import Decode
 from mlx_vischat.engine.events import Encoded, Finished, Prefilled, Scored, Started, Usage
 from mlx_vischat.engine.job import Job, Result, Steps
 from mlx_vischat.engine.prefix_cache import branch_points, media_bounds, row_keys
-from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.requests import (
     EncodeRequest,
     FeedRequest,
     GenerateRequest,
+    Query,
+    QueryTree,
     Request,
     ScoreRequest,
 )
 from mlx_vischat.engine.score import score_tree
 from mlx_vischat.engine.sequence import Cursor, SequenceState
-from mlx_vischat.engine.stages import Prefill, Wait
+from mlx_vischat.engine.stages import Prefill
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.grammar import reply_constraint
 from mlx_vischat.text.constraints.tools import ToolUse
@@ -180,9 +181,4 @@ def _off_thread(
     for soft in (soft for message in messages for soft in message.media):
         if soft.tile_grid is not None or soft.is_stamped:
             _ = soft.views  # Computed and cached here, since a worker thread must not run MLX.
-    future = job.resources.media.submit(compute)
-    try:
-        yield Wait.for_future(future)
-    finally:
-        future.cancel()  # If the job has ended, work that has not begun is dropped.
-    return future.result()
+    return (yield from job.in_thread(compute))

@@ -77,6 +77,15 @@ class Job:
             else:
                 yield item
 
+    def in_thread(self, compute: Callable[[], Result]) -> Steps[Result]:
+        """Compute on a worker thread, while other jobs go on."""
+        future = self.resources.media.submit(compute)
+        try:
+            yield Wait(future.done, future)
+        finally:
+            future.cancel()  # If the job has ended, work that has not begun is dropped.
+        return future.result()
+
     def resume(
         self,
         prompt: Prompt,

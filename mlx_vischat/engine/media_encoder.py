@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from threading import Lock
 from typing import NamedTuple, TypeVar
 
 from mlx_vischat.engine.requests import Attachment
-from mlx_vischat.engine.scheduler import Demand, Work
+from mlx_vischat.engine.scheduler import PendingWork, Work
 from mlx_vischat.engine.stages import Stage
 from mlx_vischat.errors import VischatError
 from mlx_vischat.kernels.device import reporting_exhaustion
@@ -19,7 +19,7 @@ from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
-# Each holds one picture at full size.
+# Each worker may hold a picture at full size, so there are few.
 DEFAULT_WORKERS = min(4, os.cpu_count() or 1)
 _REMEMBERED_FILES = 4096
 
@@ -56,9 +56,9 @@ class Encode(Stage):
     def is_done(self) -> bool:
         return self.error is not None or not self.missing
 
-    def demand(self) -> Demand:
+    def pending(self) -> PendingWork:
         rows = sum(one.prepared.rows for one in self.missing)
-        return Demand(Work.ENCODE, rows, least=rows)
+        return PendingWork(Work.ENCODE, rows, min_rows=rows)
 
 
 class _Batch(NamedTuple):
@@ -91,12 +91,6 @@ class MediaEncoder:
         except Exception as error:
             done.set_exception(error)
         return done
-
-    def read(
-        self, attachment: Attachment, embedder: VisionEmbedder, room: int
-    ) -> Future[Resized | SoftTokens]:
-        """Decode and resize on a worker thread, unless the result is known."""
-        return self.submit(lambda: self._read(attachment, embedder, room))
 
     def step(self, chosen: Sequence[Encode], everyone: Sequence[Encode]) -> None:
         """One piece of tower work for the first chosen stage, which the others may share."""
@@ -143,19 +137,18 @@ class MediaEncoder:
             stage.batch = batch
         return batch
 
-    def _read(
+    def read(
         self, attachment: Attachment, embedder: VisionEmbedder, room: int
     ) -> Resized | SoftTokens:
+        """Decode and resize, unless the soft tokens are cached. For a worker thread."""
         media, max_rows, sent = attachment.source, attachment.max_rows, None
         # A client sends its media again with every turn. Known bytes are not decoded again.
         if content := getattr(media, "cache_key", None):
             sent = embedder, content, max_rows, isinstance(media, VisionVideo) and room
             if (known := self._known(self._keys_of_bytes.get(sent))) is not None:
                 return known
-        try:
+        with naming(attachment.name):
             prepared = embedder.prepare(media, max_rows, room)
-        except VischatError as error:
-            raise named(error, attachment.name) from None
         key = _Key(embedder, prepared.digest)
         if sent is not None:
             with self._lock:
@@ -190,8 +183,12 @@ def _advance(steps: Generator[None, None, list[SoftTokens]]) -> list[SoftTokens]
     return None
 
 
-def named(error: VischatError, name: str) -> VischatError:
-    """The error, starting with the name of the request's entry."""
-    if str(error).startswith(name):
-        return error
-    return type(error)(f"{name}: {error}")
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Start the message of an error in the block with the name of the request's entry."""
+    try:
+        yield
+    except VischatError as error:
+        if str(error).startswith(name):
+            raise
+        raise type(error)(f"{name}: {error}") from None

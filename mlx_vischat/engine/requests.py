@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from mlx_vischat.engine.params import SamplingParams
-from mlx_vischat.engine.query_tree_ import Query, QueryTree
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import ImageError
 from mlx_vischat.media.files import MediaFile, is_file_source
@@ -19,14 +18,13 @@ from mlx_vischat.media.image.decode import load_image_rgb
 from mlx_vischat.media.open import Media, open_media
 from mlx_vischat.media.pages import Pages
 from mlx_vischat.media.video.clip import VisionVideo
-from mlx_vischat.prompt.layout import Prompt
+from mlx_vischat.prompt.layout import Prompt, shared_length
 from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
-Scores = Mapping[Query, np.ndarray]
-"""For each query, the log-probability of each of its candidates."""
+ROOT = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +69,7 @@ class EncodeRequest:
     rows_before: int = 0
     """How much of the context is already taken."""
     text_rows: int = 0
-    """About how much more is, which leaves a clip less room."""
+    """An estimate of the text's rows beyond those, which leave a clip less room."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +88,9 @@ class GenerateRequest:
     pinned: SequenceState | None = None
     """A sequence that the caller keeps whatever the cache drops. It ends up holding the reply."""
     one_off: bool = False
-    """Nothing will be asked again about these media, so keep only what comes before them."""
+    """Nothing will be asked again about these media, so cache only the rows before them."""
+    should_cancel: Callable[[str], bool] | None = None
+    """Given the answer so far, whether to end the reply there, as when it has begun to loop."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +100,67 @@ class FeedRequest:
     state: SequenceState
     rows: Prompt
     params: SamplingParams | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """How likely is each of `candidates` after the prompt and `path`, of one token or more?"""
+
+    path: tuple[int, ...]
+    candidates: tuple[int, ...]
+
+
+Scores = Mapping[Query, np.ndarray]
+"""For each query, the log-probability of each of its candidates."""
+
+
+class QueryTree:
+    """The queries' paths as a trie, in depth-first order, so a subtree is a range of rows."""
+
+    def __init__(self, queries: Iterable[Query]) -> None:
+        tokens: list[int] = []
+        parents: list[int] = []
+        self.queries: dict[int, list[Query]] = {}
+        """By the row that ends their path."""
+        self.depth = 0
+        last_path: tuple[int, ...] = ()
+        line = [ROOT]
+        for query in sorted(queries, key=lambda query: query.path):
+            assert query.path, "a query needs a row to be scored at"
+            shared = shared_length(last_path, query.path)
+            del line[shared + 1 :]
+            for token in query.path[shared:]:
+                tokens.append(token)
+                parents.append(line[-1])
+                line.append(len(tokens) - 1)
+            self.queries.setdefault(line[-1], []).append(query)
+            last_path, self.depth = query.path, max(self.depth, len(query.path))
+        self.tokens, self.parents = np.array(tokens, np.int64), np.array(parents, np.int64)
+        self._stops = list(range(1, len(tokens) + 1))
+        for row in reversed(range(len(tokens))):
+            if (parent := parents[row]) != ROOT:
+                self._stops[parent] = max(self._stops[parent], self._stops[row])
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def pieces(self, rows: range, budget: int) -> Iterator[range]:
+        """Cut neighbouring subtrees into groups of up to `budget` rows. A larger one goes alone."""
+        start = stop = rows.start
+        while stop < rows.stop:
+            if stop > start and self._stops[stop] - start > budget:
+                yield range(start, stop)
+                start = stop
+            stop = self._stops[stop]
+        if stop > start:
+            yield range(start, stop)
+
+    def trunk(self, subtree: range) -> range:
+        """The subtree's rows up to its first branch or query."""
+        last = subtree.start
+        while last not in self.queries and self._stops[last + 1] == subtree.stop:
+            last += 1
+        return range(subtree.start, last + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +177,7 @@ class ScoreRequest:
     over_vocabulary: bool = False
     """Whether probabilities are shares of the whole vocabulary, or of a query's candidates."""
     shared_rows: int = 0
-    """How many of the prompt's first rows other requests are known to have too."""
+    """The length of a prefix that other requests share, where a checkpoint is saved."""
     name: str = ""
     """What errors call the prompt."""
 

@@ -24,13 +24,13 @@ class Work(Enum):
 
 
 @dataclass(frozen=True)
-class Demand:
-    """What a job could do now: up to `rows` rows, and no fewer than `least`."""
+class PendingWork:
+    """What a job could do now: up to `rows` rows, and no fewer than `min_rows`."""
 
-    work: Work
+    kind: Work
     rows: int = 0
-    least: int = 1
-    held: int = 0
+    min_rows: int = 1
+    held_rows: int = 0
     """The rows that it keeps in memory while it waits to be scored."""
 
 
@@ -82,16 +82,16 @@ class Scheduler(Generic[Client, Job]):
         else:
             self._queues.pop(client, None)
 
-    def plan(self, demands: Mapping[Job, Demand], budget: int) -> dict[Job, int]:
+    def plan(self, pending: Mapping[Job, PendingWork], budget: int) -> dict[Job, int]:
         """The rows of each job in the next step: one for every reply, and `budget` for the rest.
 
         Only a first job whose rows can't be divided goes over the budget.
         """
-        plan = {job: 1 for job, demand in demands.items() if demand.work is Work.DECODE}
+        plan = {job: 1 for job, work in pending.items() if work.kind is Work.DECODE}
         if plan and self._decode_steps_owed:
             self._decode_steps_owed -= 1
             return plan
-        turn = self._next_turn(demands, budget)
+        turn = self._next_turn(pending, budget)
         served = {self.running[job] for job in turn}
         kept_waiting = served and any(self.running[job] not in served for job in plan)
         self._decode_steps_owed = DECODE_STEPS_BETWEEN_TURNS if kept_waiting else 0
@@ -100,24 +100,24 @@ class Scheduler(Generic[Client, Job]):
             self._queues[first] = self._queues.pop(first)
         return plan | turn
 
-    def _next_turn(self, demands: Mapping[Job, Demand], budget: int) -> dict[Job, int]:
+    def _next_turn(self, pending: Mapping[Job, PendingWork], budget: int) -> dict[Job, int]:
         """Fill the budget with tower work or decoder work, whichever the first ready job has."""
-        ready = [job for client in self._queues for job in self._ready(client, demands, budget)]
+        ready = [job for client in self._queues for job in self._ready(client, pending, budget)]
         turn: dict[Job, int] = {}
         for job in ready:
-            demand = demands[job]
-            same_network = (demand.work is Work.ENCODE) == (demands[ready[0]].work is Work.ENCODE)
-            if same_network and (not turn or demand.least <= budget):
-                turn[job] = max(demand.least, min(demand.rows, budget))
+            work = pending[job]
+            same_network = (work.kind is Work.ENCODE) == (pending[ready[0]].kind is Work.ENCODE)
+            if same_network and (not turn or work.min_rows <= budget):
+                turn[job] = max(work.min_rows, min(work.rows, budget))
                 budget -= turn[job]
         return turn
 
-    def _ready(self, client: Client, demands: Mapping[Job, Demand], budget: int) -> list[Job]:
-        own = {job: d for job, d in demands.items() if self.running[job] == client}
+    def _ready(self, client: Client, pending: Mapping[Job, PendingWork], budget: int) -> list[Job]:
+        own = {job: w for job, w in pending.items() if self.running[job] == client}
         kinds = {Work.ENCODE, Work.PREFILL, Work.SCORE}
         # Hold scoring back while more contexts are on their way, until it fills a pass.
-        scoring = sum(d.rows + d.held for d in own.values() if d.work is Work.SCORE)
-        others_follow = any(d.work not in (Work.SCORE, Work.DECODE) for d in own.values())
+        scoring = sum(w.rows + w.held_rows for w in own.values() if w.kind is Work.SCORE)
+        others_follow = any(w.kind not in (Work.SCORE, Work.DECODE) for w in own.values())
         if others_follow and scoring < budget:
             kinds.remove(Work.SCORE)
-        return [job for job, demand in own.items() if demand.work in kinds]
+        return [job for job, work in own.items() if work.kind in kinds]

@@ -10,9 +10,9 @@ import numpy as np
 from mlx_vischat.decoder.config import POSITION_AXES
 from mlx_vischat.decoder.segment import Branches, Segment
 from mlx_vischat.engine.events import Event
-from mlx_vischat.engine.query_tree_ import ROOT, Query, QueryTree
+from mlx_vischat.engine.requests import ROOT, Query, QueryTree
 from mlx_vischat.engine.sampling import require_finite
-from mlx_vischat.engine.scheduler import Demand, Work
+from mlx_vischat.engine.scheduler import PendingWork, Work
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.engine.stages import DecoderStage, Prefill, Stage
 from mlx_vischat.prompt.layout import Run, lay_out
@@ -71,14 +71,16 @@ class Score(DecoderStage):
     def is_done(self) -> bool:
         return bool(self.scores)
 
-    def demand(self) -> Demand:
-        return Demand(Work.SCORE, len(self._rows), len(self._rows), held=self.state.length)
+    def pending(self) -> PendingWork:
+        return PendingWork(
+            Work.SCORE, len(self._rows), len(self._rows), held_rows=self.state.length
+        )
 
     def segment(self, rows: int) -> Segment:
         start, stop = self._rows.start, self._rows.stop
         parents = np.maximum(self._tree.parents[start:stop] - start, ROOT)
         branches = Branches(parents, np.array(self._scored) - start)
-        positions = np.tile(self.state.end.position + branches.depths, (POSITION_AXES, 1))
+        positions = np.tile(self.state.cursor.position + branches.depths, (POSITION_AXES, 1))
         tokens = mx.array(self._tree.tokens[start:stop], mx.uint32)
         return Segment(self.state.cache, tokens, positions, branches=branches)
 

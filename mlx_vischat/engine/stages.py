@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.engine.events import Event
-from mlx_vischat.engine.scheduler import Demand, Work
+from mlx_vischat.engine.scheduler import PendingWork, Work
 from mlx_vischat.engine.sequence import UNKNOWN_ROW, SequenceState
 from mlx_vischat.prompt.layout import Prompt
 
@@ -21,7 +21,7 @@ class Stage:
     def is_done(self) -> bool:
         raise NotImplementedError
 
-    def demand(self) -> Demand:
+    def pending(self) -> PendingWork:
         raise NotImplementedError
 
 
@@ -31,16 +31,12 @@ class Wait(Stage):
     def __init__(self, is_over: Callable[[], bool], future: Future[Any] | None = None) -> None:
         self._is_over, self.future = is_over, future
 
-    @classmethod
-    def for_future(cls, future: Future[Any]) -> Wait:
-        return cls(future.done, future)
-
     @property
     def is_done(self) -> bool:
         return self._is_over()
 
-    def demand(self) -> Demand:
-        return Demand(Work.WAIT)
+    def pending(self) -> PendingWork:
+        return PendingWork(Work.WAIT)
 
 
 class DecoderStage(Stage):
@@ -86,12 +82,12 @@ class Prefill(DecoderStage):
     def is_done(self) -> bool:
         return not len(self._rest)
 
-    def demand(self) -> Demand:
+    def pending(self) -> PendingWork:
         rows = len(self._rest)
         if self.state.needs_checkpoints:
             length = self.state.length
             rows = min([rows, *(stop - length for stop in self.checkpoints if stop > length)])
-        return Demand(Work.PREFILL, rows, least=self._rest.chunk_size(1))
+        return PendingWork(Work.PREFILL, rows, min_rows=self._rest.chunk_size(1))
 
     def segment(self, rows: int) -> Segment:
         self._chunk, self._rest = self._rest.split(self._rest.chunk_size(rows))

@@ -19,8 +19,7 @@ import typer
 
 import mlx_vischat as vc
 from mlx_vischat.decision.request import parse_schema
-from mlx_vischat.engine.query_tree_ import Query, QueryTree
-from mlx_vischat.engine.requests import ScoreRequest
+from mlx_vischat.engine.requests import Query, QueryTree, ScoreRequest
 from mlx_vischat.prompt.layout import shared_length
 from mlx_vischat.text.message import Message
 

@@ -4,7 +4,7 @@ import pytest
 from mlx_vischat.decision.answers import greedy_answer, tree_answer
 from mlx_vischat.decision.fields import Field
 from mlx_vischat.decision.trie import Fork, Trie
-from mlx_vischat.engine.query_tree_ import Query
+from mlx_vischat.engine.requests import Query
 
 # The values 1, 2 and 3 share a first token, which is likelier than that of 0.
 INNER = Fork(Query((7, 9), (1, 2, 3)), (1, 2, 3))

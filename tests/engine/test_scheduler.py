@@ -5,13 +5,13 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_vischat.engine.scheduler import DECODE_STEPS_BETWEEN_TURNS, Demand, Scheduler, Work
+from mlx_vischat.engine.scheduler import DECODE_STEPS_BETWEEN_TURNS, PendingWork, Scheduler, Work
 
-DECODE, WAIT = Demand(Work.DECODE, 1), Demand(Work.WAIT)
+DECODE, WAIT = PendingWork(Work.DECODE, 1), PendingWork(Work.WAIT)
 
 
-def prefill(rows, least=1):
-    return Demand(Work.PREFILL, rows, least)
+def prefill(rows, min_rows=1):
+    return PendingWork(Work.PREFILL, rows, min_rows)
 
 
 def scheduler(slots, **clients):
@@ -51,24 +51,24 @@ def test_a_client_is_gone_once_its_jobs_are():
 
 def test_clients_take_turns_and_a_clients_jobs_go_in_order():
     made = scheduler(4, a=["a1", "a2"], b=["b1"])
-    demands = {"a1": prefill(1000), "a2": prefill(5), "b1": prefill(30)}
-    assert made.plan(demands, 100) == {"a1": 100}
-    assert made.plan(demands, 100) == {"b1": 30, "a1": 70}
+    pending = {"a1": prefill(1000), "a2": prefill(5), "b1": prefill(30)}
+    assert made.plan(pending, 100) == {"a1": 100}
+    assert made.plan(pending, 100) == {"b1": 30, "a1": 70}
 
 
 def test_rows_that_cannot_be_divided_wait_for_a_step_of_their_own():
     made = scheduler(4, a=["a1"], b=["b1"])
-    demands = {"a1": prefill(10), "b1": prefill(300, least=256)}
-    assert made.plan(demands, 100) == {"a1": 10}
-    assert made.plan(demands, 100) == {"b1": 256}
+    pending = {"a1": prefill(10), "b1": prefill(300, min_rows=256)}
+    assert made.plan(pending, 100) == {"a1": 10}
+    assert made.plan(pending, 100) == {"b1": 256}
 
 
 def test_a_step_runs_the_tower_or_prefills_but_not_both():
     made = scheduler(4, a=["a1", "a2"], b=["b1"])
-    picture = Demand(Work.ENCODE, 40, 40)
-    demands = {"a1": picture, "a2": picture, "b1": prefill(10)}
-    assert made.plan(demands, 100) == {"a1": 40, "a2": 40}
-    assert made.plan(demands, 100) == {"b1": 10}
+    picture = PendingWork(Work.ENCODE, 40, 40)
+    pending = {"a1": picture, "a2": picture, "b1": prefill(10)}
+    assert made.plan(pending, 100) == {"a1": 40, "a2": 40}
+    assert made.plan(pending, 100) == {"b1": 10}
 
 
 def test_replies_flow_beside_another_clients_long_prompt():
@@ -89,7 +89,7 @@ def test_one_clients_prompts_and_replies_share_every_step():
 
 def test_contexts_wait_to_be_scored_together_until_they_fill_a_step():
     made = scheduler(4, a=["a1", "a2"])
-    small, large = (Demand(Work.SCORE, 10, 10, held) for held in (20, 95))
+    small, large = (PendingWork(Work.SCORE, 10, 10, held) for held in (20, 95))
     assert made.plan({"a1": small, "a2": WAIT}, 100) == {}
     assert made.plan({"a1": small, "a2": small}, 100) == {"a1": 10, "a2": 10}
     assert made.plan({"a1": large, "a2": WAIT}, 100) == {"a1": 10}
@@ -107,8 +107,8 @@ def test_all_work_ends_and_no_step_is_over_its_budget(clients, slots):
     while left:
         made.admit()
         assert len(made.running) < 2 * slots
-        demands = {job: Demand(*left[job]) for job in made.running}
-        plan = made.plan(demands, budget)
+        pending = {job: PendingWork(*left[job]) for job in made.running}
+        plan = made.plan(pending, budget)
         assert plan
         assert sum(n for job, n in plan.items() if left[job][0] is not Work.DECODE) <= budget
         for job, rows in plan.items():

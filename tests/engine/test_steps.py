@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 import mlx_vischat as vc
 from mlx_vischat.engine.events import Failed, Finished, Scored
-from mlx_vischat.engine.query_tree_ import Query, QueryTree
-from mlx_vischat.engine.requests import Attachment, GenerateRequest, ScoreRequest
+from mlx_vischat.engine.requests import Attachment, GenerateRequest, Query, QueryTree, ScoreRequest
 from mlx_vischat.text.message import Message
 from support.engine import last_events, picture, script, words
 
