@@ -30,7 +30,7 @@ from mlx_vischat.vision.soft_tokens import SoftTokens
 
 DEFAULT_QUESTION = "Describe this image."
 
-Answer = TypeVar("Answer", bound=BaseModel)
+Typed = TypeVar("Typed", bound=BaseModel)
 _Picture = ImageSource | SoftTokens
 _Medium = _Picture | VisionVideo | Pages
 _Media = _Medium | Sequence[_Medium] | None
@@ -85,8 +85,8 @@ class Pair:
     @overload
     def ask(
         self, images: _Media, question: str = ..., params: SamplingParams | None = ..., *,
-        system: str = ..., max_tokens: int | None = ..., thinking: bool = ..., schema: type[Answer],
-    ) -> Answer: ...  # fmt: skip
+        system: str = ..., max_tokens: int | None = ..., thinking: bool = ..., schema: type[Typed],
+    ) -> Typed: ...  # fmt: skip
 
     @overload
     def ask(
@@ -188,16 +188,13 @@ class Pair:
         instructions: str = "",
         *,
         mode: str = "auto",
-        wording: str = "question",
     ) -> dict[str, Any]:
         """Answer a finite schema about one text, picture, clip or document, or a list of media.
 
         Returns one entry of `decide_batch`'s results: `decision` holds each field's value, and
         `fields` its probabilities. The other arguments and the errors are as there.
         """
-        reply = self.decide_batch(
-            schema, [context], [images], instructions, mode=mode, wording=wording
-        )
+        reply = self.decide_batch(schema, [context], [images], instructions, mode=mode)
         result: dict[str, Any] = reply["results"][0]
         return result
 
@@ -211,16 +208,14 @@ class Pair:
         mode: str = "auto",
         tree_max: int = DEFAULT_TREE_MAX,
         cache_prompt: bool = True,
-        wording: str = "question",
     ) -> dict[str, Any]:
         """Answer a finite schema about each context, with probabilities and without generating.
 
         `schema` is a Pydantic class, a JSON Schema or `{name: spec}`. `images` has an entry for
         each context: a picture, a clip, a document or SoftTokens, a list of them, or None.
         `instructions` come before each context. `mode` "tree" scores every value, "greedy" follows
-        the likeliest tokens, and "auto" is greedy above `tree_max` values. `wording` "question"
-        asks each field on its own, and "json" asks for one JSON object. `cache_prompt` reuses
-        rows from earlier calls.
+        the likeliest tokens, and "auto" is greedy above `tree_max` values. `cache_prompt`
+        reuses rows from earlier calls.
 
         Returns the reply of `POST /decision`: `results` in order, `usage` and `timings`. Raises
         InvalidInputError, ImageError or ContextOverflowError, which name the entry at fault.
@@ -233,7 +228,6 @@ class Pair:
             mode=mode,
             tree_max=tree_max,
             cache_prompt=cache_prompt,
-            wording=wording,
         )
         return decide(self.model, self.embedder, request)
 

@@ -16,16 +16,15 @@ from mlx_vischat.caption.walk import find_files
 from mlx_vischat.cli import media_options, options
 from mlx_vischat.cli.decide_report import REPORTS
 from mlx_vischat.cli.output import note
-from mlx_vischat.decision.fields import Field
 from mlx_vischat.decision.request import (
     Context,
     DecisionRequest,
     Mode,
-    WordingName,
     parse_schema,
     refuse_repeats,
 )
 from mlx_vischat.decision.run import CONTEXTS_AT_ONCE, DecisionRun, Result
+from mlx_vischat.decision.schema import Field
 from mlx_vischat.engine.events import Failed, Scored
 from mlx_vischat.engine.requests import Attachment, ScoreRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, InvalidInputError
@@ -79,10 +78,6 @@ def decide(
         Mode,
         typer.Option(help="tree scores every value; greedy follows the likeliest tokens."),
     ] = "auto",
-    wording: Annotated[
-        WordingName,
-        typer.Option(help="Ask each field as a question, or all as one JSON object."),
-    ] = "question",
     output_format: Annotated[
         Literal["table", "jsonl", "csv"] | None,
         typer.Option("--format", help="What to print.", show_default="table"),
@@ -105,7 +100,7 @@ def decide(
     """Answer fixed questions about pictures, clips, documents and text, with probabilities."""
     if as_json and output_format not in (None, "jsonl"):
         raise typer.BadParameter(f"--json and --format {output_format} differ. Give only one.")
-    request = DecisionRequest(_fields(schema, question, choices), (), instructions, mode, wording)
+    request = DecisionRequest(_fields(schema, question, choices), (), instructions, mode)
     files, failures = _find(paths, only, included_extensions(include), schema)
     pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
     run = DecisionRun(pair.model, pair.embedder, request)

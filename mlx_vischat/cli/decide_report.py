@@ -14,8 +14,8 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from mlx_vischat.cli.output import printable
-from mlx_vischat.decision.fields import Field
 from mlx_vischat.decision.run import Result
+from mlx_vischat.decision.schema import Field
 from mlx_vischat.text.files import guard_cell
 
 _WIDEST_COLUMN = 60

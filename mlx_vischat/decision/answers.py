@@ -1,16 +1,61 @@
-"""From the scores at the forks of a field's tries to its answer."""
+"""A form's replies as a trie of tokens, and a field's answer from the scores at its forks."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mlx_vischat.decision.fields import Field
-from mlx_vischat.decision.trie import Fork, Node, Trie
-from mlx_vischat.engine.requests import Scores
+from mlx_vischat.decision.schema import Field
+from mlx_vischat.engine.requests import Query, Scores
+from mlx_vischat.prompt.layout import shared_length
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Fork:
+    """A place where replies for different values diverge. Only these places are scored."""
+
+    query: Query
+    children: tuple[Node, ...]
+    """One for each candidate."""
+
+
+Node = Fork | int
+"""An int is a leaf: the index of a value."""
+
+
+@dataclass(frozen=True)
+class Trie:
+    root: Node
+    catch_alls: Sequence[int] = ()
+    """As in `Form`."""
+
+
+def build_trie(stem: Tokens, replies: Mapping[Tokens, int]) -> Node:
+    """`replies` gives the value of each reply, and none starts another. All follow `stem`."""
+    if len(values := set(replies.values())) == 1:
+        return values.pop()
+    first = min(replies)
+    depth = shared_length(first, max(replies))
+    by_token: dict[int, dict[Tokens, int]] = defaultdict(dict)
+    for tokens, value in replies.items():
+        by_token[tokens[depth]][tokens] = value
+    children = tuple(build_trie(stem, branch) for branch in by_token.values())
+    return Fork(Query(stem + first[:depth], tuple(by_token)), children)
+
+
+def forks_under(node: Node) -> Iterator[Fork]:
+    """Parents first."""
+    waiting = [node]
+    while waiting:
+        if isinstance(fork := waiting.pop(), Fork):
+            yield fork
+            waiting += reversed(fork.children)
 
 
 def follow_best(root: Node, scores: Scores) -> tuple[Node, list[float]]:
@@ -69,7 +114,7 @@ def _combined(field: Field, tries: Sequence[Trie], scores: Scores) -> tuple[np.n
         else:
             logs[form, node] = np.logaddexp(logs[form, node], reached)
     for form, trie in enumerate(tries):
-        # This form can't speak for a catch-all, so it must not count against one.
+        # A model that sees no list never says "other", so a low score there means nothing.
         logs[form, list(trie.catch_alls)] = logs[form].max()
     mean = logs.mean(axis=0)
     return np.exp(mean - np.logaddexp.reduce(mean)), forks

@@ -1,4 +1,4 @@
-"""A request's wording as tokens: a prompt for each context, and the tries that follow any of them.
+"""A request's questions as tokens: a prompt for each context, and the tries that follow it.
 
 A context's prompt ends where a question would start. Each path of a trie holds the question, the
 end of the user's turn and the start of a reply.
@@ -6,52 +6,51 @@ end of the user's turn and the start of a reply.
 
 from __future__ import annotations
 
+import os
 import reprlib
+import sys
 from collections.abc import Sequence
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 from mlx_vischat.api.model import Model
-from mlx_vischat.decision.debug import is_tracing, trace
-from mlx_vischat.decision.fields import Field
+from mlx_vischat.decision.answers import Tokens, Trie, build_trie, forks_under
+from mlx_vischat.decision.questions import Form, conversation, forms_of
 from mlx_vischat.decision.request import DecisionRequest
-from mlx_vischat.decision.trie import Tokens, Trie, build_trie, forks_under
-from mlx_vischat.decision.wording import WORDINGS, Form
+from mlx_vischat.decision.schema import Field
 from mlx_vischat.engine.handlers import MOST_CHARACTERS_PER_TOKEN
 from mlx_vischat.errors import ContextOverflowError, InvalidInputError
 from mlx_vischat.prompt.layout import shared_length
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
-_SHARED = "The schema with the instructions"
-# Two prompts that differ in a stand-in alone show where a context or a question starts.
-_STAND_IN, _OTHER_STAND_IN = "A", "?"
-_ANY_TURN = [Message("user", [_STAND_IN])]
+# Rendering two prompts that differ in one placeholder shows where its tokens start.
+_PLACEHOLDER, _OTHER_PLACEHOLDER = "A", "?"
+_ANY_TURN = [Message("user", [_PLACEHOLDER])]
 
 
 class Prompts:
     """`tries` has one for each form of each field. Every context starts with `prefix`."""
 
     def __init__(self, model: Model, request: DecisionRequest) -> None:
-        self._model = model
-        self._wording = WORDINGS[request.wording](request.fields, request.instructions)
+        self._model, self._instructions = model, request.instructions
         self._replying = cache(partial(_tokens, model, _ANY_TURN))
         self._header = self._replying("")
-        asked = self._asked(_STAND_IN)
+        asked = self._asked(_PLACEHOLDER)
         # The last shared token is left to the contexts, whose text may merge with it.
-        shared = shared_length(asked, self._asked(_STAND_IN, context=_OTHER_STAND_IN))
+        shared = shared_length(asked, self._asked(_PLACEHOLDER, context=_OTHER_PLACEHOLDER))
         self.prefix = asked[: max(0, shared - 1)]
         tokenised = [
             [
                 (form, *self._stem_and_replies(field, form))
-                for form in self._wording.forms(field, self._replying)
+                for form in forms_of(field, self._replying)
             ]
             for field in request.fields
         ]
         stems = [self._asked("B"), *(stem for forms in tokenised for _, stem, _ in forms)]
         start = min(shared_length(asked, stem) for stem in stems)
-        self._stand_in_rows = len(asked) - start
+        self._placeholder_rows = len(asked) - start
         self.tries: list[list[Trie]] = [
             [
                 Trie(build_trie(stem[start:], replies), form.catch_alls)
@@ -63,15 +62,15 @@ class Prompts:
         self._require_room(start + max((len(fork.query.path) for fork in forks), default=0))
 
     def messages(self, content: Sequence[Any]) -> list[Message]:
-        """A context's conversation, with a stand-in for the question that `render` cuts off."""
-        return self._wording.conversation(content, _STAND_IN)
+        """A context's conversation, with a placeholder for the question that `render` cuts off."""
+        return conversation(self._instructions, content, _PLACEHOLDER)
 
     def render(self, name: str, messages: Sequence[Message]) -> list[Part]:
         """A context's prompt, up to where the paths of the tries take over."""
         *parts, last = self._model.prompter.render(messages)
         assert isinstance(last, list)
-        if len(last) > self._stand_in_rows:
-            parts.append(last[: len(last) - self._stand_in_rows])
+        if len(last) > self._placeholder_rows:
+            parts.append(last[: len(last) - self._placeholder_rows])
         if is_tracing():
             whole = self._model.prompter.prompt(parts)
             sizes = [repr(p) if isinstance(p, SoftTokens) else f"{len(p)} tokens" for p in parts]
@@ -97,8 +96,8 @@ class Prompts:
                     )
         return asked[: len(asked) - len(self._header) + start], replies
 
-    def _asked(self, question: str, context: str = _STAND_IN) -> Tokens:
-        messages = self._wording.conversation([context], question)
+    def _asked(self, question: str, context: str = _PLACEHOLDER) -> Tokens:
+        messages = conversation(self._instructions, [context], question)
         characters = sum(len(text) for message in messages for text in message.content)
         self._require_room(characters // MOST_CHARACTERS_PER_TOKEN)
         tokens = _tokens(self._model, messages)
@@ -108,8 +107,8 @@ class Prompts:
     def _require_room(self, rows: int) -> None:
         if rows > self._model.context_length:
             raise ContextOverflowError(
-                f"{_SHARED} needs a prompt of at least {rows:,} tokens, and the model's context "
-                f"holds {self._model.context_length:,}. Shorten it."
+                f"The schema with the instructions needs a prompt of at least {rows:,} tokens, "
+                f"and the model's context holds {self._model.context_length:,}. Shorten it."
             )
 
 
@@ -130,3 +129,13 @@ def _reply_texts(form: Form) -> dict[str, int]:
         if following.startswith(text):
             texts.setdefault(f"{text}.", texts[text])
     return texts
+
+
+def is_tracing() -> bool:
+    return os.environ.get("VISCHAT_DECISION_DEBUG", "") not in ("", "0")
+
+
+def trace(message: str) -> None:
+    """Print a line if VISCHAT_DECISION_DEBUG is set. Give sizes, never users' text."""
+    if is_tracing():
+        print(f"decision: {message}", file=sys.stderr, flush=True)

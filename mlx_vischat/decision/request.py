@@ -15,8 +15,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from mlx_vischat.api.messages import MAX_PARTS, ContentPart, inline_attachment
-from mlx_vischat.decision.fields import Field
-from mlx_vischat.decision.schema import Schema, fields_of
+from mlx_vischat.decision.schema import DecisionSchema, Field, fields_of
 from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
@@ -26,7 +25,6 @@ MAX_CONTEXTS = 256
 DEFAULT_TREE_MAX = 128
 
 Mode = Literal["auto", "tree", "greedy"]
-WordingName = Literal["question", "json"]
 _Context = str | Annotated[list[ContentPart], pydantic.Field(max_length=MAX_PARTS)]
 _EXAMPLE: Any = {
     "schema": {
@@ -51,7 +49,6 @@ class DecisionRequest:
     contexts: tuple[Context, ...]
     instructions: str = ""
     mode: Mode = "auto"
-    wording: WordingName = "question"
     tree_max: int = DEFAULT_TREE_MAX
     cache_prompt: bool = True
     stream: bool = False
@@ -61,7 +58,7 @@ class DecisionRequest:
 
 
 class _WithSchema(Strict):
-    specs: Schema = pydantic.Field(alias="schema", description="Fields by name, or a JSON Schema.")
+    specs: DecisionSchema = pydantic.Field(alias="schema", description="Fields, or a JSON Schema.")
 
 
 class _Arguments(_WithSchema):
@@ -71,9 +68,6 @@ class _Arguments(_WithSchema):
     images: list[Any] | None = None
     instructions: str = pydantic.Field("", description="Said before each context.")
     mode: Mode = "auto"
-    wording: WordingName = pydantic.Field(
-        "question", description="Ask each field as its own question, or all as one JSON object."
-    )
     tree_max: int = pydantic.Field(
         DEFAULT_TREE_MAX, ge=0, description="In auto mode, a field with more values is greedy."
     )
@@ -95,7 +89,7 @@ class _Arguments(_WithSchema):
             _context(index, context, self._attachments(f"images[{index}]", entry))
             for index, (context, entry) in enumerate(zip(self.contexts, images, strict=True))
         )
-        options = ("instructions", "mode", "wording", "tree_max", "cache_prompt", "stream")
+        options = ("instructions", "mode", "tree_max", "cache_prompt", "stream")
         return DecisionRequest(fields, contexts, **{key: getattr(self, key) for key in options})
 
     def _attachments(self, name: str, entry: Any) -> list[Attachment]:
@@ -146,7 +140,7 @@ def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _as_json(value: Any, depth: int = 8) -> Any:
-    """With dicts, lists and plain numbers for other mappings, tuples and NumPy's numbers."""
+    """Convert other mappings to dicts, tuples to lists, and NumPy's numbers to Python's."""
     if isinstance(value, Mapping) and depth:
         return {key: _as_json(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list | tuple) and depth:

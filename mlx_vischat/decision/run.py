@@ -10,11 +10,9 @@ from itertools import chain
 from typing import Any
 
 from mlx_vischat.api.model import Model
-from mlx_vischat.decision.answers import follow_best, greedy_answer, tree_answer
-from mlx_vischat.decision.debug import trace
-from mlx_vischat.decision.prompts import Prompts
+from mlx_vischat.decision.answers import Fork, follow_best, forks_under, greedy_answer, tree_answer
+from mlx_vischat.decision.prompts import Prompts, trace
 from mlx_vischat.decision.request import Context, DecisionRequest
-from mlx_vischat.decision.trie import Fork, forks_under
 from mlx_vischat.engine.engine import RequestGroup
 from mlx_vischat.engine.events import Failed, Scored
 from mlx_vischat.engine.requests import Query, QueryTree, ScoreRequest, Scores
@@ -29,7 +27,7 @@ _LONG_QUESTION = 128
 
 
 class DecisionRun:
-    """Making one tokenises the schema. It runs nothing itself, so any thread may make it."""
+    """Turns contexts into score requests, and scores into results. It uses no MLX itself."""
 
     def __init__(
         self, model: Model, embedder: VisionEmbedder | None, request: DecisionRequest

@@ -5,8 +5,10 @@ Every key either has an effect, only describes, or is refused.
 
 from __future__ import annotations
 
+import json
 import reprlib
 from collections import Counter
+from dataclasses import dataclass
 from decimal import Decimal
 from difflib import get_close_matches
 from fractions import Fraction
@@ -16,12 +18,39 @@ import pydantic
 from pydantic import Discriminator, Tag, model_validator
 from pydantic_core import PydanticCustomError
 
-from mlx_vischat.decision.fields import Aggregate, Field, Kind
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.validation import Strict
 
+Value = str | bool | int | float
+FieldType = Literal["enum", "boolean", "integer", "number"]
+Aggregate = Literal["mode", "median", "mean"]
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: FieldType
+    labels: tuple[str, ...]
+    """Each value as text. Numbers are in rising order."""
+    description: str = ""
+    aggregate: Aggregate = "mode"
+    is_range: bool = False
+    """Whether the schema gave its numbers by their ends, and not one by one."""
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind in ("integer", "number")
+
+    def value(self, index: int) -> Value:
+        label = self.labels[index]
+        return label if self.kind == "enum" else json.loads(label)
+
+    def label_of(self, value: Value) -> str:
+        return next(label for i, label in enumerate(self.labels) if self.value(i) == value)
+
+
 MAX_FIELDS, MAX_VALUES, MAX_LABEL_LENGTH = 32, 255, 1000
-# Within these, a JSON reader's doubles keep every value apart.
+# Within these limits, distinct values stay distinct as float64.
 MAX_DIGITS, MAX_DECIMALS = 15, 9
 
 _DESCRIBING_KEYS = frozenset(
@@ -32,8 +61,8 @@ _RANGE_KEYS = ("minimum", "maximum", "step", "multipleOf")
 
 Number = Annotated[float, pydantic.Field(gt=-(10**MAX_DIGITS), lt=10**MAX_DIGITS)]
 Step = Annotated[float, pydantic.Field(gt=0, lt=10**MAX_DIGITS)]
-Choice = Annotated[str, pydantic.Field(max_length=MAX_LABEL_LENGTH)] | bool | Number
-Choices = Annotated[list[Choice], pydantic.Field(min_length=1, max_length=MAX_VALUES)]
+_Listed = Annotated[str, pydantic.Field(max_length=MAX_LABEL_LENGTH)] | bool | Number
+Choices = Annotated[list[_Listed], pydantic.Field(min_length=1, max_length=MAX_VALUES)]
 
 
 class FieldSpec(Strict):
@@ -45,7 +74,7 @@ class FieldSpec(Strict):
     description: str = pydantic.Field("", description="The question to ask.")
     choices: Choices | None = None
     enum: Choices | None = None
-    const: Choice | None = None
+    const: _Listed | None = None
     minimum: Number | None = None
     maximum: Number | None = None
     step: Step | None = pydantic.Field(None, description="1 for an integer; a number needs one.")
@@ -104,7 +133,7 @@ class FieldSpec(Strict):
             raise InvalidInputError(f"{entry}.{for_numbers[0]} is only for numbers. Leave it out.")
         return field
 
-    def _listed(self, entry: str) -> tuple[Kind, tuple[str, ...]]:
+    def _listed(self, entry: str) -> tuple[FieldType, tuple[str, ...]]:
         key = "enum" if self.enum else "choices" if self.choices else "const"
         values: list[Any] = self.enum or self.choices or [self.const]
         if self.const is not None:
@@ -114,10 +143,10 @@ class FieldSpec(Strict):
         for index, value in enumerate(values):
             if type(value) is not type(values[0]):
                 raise InvalidInputError(
-                    f"{entry}.{key}[{index}] is {_shown(value)}. Give values of one type: "
+                    f"{entry}.{key}[{index}] is {reprlib.repr(value)}. Give values of one type: "
                     "strings, numbers or booleans."
                 )
-        kind: Kind
+        kind: FieldType
         if isinstance(values[0], str):
             # In the protocol, an `enum` of strings wins over any type.
             kind, labels, types = "enum", values, ["string", self.type if self.enum else None]
@@ -134,7 +163,7 @@ class FieldSpec(Strict):
         ((commonest, count),) = Counter(labels).most_common(1)
         if count > 1:
             raise InvalidInputError(
-                f"{entry}.{key} holds {_shown(commonest)} {count} times. List it once."
+                f"{entry}.{key} holds {reprlib.repr(commonest)} {count} times. List it once."
             )
         return kind, tuple(labels)
 
@@ -212,7 +241,7 @@ class ObjectSchema(Strict):
 
 
 def _shape_of(schema: Any) -> str:
-    """A field may itself be called "properties": its spec holds a type or a list of choices."""
+    """Tell a JSON Schema from `{name: spec}`, in which a field may be called "properties"."""
     if not isinstance(schema, dict) or "properties" not in schema:
         return "<fields>"
     specs = schema["properties"]
@@ -220,7 +249,7 @@ def _shape_of(schema: Any) -> str:
     return "<object>" if holds_specs or schema.get("type") == "object" else "<fields>"
 
 
-Schema = Annotated[
+DecisionSchema = Annotated[
     Annotated[FieldSpecs, Tag("<fields>")] | Annotated[ObjectSchema, Tag("<object>")],
     Discriminator(_shape_of),
 ]
@@ -232,12 +261,13 @@ def fields_of(schema: dict[str, FieldSpec] | ObjectSchema) -> tuple[Field, ...]:
     for name in schema.required if isinstance(schema, ObjectSchema) else ():
         if name not in specs:
             raise InvalidInputError(
-                f"schema.required names {_shown(name)}, which is no property. Add it, or remove it."
+                f"schema.required names {reprlib.repr(name)}, which is no property. "
+                "Add it, or remove it."
             )
     for name in specs:
         if not 0 < len(name) <= MAX_LABEL_LENGTH:
             raise InvalidInputError(
-                f"schema has a field named {_shown(name)}. "
+                f"schema has a field named {reprlib.repr(name)}. "
                 f"Give a name of 1 to {MAX_LABEL_LENGTH:,} characters."
             )
     return tuple(spec.field(name) for name, spec in specs.items())
@@ -256,6 +286,3 @@ def _exact(entry: str, value: float | None, is_whole: bool = False) -> Decimal:
 
 def _decimals(number: Decimal) -> int:
     return max(0, -int(number.normalize().as_tuple().exponent))
-
-
-_shown = reprlib.repr

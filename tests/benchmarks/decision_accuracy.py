@@ -76,11 +76,11 @@ def content_of(pair, path, soft_tokens):
     return vc.SoftTokens.load(kept)
 
 
-def marks_of(pair, content, questions, wording):
+def marks_of(pair, content, questions):
     """[task, form, whether its answer is right] for each way of asking each question."""
     schema = {task: question["field"] for task, question in questions.items()}
     given = (content, None) if isinstance(content, str) else ("", content)
-    decision = pair.decide(schema, *given, wording=wording)["decision"]
+    decision = pair.decide(schema, *given)["decision"]
     answers = {(task, "decide"): value for task, value in decision.items()}
     answers |= plain_answers(pair, content, parse_schema(schema))
     return [[*key, value == questions[key[0]]["answer"]] for key, value in answers.items()]
@@ -94,7 +94,6 @@ def main(
     folder: Path,
     model: str | None = None,
     max_image_tokens: int = 64,
-    wording: str = "question",
     soft_tokens: Path | None = None,
     progress: Path | None = None,
 ):
@@ -111,7 +110,7 @@ def main(
     for done, (name, questions) in enumerate(by_file.items(), 1):
         if name not in marked:
             content = content_of(pair, folder / name, soft_tokens)
-            marked[name] = marks_of(pair, content, questions, wording)
+            marked[name] = marks_of(pair, content, questions)
             if progress:
                 with progress.open("a", encoding="utf-8") as file:
                     print(json.dumps([name, marked[name]]), file=file)

@@ -14,9 +14,8 @@ from itertools import count
 import pytest
 
 import mlx_vischat as vc
-from mlx_vischat.decision.request import parse_schema
-from mlx_vischat.decision.wording import JsonWording
 from mlx_vischat.engine.requests import GenerateRequest
+from mlx_vischat.text.message import Message
 
 pytestmark = pytest.mark.bench
 
@@ -43,7 +42,10 @@ SCHEMA = {
 
 
 def generate(model, soft):
-    messages = JsonWording(parse_schema(SCHEMA), "").conversation([soft], "")
+    asked = [
+        f"{name}: {question} ({', '.join(some)})" for name, (question, some) in CHOICES.items()
+    ]
+    messages = [Message("user", [soft, "\n".join([*asked, "Answer with a JSON object."])])]
     request = GenerateRequest(messages, vc.SamplingParams(json_schema=SCHEMA))
     return vc.Reply.start(model.create_engine(), request).read()
 

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from mlx_vischat.decision.answers import greedy_answer, tree_answer
-from mlx_vischat.decision.fields import Field
-from mlx_vischat.decision.trie import Fork, Trie
+from mlx_vischat.decision.answers import Fork, Trie, greedy_answer, tree_answer
+from mlx_vischat.decision.schema import Field
 from mlx_vischat.engine.requests import Query
 
 # The values 1, 2 and 3 share a first token, which is likelier than that of 0.

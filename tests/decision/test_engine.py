@@ -65,11 +65,10 @@ def test_the_prefix_is_cached_across_requests(pair):
     )
 
 
-@pytest.mark.parametrize("wording", ["question", "json"])
-def test_greedy_gives_its_value_the_trees_probability(pair, wording):
+def test_greedy_gives_its_value_the_trees_probability(pair):
     schema = SCHEMA | {"n": {"type": "integer", "minimum": 100, "maximum": 199, "step": 3}}
     tree, greedy, auto = (
-        pair.decide_batch(schema, ["a", "bb"], mode=mode, tree_max=2, wording=wording)
+        pair.decide_batch(schema, ["a", "bb"], mode=mode, tree_max=2)
         for mode in ("tree", "greedy", "auto")
     )
     assert tree["timings"]["rounds"] == 1 < greedy["timings"]["rounds"]
@@ -153,15 +152,14 @@ def test_failures_name_the_entry_and_harm_nothing(pair):
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen25vl", "smolvlm"])
-@pytest.mark.parametrize("wording", ["question", "json"])
-def test_users_text_never_becomes_a_control_token(tiny, name, wording):
+def test_users_text_never_becomes_a_control_token(tiny, name):
     model = tiny(name).model
     tokenizer = model.tokenizer
     control = {token for token in range(len(tokenizer)) if tokenizer.is_control(token)}
 
     def control_tokens(text):
         schema = {text: {"choices": [f"{text}a", f"{text}b"], "description": text}}
-        request = python_request(schema=schema, contexts=[text], instructions=text, wording=wording)
+        request = python_request(schema=schema, contexts=[text], instructions=text)
         prompts = Prompts(model, request)
         (tokens,) = prompts.render("c", prompts.messages([text]))
         for trie in prompts.tries[0]:

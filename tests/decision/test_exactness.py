@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 import pytest
 
+from mlx_vischat.decision.questions import conversation, forms_of
 from mlx_vischat.decision.request import parse_schema
-from mlx_vischat.decision.wording import WORDINGS
 from mlx_vischat.prompt.layout import shared_length
 from mlx_vischat.text.message import Message
 from support.engine import FAMILIES, picture
@@ -21,18 +21,17 @@ SCHEMA = {
 }
 
 
-def scored_alone(pair, schema, content, wording="question"):
+def scored_alone(pair, schema, content):
     """{field: {label: probability}}, with no trie, no branch rows and no shared prefix."""
     fields, expected = parse_schema(schema), {}
-    wording = WORDINGS[wording](fields, "")
 
     def tokenise(reply):
         return pair.model.prompter.render([Message("user", ["?"])], opening=reply)[0]
 
     for field in fields:
         forms = [
-            _form_alone(pair.model, wording.conversation(content, form.question), form)
-            for form in wording.forms(field, tokenise)
+            _form_alone(pair.model, conversation("", content, form.question), form)
+            for form in forms_of(field, tokenise)
         ]
         mean = np.prod(forms, axis=0) ** (1 / len(forms))
         expected[field.name] = dict(zip(field.labels, mean / mean.sum(), strict=True))
@@ -118,10 +117,9 @@ def test_passes_smaller_than_a_picture_or_a_trie_change_nothing(tiny, name, monk
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3vl", "smolvlm"])
-@pytest.mark.parametrize("wording", WORDINGS)
-def test_text_that_could_merge_with_the_prefix_is_scored_exactly(tiny, name, wording):
+def test_text_that_could_merge_with_the_prefix_is_scored_exactly(tiny, name):
     pair, schema = tiny(name, "host", max_image_tokens=30), {"$": {"type": "boolean"}}
     contexts = ["\n\n\nlines", "   indented", ":colon", " "]
-    results = pair.decide_batch(schema, contexts, wording=wording)["results"]
+    results = pair.decide_batch(schema, contexts)["results"]
     for text, result in zip(contexts, results, strict=True):
-        assert_same(result, scored_alone(pair, schema, [text], wording))
+        assert_same(result, scored_alone(pair, schema, [text]))

@@ -9,9 +9,9 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from mlx_vischat.decision.fields import Value
 from mlx_vischat.decision.request import DecisionBody, parse_request, refuse_repeats
 from mlx_vischat.decision.run import DecisionRun, Result
+from mlx_vischat.decision.schema import Value
 from mlx_vischat.engine.events import Scored
 from mlx_vischat.engine.requests import ScoreRequest
 from mlx_vischat.server.http.limits import check_media

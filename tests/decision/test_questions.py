@@ -2,14 +2,13 @@
 
 import pytest
 
+from mlx_vischat.decision.questions import conversation, forms_of
 from mlx_vischat.decision.request import parse_schema
-from mlx_vischat.decision.wording import JsonWording, QuestionWording
 from mlx_vischat.text.message import Message
 
 
 def forms(spec, name="x", tokenise=str.split):
-    fields = parse_schema({name: spec})
-    return QuestionWording(fields, "").forms(fields[0], tokenise)
+    return forms_of(parse_schema({name: spec})[0], tokenise)
 
 
 def test_choices_are_lettered_in_both_orders_and_asked_with_no_list():
@@ -75,18 +74,6 @@ def test_other_fields_have_one_question(name, spec, question):
 
 
 def test_the_question_ends_the_users_turn_and_there_is_no_system_message():
-    wording, picture = QuestionWording((), "Be kind."), object()
-    assert wording.conversation([picture], "Q") == [Message("user", ["Be kind.\n", picture, "Q"])]
-    assert wording.conversation(["Text"], "Q") == [Message("user", ["Be kind.\nText\nQ"])]
-
-
-def test_the_json_wording_is_as_it_was_released():
-    fields = parse_schema({"a": {"type": "boolean", "description": "Q?"}, "b": {"enum": ["x"]}})
-    wording = JsonWording(fields, "Be kind.")
-    system = 'Be kind.\n\nAnswer with a JSON object that has these fields:\n"a": Q?\n"b": ("x")'
-    assert wording.conversation(["Text"], "") == [
-        Message("system", [system]),
-        Message("user", ["Text", "\nQ?"]),
-    ]
-    (form,) = wording.forms(fields[0], str.split)
-    assert form.spellings == [[f'{{"question": "Q?", "a": "{word}",' for word in ("Yes", "No")]]
+    picture, kind = object(), "Be kind."
+    assert conversation(kind, [picture], "Q") == [Message("user", ["Be kind.\n", picture, "Q"])]
+    assert conversation(kind, ["Text"], "Q") == [Message("user", ["Be kind.\nText\nQ"])]
