@@ -28,6 +28,8 @@ _Result = TypeVar("_Result")
 
 class _Key(NamedTuple):
     embedder: VisionEmbedder
+    version: int
+    """Of the tower's weights."""
     digest: bytes
 
 
@@ -142,14 +144,15 @@ class MediaEncoder:
     ) -> Resized | SoftTokens:
         """Decode and resize, unless the soft tokens are cached. For a worker thread."""
         media, max_rows, sent = attachment.source, attachment.max_rows, None
+        version = embedder.tower.version
         # A client sends its media again with every turn. Known bytes are not decoded again.
         if content := getattr(media, "cache_key", None):
-            sent = embedder, content, max_rows, isinstance(media, VisionVideo) and room
+            sent = embedder, version, content, max_rows, isinstance(media, VisionVideo) and room
             if (known := self._known(self._keys_of_bytes.get(sent))) is not None:
                 return known
         with naming(attachment.name):
             prepared = embedder.prepare(media, max_rows, room)
-        key = _Key(embedder, prepared.digest)
+        key = _Key(embedder, version, prepared.digest)
         if sent is not None:
             with self._lock:
                 self._keys_of_bytes[sent] = key

@@ -84,5 +84,5 @@ def test_whole_models(loops, tiny, name):
     def logits(pair):
         return logits_after(pair.model, [[5, 6, 7], pair.embedder.encode_image(picture()), [8]])
 
-    host = tiny.__wrapped__(name, max_tokens=12)  # Not the shared pair, which has other loops.
+    host = tiny.__wrapped__(name, max_image_tokens=12)  # The shared pair has other loops.
     assert_same_logits(logits(host), logits(tiny(name, "mlx", max_image_tokens=12)))
