@@ -108,8 +108,10 @@ class Writer:
     def _locked(self, journals: Iterable[Journal]) -> Iterator[None]:
         journals = list(journals)
         with locked(journal.folder for journal in journals if journal.is_writable):
-            for source in (*journals, *self._plan.stores):
-                source.refresh()
+            for journal in journals:
+                journal.refresh()
+            for store in self._plan.stores:
+                store.refresh()
             yield
 
     def _decide(self, write: Write) -> None:
