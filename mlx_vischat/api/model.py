@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.api.session import Session
+from mlx_vischat.decoder.cache import Cache
 from mlx_vischat.decoder.model import Decoder, Trace, join_rows
 from mlx_vischat.engine.engine import DEFAULT_SLOTS, Engine
 from mlx_vischat.engine.job import Resources
@@ -18,7 +20,7 @@ from mlx_vischat.engine.prefix_cache import PrefixCache
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import InvalidInputError, require_count
 from mlx_vischat.kernels import Kernels
-from mlx_vischat.kernels.device import require_own_process, set_memory_limits
+from mlx_vischat.kernels.device import refuse_gradient, require_own_process, set_memory_limits
 from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
 from mlx_vischat.prompt.rows import Rows
 from mlx_vischat.text.message import Fragment, Markup, MediaSlot
@@ -29,6 +31,14 @@ from mlx_vischat.weights.loader import Weights, require_memory
 
 # What a model keeps of earlier requests is a quarter of its file's size, within these bounds.
 _SMALLEST_CACHE, _LARGEST_CACHE = 32 << 20, 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardOutput:
+    logits: mx.array
+    """float32 [rows, vocabulary]."""
+    hidden_states: list[mx.array]
+    """Each layer's output, [rows, width], if they were asked for."""
 
 
 class Model:
@@ -106,6 +116,28 @@ class Model:
     def clear_cache(self) -> None:
         """Free what is kept of earlier prompts and pictures. Chats and sessions keep their own."""
         self._prefixes, self._media = _caches(self._prefixes.max_bytes + self._media.max_bytes)
+
+    def forward(self, parts: Sequence[Part], hidden_states: bool = False) -> ForwardOutput:
+        """Every row's logits for a list of token lists and SoftTokens, in one pass.
+
+        On the `mlx` kernels, gradients pass through it. Raises InvalidInputError or
+        ContextOverflowError.
+        """
+        require_own_process()
+        prompt = self.prompter.prompt([parts] if isinstance(parts, SoftTokens) else parts)
+        if not len(prompt):
+            raise InvalidInputError("parts holds no rows. Give at least one token or picture.")
+        self.create_engine().resources.require_room(len(prompt))
+        if self.kernels.name == "host":
+            refuse_gradient(self.decoder.parameters())
+        states: list[mx.array] = []
+        segment = prompt.segment(self.decoder, Cache(self.decoder), 0, wants_output=True)
+        hidden = self.decoder(
+            [replace(segment, last_rows=len(prompt))],
+            (lambda _, rows: states.append(rows)) if hidden_states else None,
+        )
+        assert hidden is not None
+        return ForwardOutput(self.decoder.logits(hidden), states)
 
     def embed_text_rows(self, tokens: Sequence[int] | Any) -> Rows:
         """The rows that these tokens stand for, as wide as image rows."""

@@ -111,7 +111,8 @@ class Segment:
     spans: tuple[Span, ...] = ()
     branches: Branches | None = None
     wants_output: bool = True
-    """Whether the last row's output is wanted. Branches name their own."""
+    """Whether the outputs of the `last_rows` are wanted. Branches name their own."""
+    last_rows: int = 1
 
     def __len__(self) -> int:
         return self.positions.shape[1]
@@ -120,7 +121,7 @@ class Segment:
     def output_rows(self) -> list[int]:
         if self.branches is not None:
             return self.branches.scored.tolist()
-        return [len(self) - 1] if self.wants_output else []
+        return list(range(len(self))[-self.last_rows :]) if self.wants_output else []
 
     def attention_calls(
         self, keys: int, window: int | None, outputs_only: bool = False
@@ -131,12 +132,13 @@ class Segment:
             mask = mask[self.branches.scored] if outputs_only else mask
             yield 0, len(mask), Visibility(mask=mask)
             return
-        done, rows = 0, 1 if outputs_only else len(self)
-        for span in () if outputs_only else self.spans:
-            if span.attention is SpanAttention.ALL_LAYERS or window is not None:
-                if span.start > done:
-                    yield done, span.start, Visibility(causal=True, window=window)
-                yield span.start, span.stop, Visibility(causal=False, window=window)
-                done = span.stop
+        done, rows = 0, self.last_rows if outputs_only else len(self)
+        for span in self.spans:
+            start, stop = (max(0, row + rows - len(self)) for row in (span.start, span.stop))
+            if stop and (span.attention is SpanAttention.ALL_LAYERS or window is not None):
+                if start > done:
+                    yield done, start, Visibility(causal=True, window=window)
+                yield start, stop, Visibility(causal=False, window=window)
+                done = stop
         if done < rows:
             yield done, rows, Visibility(causal=True, window=window)

@@ -9,8 +9,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from mlx_vischat.errors import GPUTimeoutError, InvalidInputError, MemoryLimitError, VischatError
 
@@ -124,3 +126,14 @@ def require_own_process() -> None:
             'fork. Start workers with multiprocessing.get_context("spawn"), and load the model '
             "in each."
         )
+
+
+def refuse_gradient(*trees: Any) -> None:
+    """The `host` kernels work through NumPy, where MLX would silently give zeros as gradients."""
+    try:
+        # MLX has no test for being inside a transformation, but it refuses this in one.
+        mx.async_eval(mx.depends(mx.array(0), [array for _, array in tree_flatten(trees)]))
+    except ValueError as error:
+        raise InvalidInputError(
+            'The host kernels have no gradients. Load the model with kernels="mlx".'
+        ) from error

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
+
+from mlx_vischat.kernels.device import refuse_gradient
 
 
 class Module(nn.Module):
@@ -32,6 +35,8 @@ class Module(nn.Module):
         return self._version
 
     def __setitem__(self, key: str, value: Any) -> None:
+        if isinstance(value, mx.array) and "kernels" in vars(self) and self.kernels.name == "host":
+            refuse_gradient(value)
         super().__setitem__(key, value)
         self._mark_changed()
 

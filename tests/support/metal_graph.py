@@ -19,7 +19,7 @@ from support.passes import segment
 
 VIEWS = {
     *("AsStrided", "Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Split", "Squeeze"),
-    *("StopGradient", "Transpose", "Unflatten", "View"),
+    *("CustomTransforms", "StopGradient", "Transpose", "Unflatten", "View"),
 }
 
 

@@ -142,6 +142,7 @@ class HostKernels(NumpyKernels):
         )
 
     def adopt(self, x: mx.array) -> np.ndarray:
+        device.refuse_gradient(x)
         return np.asarray(x)
 
     def export(self, x: Array) -> mx.array:

@@ -16,6 +16,7 @@ import mlx.core as mx
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from mlx_vischat.kernels.device import refuse_gradient
 from mlx_vischat.kernels.host.build import load_library
 from mlx_vischat.kernels.specs import Array
 
@@ -154,4 +155,7 @@ def as_rows(x: Array) -> np.ndarray:
 
 def like(x: Array, y: np.ndarray) -> Array:
     """The result y, as an MLX array if the input x was one."""
-    return y if isinstance(x, np.ndarray) else mx.array(y)
+    if isinstance(x, np.ndarray):
+        return y
+    refuse_gradient(x)
+    return mx.array(y)

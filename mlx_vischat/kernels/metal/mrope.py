@@ -97,12 +97,16 @@ def kernel_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
 
 def checked_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
     """The kernel wherever it has passed its check, else stock RoPE."""
-    kernel = functools.cache(lambda: kernel_rotation(rotary, positions))
+    kernel = functools.cache(lambda sign: kernel_rotation(rotary, sign * positions))
     plain = functools.cache(lambda: one_by_one(fused_rotation(rotary, positions)))
+
+    # A Metal kernel has no vjp. That of a rotation is the rotation back.
+    turn = mx.custom_function(lambda arrays: kernel(1)(*arrays))
+    turn.vjp(lambda _, cotangents, __: kernel(-1)(*cotangents))
 
     def rotate(*arrays: mx.array) -> Sequence[mx.array]:
         passes = CHECK.passes(arrays[0].dtype, len(arrays), rotary.adjacent)
-        return (kernel() if passes else plain())(*arrays)
+        return turn(list(arrays)) if passes else plain()(*arrays)
 
     return rotate
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -38,21 +39,48 @@ class SubBlockMatrix(Matrix):
         return SubBlocks(self.format, *self.values())
 
     def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
-        flat, weight = x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), self.weight
-        if not 0 < len(flat) <= _FEW_ROWS:
-            y = self._unpacked(flat, lambda block: flat @ block.T)
-        elif metal.product_passes(flat, weight):
-            y = metal.product(flat, weight)
-        else:
-            limit = UNPACKED_VALUES // _PLAIN_SHARE
-            y = self._in_blocks(flat, limit, lambda w, ids: sub_blocks.plain_product(flat, w, ids))
+        flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        y = self._differentiable(self._product, mx.matmul)(flat)
         y = y if x.ndim == 2 else y.reshape(*x.shape[:-1], self.outputs)
         return y if bias is None else y + bias
 
     def rows(self, ids: mx.array) -> mx.array:
-        return self._unpacker(self.dtype)(self.weight, ids, self.dtype)
+        return self._unpacker(self.dtype)[0](self.weight, ids, self.dtype)
 
     def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
+        return self._differentiable(
+            lambda rows: self._routed(rows, experts, is_sorted),
+            lambda rows, block: routed_product(rows, block.swapaxes(1, 2), experts, is_sorted),
+        )(x)
+
+    def _differentiable(
+        self,
+        product: Callable[[mx.array], mx.array],
+        transposed: Callable[[mx.array, mx.array], mx.array],
+    ) -> Any:
+        """`product` with a vjp, which Metal kernels lack. It unpacks again, to keep no floats."""
+
+        def vjp(x: mx.array, cotangent: mx.array, _: mx.array) -> mx.array:
+            total = mx.zeros_like(x)
+            unpack, limit = self._unpacker(x.dtype)
+            for outputs, ids in self._blocks(limit):
+                block = unpack(self.weight, mx.depends(ids, [cotangent, total]), x.dtype)
+                total = total + transposed(cotangent[:, outputs], block)
+            return total
+
+        function = mx.custom_function(product)
+        function.vjp(vjp)
+        return function
+
+    def _product(self, x: mx.array) -> mx.array:
+        if not 0 < len(x) <= _FEW_ROWS:
+            return self._unpacked(x, lambda block: x @ block.T)
+        if metal.product_passes(x, self.weight):
+            return metal.product(x, self.weight)
+        limit = UNPACKED_VALUES // _PLAIN_SHARE
+        return self._in_blocks(x, limit, lambda w, ids: sub_blocks.plain_product(x, w, ids))
+
+    def _routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
         stack, count = self.weight, len(self.words)
         if 0 < len(x) <= _FEW_ROWS_AN_EXPERT * count and metal.product_passes(x, stack):
             return metal.product(x, stack, experts)
@@ -60,24 +88,29 @@ class SubBlockMatrix(Matrix):
             return sub_blocks.plain_routed(x, stack, experts)
         return self._unpacked(x, lambda block: routed_product(x, block, experts, is_sorted))
 
-    def _unpacker(self, dtype: mx.Dtype) -> Callable[[SubBlocks, mx.array, mx.Dtype], mx.array]:
-        return metal.unpack if metal.unpack_passes(self.format, dtype) else sub_blocks.plain_unpack
+    def _unpacker(self, dtype: mx.Dtype) -> tuple[Callable[..., mx.array], int]:
+        """A function that unpacks rows, and the most weights to give it at once."""
+        if metal.unpack_passes(self.format, dtype):
+            return metal.unpack, UNPACKED_VALUES
+        return sub_blocks.plain_unpack, UNPACKED_VALUES // _PLAIN_SHARE
 
     def _unpacked(self, x: mx.array, multiply: Callable[[mx.array], mx.array]) -> mx.array:
-        unpack = self._unpacker(x.dtype)
-        limit = UNPACKED_VALUES // (1 if unpack is metal.unpack else _PLAIN_SHARE)
+        unpack, limit = self._unpacker(x.dtype)
         return self._in_blocks(x, limit, lambda weight, ids: multiply(unpack(weight, ids, x.dtype)))
 
     def _in_blocks(
         self, x: mx.array, limit: int, product: Callable[[SubBlocks, mx.array], mx.array]
     ) -> mx.array:
-        """`product` for runs of outputs that hold at most `limit` weights, over all experts."""
-        weight, shape = self.weight, self.words.shape[:-1]
-        ids = np.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
-        step = max(1, limit * self.outputs // (ids.size * weight.inputs))
         blocks = [x]
-        for start in range(0, self.outputs, step):
+        for _, ids in self._blocks(limit):
             # Depending on the step before keeps MLX from unpacking everything first, with no wait.
-            own, before = mx.array(ids[..., start : start + step]), mx.stop_gradient(blocks[-1])
-            blocks.append(product(weight, mx.depends(own, before)))
+            blocks.append(product(self.weight, mx.depends(ids, blocks[-1])))
         return blocks[1] if len(blocks) == 2 else mx.concatenate(blocks[1:], axis=1)
+
+    def _blocks(self, limit: int) -> Iterator[tuple[slice, mx.array]]:
+        """Runs of outputs with at most `limit` weights over all experts, and their rows' ids."""
+        shape = self.words.shape[:-1]
+        ids = np.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
+        step = max(1, limit * self.outputs // (ids.size * self.weight.inputs))
+        for start in range(0, self.outputs, step):
+            yield slice(start, start + step), mx.array(ids[..., start : start + step])

@@ -7,6 +7,7 @@ from mlx_vischat.kernels import HostKernels, Kernels
 from mlx_vischat.kernels.metal.mrope import kernel_rotation
 from mlx_vischat.kernels.mlx.rotary import NO_AXIS, Rotary, fused_rotation, geometric_periods
 from mlx_vischat.vision.blocks import planar_rotary
+from support.gradients import assert_gradient_is_right, loss_of
 from vischat_conformance.pictures import draw
 
 SECTIONED = Rotary(geometric_periods(1e6, 64), np.repeat([0, 1, 2], [16, 24, 24]))
@@ -63,3 +64,9 @@ def test_a_picture_takes_one_launch_a_layer_and_gives_the_same_logits(
     assert len(metal.launches) == pair.embedder.tower.config.layers + len(pair.model.config.layers)
     monkeypatch.setenv("VISCHAT_METAL_KERNELS", "0")
     np.testing.assert_allclose(custom, logits(), atol=1e-3)
+
+
+def test_gradients_pass_through_the_kernel(metal, pair_files):
+    pair = vc.load(*pair_files("qwen25vl"), kernels="mlx", dtype="float32", max_image_tokens=4)
+    assert_gradient_is_right(pair.embedder.tower, loss_of(pair))
+    assert "M-RoPE" in metal.launches

@@ -105,3 +105,23 @@ def test_a_large_stack_is_unpacked_in_blocks_of_outputs(load, monkeypatch):
     x, experts = normal(40, 512), np.arange(40, dtype=np.uint32) % 3
     wanted = np.einsum("noi,ni->no", values[experts], floats(x))
     assert_close(stack.routed(x, mx.array(experts), False), wanted)
+
+
+@pytest.mark.parametrize(("rows", "launch"), [(2, "product"), (33, "unpack")])
+def test_gradients_pass_through_the_kernels(metal, load, monkeypatch, rows, launch):
+    monkeypatch.setattr(sub_block_matrix, "UNPACKED_VALUES", 10 * 768)
+    matrix, values = load(Type.Q6_K, 24, 768)
+    cotangent = normal(rows, 24)
+    _, (gradient,) = mx.vjp(matrix, [normal(rows, 768)], [cotangent])
+    assert_close(gradient, floats(cotangent) @ values)
+    assert launch in metal.launches
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_gradients_pass_through_a_stack(metal, load, rows):
+    stack, values = load(Type.Q6_K, 3, 10, 768)
+    cotangent, experts = normal(rows, 10), np.arange(rows, dtype=np.uint32) % 3
+    _, (gradient,) = mx.vjp(
+        lambda x: stack.routed(x, mx.array(experts), False), [normal(rows, 768)], [cotangent]
+    )
+    assert_close(gradient, np.einsum("noi,no->ni", values[experts], floats(cotangent)))
