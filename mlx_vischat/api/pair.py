@@ -23,7 +23,8 @@ from mlx_vischat.engine.events import Failed, Finished, LastEvent
 from mlx_vischat.engine.params import SamplingParams, given_or_default
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
-from mlx_vischat.media import ImageSource, Pages, VisionVideo
+from mlx_vischat.media.image.decode import ImageSource
+from mlx_vischat.media.open import Media
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
@@ -31,8 +32,7 @@ from mlx_vischat.vision.soft_tokens import SoftTokens
 DEFAULT_QUESTION = "Describe this image."
 
 Typed = TypeVar("Typed", bound=BaseModel)
-_Picture = ImageSource | SoftTokens
-_Medium = _Picture | VisionVideo | Pages
+_Medium = ImageSource | Media | SoftTokens
 _Media = _Medium | Sequence[_Medium] | None
 
 

@@ -10,15 +10,10 @@ from html import escape
 from pathlib import Path
 from urllib.parse import quote
 
-from PIL import Image
-
 from mlx_vischat.atomic import locked, rewriting, writing
 from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import OutputError, VischatError
-from mlx_vischat.media.image.decode import load_thumbnail
-from mlx_vischat.media.open import media_kind
-from mlx_vischat.media.pages import load_pages
-from mlx_vischat.media.video.clip import load_video
+from mlx_vischat.media.open import load_thumbnail
 
 CARDS_A_PAGE = 500
 
@@ -129,21 +124,7 @@ def _figure(picture: FoundFile, card: Card) -> str:
 def _thumbnail(picture: FoundFile) -> str:
     data = io.BytesIO()
     try:
-        _preview(picture.path).save(data, "JPEG", quality=78)
+        load_thumbnail(picture.path, _THUMBNAIL_SIDE).save(data, "JPEG", quality=78)
     except VischatError:
         return '<div class="missing">No preview</div>'
     return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'
-
-
-def _preview(path: Path) -> Image.Image:
-    """Of a clip, one frame; of a document, its first page."""
-    kind = media_kind(path)
-    if kind == "picture":
-        return load_thumbnail(path, _THUMBNAIL_SIDE)
-    if kind == "video":
-        first = load_video(path, max_frames=1).frames[0]
-    else:
-        first = load_pages(path, long_side=_THUMBNAIL_SIDE)[0]
-    preview = Image.fromarray(first.pixels)
-    preview.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    return preview

@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from PIL import Image
+
 from mlx_vischat.errors import ImageError
 from mlx_vischat.media.files import MediaFile, container_of, is_file_source, is_pdf, is_playlist
-from mlx_vischat.media.image.decode import VisionImage, load_image_rgb, open_picture
+from mlx_vischat.media.image.decode import VisionImage, decode_picture, load_image_rgb, open_picture
 from mlx_vischat.media.image.formats import count_frames, is_tiff
 from mlx_vischat.media.pages import Pages, load_pages, page_ranges
 from mlx_vischat.media.video.clip import VisionVideo, load_video
@@ -63,6 +65,17 @@ def media_kind(source: object) -> Literal["picture", "video", "document"]:
     if is_pdf(head) or (is_tiff(head) and _has_several_frames(file)):
         return "document"
     return "picture"
+
+
+def load_thumbnail(source: object, side: int) -> Image.Image:
+    """A picture, one frame of a clip, or a document's first page, at most `side` pixels a side."""
+    file = MediaFile.of(source)
+    match open_media(file):
+        case Pages() as pages:
+            return pages.with_default_side(side)[0].thumbnail(side)
+        case VisionVideo():
+            return load_video(file, max_frames=1).frames[0].thumbnail(side)
+    return decode_picture(file, draft_side=side).thumbnail(side)
 
 
 def _has_several_frames(file: MediaFile) -> bool:

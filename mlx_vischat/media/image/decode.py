@@ -3,7 +3,6 @@
 import hashlib
 import io
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -102,7 +101,7 @@ def load_image_rgb(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Visi
         check_size(source.width, source.height, "The picture", max_pixels)
         return source
     if is_file_source(source):
-        return _load_file(MediaFile.of(source), max_pixels)
+        return decode_picture(MediaFile.of(source), max_pixels)
     if not isinstance(source, Image.Image):
         source = _image_from_array(source, max_pixels)
     name = getattr(source, "filename", "") or "The PIL image"
@@ -111,11 +110,6 @@ def load_image_rgb(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Visi
             raise ImageError(f"{name}: the PIL image is closed. Pass it inside its `with` block.")
         _check_header(source, name, max_pixels)
         return as_shown(source)
-
-
-def load_thumbnail(path: str | os.PathLike[str], side: int) -> Image.Image:
-    """A preview at most `side` pixels a side. A JPEG is decoded at reduced size."""
-    return _load_file(MediaFile.of(path), MAX_PIXELS, side).thumbnail(side)
 
 
 def preview_png(frames: Sequence[VisionImage]) -> bytes:
@@ -173,7 +167,10 @@ def _read_header(content: IO[bytes], file: MediaFile) -> Image.Image:
         raise
 
 
-def _load_file(file: MediaFile, max_pixels: int, draft_side: int = 0) -> VisionImage:
+def decode_picture(
+    file: MediaFile, max_pixels: int = MAX_PIXELS, draft_side: int = 0
+) -> VisionImage:
+    """With `draft_side`, a JPEG is decoded at a reduced size that is no smaller than that."""
     try:
         return _first_frame(file, max_pixels, draft_side)
     except ImageError:  # Damage after the header shows only once the pixels are read.
