@@ -47,8 +47,8 @@ from mlx_vischat.hub.resolve import DEFAULT_MODEL
 from mlx_vischat.media.image.decode import VisionImage, load_image_rgb
 from mlx_vischat.media.pages import load_pages
 from mlx_vischat.media.video.clip import VisionVideo, load_video
+from mlx_vischat.prompt.layout import Rows, concat_rows
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
-from mlx_vischat.prompt.rows import Rows, concat_rows
 from mlx_vischat.text.message import ToolCall
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens

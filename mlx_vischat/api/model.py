@@ -19,18 +19,16 @@ from mlx_vischat.engine.params import SamplingParams, suggested_sampling
 from mlx_vischat.engine.prefix_cache import PrefixCache
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import InvalidInputError, require_count
+from mlx_vischat.hub.fit import cache_budget
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import refuse_gradient, require_own_process, set_memory_limits
+from mlx_vischat.prompt.layout import Rows
 from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
-from mlx_vischat.prompt.rows import Rows
 from mlx_vischat.text.message import Fragment, Markup, MediaSlot
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights, require_memory
-
-# What a model keeps of earlier requests is a quarter of its file's size, within these bounds.
-_SMALLEST_CACHE, _LARGEST_CACHE = 32 << 20, 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +68,7 @@ class Model:
                 file.path,
                 f"it has {len(self.tokenizer)} tokens but {self.decoder.vocabulary} embeddings",
             )
-        size = sum(path.stat().st_size for path in file.paths)
-        self._prefixes, self._media = _caches(min(max(size // 4, _SMALLEST_CACHE), _LARGEST_CACHE))
+        self._prefixes, self._media = _caches(cache_budget([file], kernels))
 
     def __repr__(self) -> str:
         return (

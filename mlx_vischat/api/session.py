@@ -15,9 +15,8 @@ from mlx_vischat.engine.sampling import Sampler, all_finite, require_finite
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import InvalidInputError, require_count, require_type
 from mlx_vischat.kernels.device import require_own_process
-from mlx_vischat.prompt.layout import Prompt, Run, lay_out
+from mlx_vischat.prompt.layout import Prompt, Rows, Run, as_rows, check_width, lay_out
 from mlx_vischat.prompt.prompter import Prompter
-from mlx_vischat.prompt.rows import Rows, as_rows, check_width
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens, checked_grid
 
 

@@ -15,8 +15,7 @@ from mlx_vischat.decoder.model import Decoder, Trace
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.engine.sampling import PENALTY_WINDOW
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.prompt.layout import Prompt
-from mlx_vischat.prompt.rows import NOT_TEXT
+from mlx_vischat.prompt.layout import NOT_TEXT, Prompt
 
 UNKNOWN_ROW = -1
 """The key of a row that was fed by hand. No prompt's row has it."""

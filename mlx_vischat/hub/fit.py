@@ -17,6 +17,7 @@ from mlx_vischat.weights.loader import Weights, gigabytes, require_memory, weigh
 TYPICAL_CONTEXT = 8192
 # A feed-forward holds gate, up and their product, and the GPU runs ahead of what is freed.
 _ARRAYS_ALIVE = 4
+_SMALLEST_CACHE, _LARGEST_CACHE = 32 << 20, 2 << 30
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,13 @@ def memory_budget(
     weights = sum(weight_bytes(file, kernels) for file in files)
     scratch = max((_scratch_bytes(file, kernels) for file in files), default=0)
     return MemoryBudget(weights, cache, scratch, memory_limit(), context)
+
+
+def cache_budget(files: Sequence[GGUFFile], kernels: Kernels) -> int:
+    """Bytes for earlier prompts and pictures. Half of the spare memory stays for running ones."""
+    size = sum(path.stat().st_size for file in files for path in file.paths)
+    spare = memory_budget(files, kernels).spare
+    return max(min(size, spare // 2, _LARGEST_CACHE), _SMALLEST_CACHE)
 
 
 def check_memory(

@@ -12,8 +12,7 @@ import numpy as np
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.kernels.mlx.attention import SpanAttention
-from mlx_vischat.prompt.layout import Prompt, Run, join_text, lay_out
-from mlx_vischat.prompt.rows import check_width
+from mlx_vischat.prompt.layout import Prompt, Run, check_width, join_text, lay_out
 from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Fragment, Markup, MediaSlot, Message, Plain
 from mlx_vischat.text.template.chat_template import ChatTemplate

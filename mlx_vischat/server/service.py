@@ -10,12 +10,10 @@ from fastapi import Depends, Request
 
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.engine.requests import Request as EngineRequest
-from mlx_vischat.hub.fit import memory_budget
+from mlx_vischat.hub.fit import cache_budget
 from mlx_vischat.kernels.device import device_name
 from mlx_vischat.server.settings import Settings
 from mlx_vischat.server.worker import Subscription, Worker
-
-_SMALLEST_CACHE, _LARGEST_CACHE = 32 << 20, 2 << 30
 
 
 class Service:
@@ -23,7 +21,9 @@ class Service:
         self.pair, self.settings = pair, settings
         self.model_name = pair.model.name
         self.device, self.started = device_name(), int(time.time())
-        budget = _default_budget(pair) if settings.cache_bytes is None else settings.cache_bytes
+        files = [pair.model.file, *([pair.embedder.file] if pair.embedder else [])]
+        if (budget := settings.cache_bytes) is None:
+            budget = cache_budget(files, pair.model.kernels)
         self.engine = pair.model.create_engine(settings.slots, cache_bytes=budget)
         self.worker = Worker(self.engine)
 
@@ -40,14 +40,6 @@ class Service:
         """Whether the model thread has ended."""
         self.worker.stop()
         return self.worker.join(wait_seconds)
-
-
-def _default_budget(pair: Pair) -> int:
-    """Half of the memory that remains is left to the requests that run."""
-    files = [pair.model.file, *([pair.embedder.file] if pair.embedder else [])]
-    size = sum(path.stat().st_size for file in files for path in file.paths)
-    spare = memory_budget(files, pair.model.kernels).spare
-    return max(min(size, spare // 2, _LARGEST_CACHE), _SMALLEST_CACHE)
 
 
 async def _service(request: Request) -> Service:
