@@ -18,6 +18,7 @@ from mlx_vischat.cli.decide import decide
 from mlx_vischat.cli.doctor import doctor
 from mlx_vischat.cli.inspect import inspect
 from mlx_vischat.cli.models import models, pull
+from mlx_vischat.cli.options import with_groups
 from mlx_vischat.cli.output import note, printable
 from mlx_vischat.cli.serve import serve
 from mlx_vischat.errors import VischatError
@@ -31,7 +32,7 @@ app = typer.Typer(
 )
 for command in (ask, chat, caption, decide, serve, models, pull, inspect, doctor, bench):
     # Without short_help, the list of commands cuts a summary off at the end of its line.
-    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -13,11 +13,10 @@ from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS
 from mlx_vischat.api.pair import DEFAULT_QUESTION
 from mlx_vischat.api.reply import Reply
 from mlx_vischat.cli import options
-from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption, open_named
 from mlx_vischat.cli.output import print_reply
 from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
-from mlx_vischat.media.open import Media, MediaOptions
+from mlx_vischat.media.open import Media
 from mlx_vischat.media.pages import Pages
 from mlx_vischat.media.video.clip import VisionVideo
 
@@ -33,41 +32,28 @@ def ask(
             show_default=False,
         ),
     ],
-    model: options.ModelOption = None,
-    mmproj: options.MmprojOption = None,
-    max_image_tokens: options.MaxImageTokensOption = None,
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    chat_template: options.ChatTemplateOption = None,
+    *,
+    model: options.ModelFlags,
     max_tokens: options.MaxTokensOption = DEFAULT_MAX_TOKENS,
-    temperature: options.TemperatureOption = 0.0,
-    top_k: options.TopKOption = None,
-    top_p: options.TopPOption = None,
-    min_p: options.MinPOption = None,
-    repetition_penalty: options.RepetitionPenaltyOption = None,
-    seed: options.SeedOption = None,
-    stop: options.StopOption = None,
+    sampling: options.SamplingFlags,
     system: options.SystemOption = "",
     thinking: options.ThinkingOption = False,
-    fps: FpsOption = None,
-    max_frames: MaxFramesOption = None,
-    pages: PagesOption = None,
+    media: options.MediaFlags,
     as_json: options.JsonOption = False,
 ) -> None:
     """Answer one question about some pictures, clips or documents, or describe them."""
     words = list(inputs)
-    model = _take_model_file(words, model, "--model")
-    mmproj = _take_model_file(words, mmproj, "--mmproj")
+    decoder = _take_model_file(words, model.model, "--model")
+    model = replace(model, model=decoder, mmproj=_take_model_file(words, model.mmproj, "--mmproj"))
     if not words:
         raise typer.BadParameter("Give at least one file or a question.")
     question = None if _names_file(words[-1], len(words) == 1) else words.pop()
-    sampling = options.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
     # Files first: a mistyped name should not wait for a download.
-    media = [open_named(word, MediaOptions(fps, max_frames, pages)) for word in words]
-    pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
-    params = replace(sampling.for_model(pair.model), max_tokens=max_tokens)
-    question = _default_question(media) if question is None else question
-    request = pair._question(media, question, params, system, thinking)
+    files = list(map(media.open, words))
+    pair = model.load()
+    params = sampling.params(pair.model, max_tokens)
+    question = _default_question(files) if question is None else question
+    request = pair._question(files, question, params, system, thinking)
     print_reply(Reply.start(pair.model.create_engine(), request), as_json)
 
 

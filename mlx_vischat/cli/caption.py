@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Generator, Iterable
 from dataclasses import replace
@@ -19,15 +18,13 @@ from mlx_vischat.caption.run import run_plan
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.walk import Shard, parse_path_list
 from mlx_vischat.caption.wording import Subject, Wording, read_prompt_file
-from mlx_vischat.cli import media_options, options
+from mlx_vischat.cli import options
 from mlx_vischat.cli.caption_report import Report, print_left_out, print_plan
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
 from mlx_vischat.hub.resolve import ModelFiles, resolve_pair
 from mlx_vischat.media.files import included_extensions
-from mlx_vischat.media.open import MediaOptions
-from mlx_vischat.text.files import read_text_file
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 
@@ -55,13 +52,8 @@ class NamedModel:
             constants.HF_HUB_OFFLINE = was_offline
 
 
-def _in_panel(panel: str) -> Any:
-    return lambda text, *names, **more: typer.Option(
-        *names, help=text, rich_help_panel=panel, **more
-    )
-
-
-_wording, _output, _run = map(_in_panel, ("Wording", "Output", "Run"))
+def _help(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, **more)
 
 
 def caption(
@@ -73,6 +65,7 @@ def caption(
             readable=False,
         ),
     ] = None,
+    *,
     from_file: Annotated[
         Path | None, typer.Option(help="A list of paths, one a line.", exists=True, dir_okay=False)
     ] = None,
@@ -90,76 +83,63 @@ def caption(
     ] = None,
     preset: Annotated[
         Literal["short", "detailed", "alt", "tags", "transcription", "catalogue"],
-        _wording("What to write."),
+        _help("What to write."),
     ] = "short",
     prompt: Annotated[
         str | None,
-        _wording("Your own prompt. {name}, {folder}, {caption} and {date} are filled in."),
+        _help("Your own prompt. {name}, {folder}, {caption} and {date} are filled in."),
     ] = None,
-    prompt_file: Annotated[Path | None, _wording("Read the prompt from a file.")] = None,
+    prompt_file: Annotated[Path | None, _help("Read the prompt from a file.")] = None,
     schema: Annotated[
-        Path | None, _wording("A JSON Schema, whose properties become columns.", metavar="FILE")
+        Path | None, _help("A JSON Schema, whose properties become columns.", metavar="FILE")
     ] = None,
-    opening: Annotated[str, _wording("First words, which the model continues.")] = "",
-    prefix: Annotated[str, _wording("Put before each caption, such as a trigger word.")] = "",
-    suffix: Annotated[str, _wording("Put after each caption.")] = "",
+    opening: Annotated[str, _help("First words, which the model continues.")] = "",
+    prefix: Annotated[str, _help("Put before each caption, such as a trigger word.")] = "",
+    suffix: Annotated[str, _help("Put after each caption.")] = "",
     system: options.SystemOption = "",
     extension: Annotated[
-        str | None, _output("Of text files. Given, they are written beside any other output.")
+        str | None, _help("Of text files. Given, they are written beside any other output.")
     ] = None,
-    keep_extension: Annotated[bool, _output("Write a.jpg.txt.", "--keep-extension")] = False,
-    output_dir: Annotated[Path | None, _output("Mirror the tree of sidecars here.")] = None,
+    keep_extension: Annotated[bool, _help("Write a.jpg.txt.", "--keep-extension")] = False,
+    output_dir: Annotated[Path | None, _help("Mirror the tree of sidecars here.")] = None,
     jsonl: Annotated[
-        Path | None, _output("A JSONL file. As FOLDER/metadata.jsonl it makes an imagefolder.")
+        Path | None, _help("A JSONL file. As FOLDER/metadata.jsonl it makes an imagefolder.")
     ] = None,
-    csv: Annotated[Path | None, _output("A CSV file.")] = None,
-    column: Annotated[str, _output("The caption's column in JSONL and CSV.")] = "text",
-    xmp: Annotated[bool, _output("Write to XMP sidecars, for photo libraries.", "--xmp")] = False,
+    csv: Annotated[Path | None, _help("A CSV file.")] = None,
+    column: Annotated[str, _help("The caption's column in JSONL and CSV.")] = "text",
+    xmp: Annotated[bool, _help("Write to XMP sidecars, for photo libraries.", "--xmp")] = False,
     xmp_name: Annotated[
         Literal["auto", "full", "stem"],
-        _output("full is a.jpg.xmp and stem a.xmp; auto is the one that exists, or full."),
+        _help("full is a.jpg.xmp and stem a.xmp; auto is the one that exists, or full."),
     ] = "auto",
-    html: Annotated[Path | None, _output("Also write a contact sheet for review.")] = None,
+    html: Annotated[Path | None, _help("Also write a contact sheet for review.")] = None,
     existing: Annotated[
-        Literal["skip", "overwrite", "append", "prepend"], _output("If a caption exists.")
+        Literal["skip", "overwrite", "append", "prepend"], _help("If a caption exists.")
     ] = "skip",
     separator: Annotated[
-        str | None, _output(r"Between an old and an added caption; \n is a new line.")
+        str | None, _help(r"Between an old and an added caption; \n is a new line.")
     ] = None,
-    dry_run: Annotated[bool, _run("Show the plan; load no model.", "--dry-run")] = False,
-    shard: Annotated[str, _run("Do part I of N.", metavar="I/N")] = "1/1",
+    dry_run: Annotated[bool, _help("Show the plan; load no model.", "--dry-run")] = False,
+    shard: Annotated[str, _help("Do part I of N.", metavar="I/N")] = "1/1",
     restart: Annotated[
-        bool, _run("Overwrite or append again where this command already has.", "--restart")
+        bool, _help("Overwrite or append again where this command already has.", "--restart")
     ] = False,
     redo: Annotated[
-        Literal["flagged"] | None, _run("Do only the truncated and looping captions again.")
+        Literal["flagged"] | None, _help("Do only the truncated and looping captions again.")
     ] = None,
     no_model: Annotated[
-        bool, _run("Only add --prefix and --suffix to the captions that exist.", "--no-model")
+        bool, _help("Only add --prefix and --suffix to the captions that exist.", "--no-model")
     ] = False,
-    include: media_options.IncludeOption = "",
-    fps: media_options.FpsOption = None,
-    max_frames: media_options.MaxFramesOption = None,
-    pages: media_options.PagesOption = None,
-    batch_size: Annotated[int, _run("Captions written at once.", min=1)] = DEFAULT_SLOTS,
-    workers: Annotated[int, _run("Threads that read pictures.", min=1)] = DEFAULT_WORKERS,
-    model: options.ModelOption = None,
-    mmproj: options.MmprojOption = None,
-    max_image_tokens: options.MaxImageTokensOption = None,
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    chat_template: options.ChatTemplateOption = None,
+    include: options.IncludeOption = "",
+    media: options.MediaFlags,
+    batch_size: Annotated[int, _help("Captions written at once.", min=1)] = DEFAULT_SLOTS,
+    workers: Annotated[int, _help("Threads that read pictures.", min=1)] = DEFAULT_WORKERS,
+    model: options.ModelFlags,
     max_tokens: Annotated[
         int | None,
-        _wording("The longest caption, in tokens.", min=1, show_default="the preset's"),
+        _help("The longest caption, in tokens.", min=1, show_default="the preset's"),
     ] = None,
-    temperature: options.TemperatureOption = 0.0,
-    top_k: options.TopKOption = None,
-    top_p: options.TopPOption = None,
-    min_p: options.MinPOption = None,
-    repetition_penalty: options.RepetitionPenaltyOption = None,
-    seed: options.SeedOption = None,
-    stop: options.StopOption = None,
+    sampling: options.SamplingFlags,
     as_json: options.JsonOption = False,
 ) -> None:
     """Caption pictures and folders. By default name.txt is written beside each picture."""
@@ -167,11 +147,8 @@ def caption(
         if prompt is not None:
             raise typer.BadParameter("Give --prompt or --prompt-file, not both.")
         prompt = read_prompt_file(prompt_file)
-    columns = None if schema is None else _read_schema(schema)
-    source = NamedModel(model, mmproj)
-    sampling = options.Sampling(
-        temperature, top_k, top_p, min_p, repetition_penalty, seed, stop, max_tokens
-    )
+    columns = None if schema is None else options.read_schema(schema)
+    source = NamedModel(model.model, model.mmproj)
     try:
         settings = RunSettings(
             model_files=None if no_model else source.files_on_disk if dry_run else source.files,
@@ -189,13 +166,13 @@ def caption(
                 existing=existing,
                 separator=separator and separator.replace("\\n", "\n"),
             ),
-            params=sampling.params,
+            params=sampling.params(max_tokens=max_tokens),
             shard=Shard.parse(shard),
             root=root,
             restart=restart,
             redo=redo,
             extensions=included_extensions(include),
-            media=MediaOptions(fps, max_frames, pages),
+            media=media,
             batch_size=batch_size,
             workers=workers,
         )
@@ -213,21 +190,12 @@ def caption(
     report = Report(plan, as_json)
 
     def load_and_describe(subjects: Iterable[Subject]) -> Generator[Described, None, None]:
-        files = source.paths.decoder, source.paths.mmproj
-        pair = options.load_pair(*files, max_image_tokens, dtype, context, chat_template)
+        pair = model.load()
+        params = sampling.params(pair.model, max_tokens)
         report.start_progress()
-        return describe(pair, replace(settings, params=sampling.for_model(pair.model)), subjects)
+        return describe(pair, replace(settings, params=params), subjects)
 
     raise typer.Exit(report.follow(run_plan(plan, load_and_describe)))
-
-
-def _read_schema(path: Path) -> Any:
-    try:
-        return json.loads(read_text_file(path))
-    except json.JSONDecodeError as error:
-        raise InvalidInputError(
-            f"{path}, line {error.lineno}: not JSON ({error.msg}). Give a JSON Schema file."
-        ) from None
 
 
 def _listed_paths(paths: list[Path], from_file: Path | None, null: bool) -> list[Path]:

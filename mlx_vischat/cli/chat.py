@@ -16,10 +16,8 @@ import typer
 from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.cli import options
-from mlx_vischat.cli.media_options import FpsOption, MaxFramesOption, PagesOption, open_named
 from mlx_vischat.cli.output import note, print_reply
 from mlx_vischat.errors import InvalidInputError, PairMismatchError, VischatError
-from mlx_vischat.media.open import MediaOptions
 from mlx_vischat.media.pages import Pages
 
 _HELP = """/image PATH     add a picture to your next message
@@ -34,32 +32,19 @@ Ctrl-C stops a reply. Start a message with // to send a leading slash."""
 
 
 def chat(
-    model: options.ModelOption = None,
-    mmproj: options.MmprojOption = None,
-    max_image_tokens: options.MaxImageTokensOption = None,
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    chat_template: options.ChatTemplateOption = None,
+    *,
+    model: options.ModelFlags,
     max_tokens: options.MaxTokensOption = DEFAULT_MAX_TOKENS,
-    temperature: options.TemperatureOption = 0.0,
-    top_k: options.TopKOption = None,
-    top_p: options.TopPOption = None,
-    min_p: options.MinPOption = None,
-    repetition_penalty: options.RepetitionPenaltyOption = None,
-    seed: options.SeedOption = None,
-    stop: options.StopOption = None,
+    sampling: options.SamplingFlags,
     system: options.SystemOption = "",
     thinking: options.ThinkingOption = False,
-    fps: FpsOption = None,
-    max_frames: MaxFramesOption = None,
-    pages: PagesOption = None,
+    media: options.MediaFlags,
     as_json: options.JsonOption = False,
 ) -> None:
     """Talk with the model. Add files with /image, /video and /document."""
-    sampling = options.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed, stop)
-    pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
+    pair = model.load()
     conversation = pair.create_chat(system, max_tokens, thinking=thinking)
-    state = _State(pair, conversation, MediaOptions(fps, max_frames, pages))
+    state = _State(pair, conversation, media)
     note(f"{pair.model.file.path.stem} on {pair.model.kernels.describe()}\n{_HELP}")
     for line in _lines():
         is_command = line.startswith("/") and not line.startswith("//")
@@ -68,7 +53,7 @@ def chat(
                 state.run(line)
             else:
                 state.chat.add_user(line.removeprefix("/"))
-                print_reply(state.chat.respond(sampling.for_model(pair.model)), as_json)
+                print_reply(state.chat.respond(sampling.params(pair.model)), as_json)
         except VischatError as error:
             note(f"error: {error}")
         except KeyboardInterrupt:
@@ -83,7 +68,7 @@ class _State:
 
     pair: Pair
     chat: Chat
-    media_options: MediaOptions
+    media_options: options.MediaFlags
 
     def run(self, line: str) -> None:
         command, _, argument = (part.strip() for part in line.partition(" "))
@@ -95,7 +80,7 @@ class _State:
         elif command in ("/image", "/video", "/document"):
             self.pair.require_embedder()
             for path in _paths(command, argument):
-                media = open_named(path, self.media_options, as_clip=command == "/video")
+                media = self.media_options.open(path, as_clip=command == "/video")
                 self.chat.add_user_media(media)
                 pages = f", {len(media)} of {media.total} pages" if isinstance(media, Pages) else ""
                 note(f"[added {path}{pages}]")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ import typer
 
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.caption.walk import find_files
-from mlx_vischat.cli import media_options, options
+from mlx_vischat.cli import options
 from mlx_vischat.cli.decide_report import REPORTS
 from mlx_vischat.cli.output import note
 from mlx_vischat.decision.request import (
@@ -21,7 +20,6 @@ from mlx_vischat.decision.request import (
     DecisionRequest,
     Mode,
     parse_schema,
-    refuse_repeats,
 )
 from mlx_vischat.decision.run import CONTEXTS_AT_ONCE, DecisionRun, Result
 from mlx_vischat.decision.schema import Field
@@ -55,6 +53,7 @@ def decide(
             show_default=False,
         ),
     ],
+    *,
     schema: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A JSON file with the fields to answer.")
     ] = None,
@@ -83,16 +82,9 @@ def decide(
         typer.Option("--format", help="What to print.", show_default="table"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
-    include: media_options.IncludeOption = "",
-    fps: media_options.FpsOption = None,
-    max_frames: media_options.MaxFramesOption = None,
-    pages: media_options.PagesOption = None,
-    model: options.ModelOption = None,
-    mmproj: options.MmprojOption = None,
-    max_image_tokens: options.MaxImageTokensOption = None,
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    chat_template: options.ChatTemplateOption = None,
+    include: options.IncludeOption = "",
+    media: options.MediaFlags,
+    model: options.ModelFlags,
     max_tokens: options.UnusedCount = None,
     temperature: options.UnusedNumber = None,
     seed: options.UnusedCount = None,
@@ -102,10 +94,10 @@ def decide(
         raise typer.BadParameter(f"--json and --format {output_format} differ. Give only one.")
     request = DecisionRequest(_fields(schema, question, choices), (), instructions, mode)
     files, failures = _find(paths, only, included_extensions(include), schema)
-    pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
+    pair = model.load()
     run = DecisionRun(pair.model, pair.embedder, request)
     report = REPORTS["jsonl" if as_json else output_format or "table"](request.fields, files)
-    for path, outcome in _outcomes(pair, run, files, MediaOptions(fps, max_frames, pages)):
+    for path, outcome in _outcomes(pair, run, files, media):
         if isinstance(outcome, str):
             note(f"failed: {outcome}")
             failures += 1
@@ -119,7 +111,11 @@ def decide(
 
 def _fields(schema: Path | None, question: str | None, choices: str | None) -> tuple[Field, ...]:
     if schema is not None and question is None and choices is None:
-        return _read_schema(schema)
+        given = options.read_schema(schema)
+        try:
+            return parse_schema(given)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{schema}: {error}") from None
     if schema is not None or not (question and question.strip()):
         raise typer.BadParameter("Give either --schema FILE, or --question TEXT [--choices A,B,C].")
     spec: dict[str, Any] = {"type": "boolean"}
@@ -132,16 +128,6 @@ def _fields(schema: Path | None, question: str | None, choices: str | None) -> t
         return parse_schema({"answer": {**spec, "description": question}})
     except InvalidInputError as error:
         raise typer.BadParameter(str(error).replace("schema.answer.", "--", 1)) from None
-
-
-def _read_schema(path: Path) -> tuple[Field, ...]:
-    text = read_text_file(path)
-    try:
-        return parse_schema(json.loads(text, object_pairs_hook=refuse_repeats))
-    except InvalidInputError as error:
-        raise InvalidInputError(f"{path}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidInputError(f"{path}: not JSON ({error}). Repair it.") from None
 
 
 def _find(
@@ -175,12 +161,12 @@ def _find(
 
 
 def _outcomes(
-    pair: Pair, run: DecisionRun, files: Sequence[Path], choice: MediaOptions
+    pair: Pair, run: DecisionRun, files: Sequence[Path], selection: MediaOptions
 ) -> Iterator[tuple[Path, Result | str]]:
     """Each file's result or error."""
 
     def request(path: Path) -> ScoreRequest:
-        return run.score_request(Context(str(path), (_content(path, choice),)))
+        return run.score_request(Context(str(path), (_content(path, selection),)))
 
     for path, event in pair.model.create_engine(CONTEXTS_AT_ONCE).map(request, files):
         if isinstance(event, Scored):
@@ -191,12 +177,12 @@ def _outcomes(
             yield path, str(event.error)
 
 
-def _content(path: Path, choice: MediaOptions) -> str | Attachment:
+def _content(path: Path, selection: MediaOptions) -> str | Attachment:
     """A file that is named outright may have any extension, so its content decides."""
     suffix = path.suffix.lower()
     if suffix in TEXT_EXTENSIONS:
         return _text(path)
-    media = open_media(path, choice)
+    media = open_media(path, selection)
     if isinstance(media, MediaFile) and suffix not in IMAGE_EXTENSIONS | _ON_REQUEST:
         with suppress(InvalidInputError):
             return _text(path)

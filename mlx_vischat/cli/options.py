@@ -1,140 +1,206 @@
-"""The options that several commands share."""
+"""The options that several commands share.
+
+Options that go together are the fields of a dataclass, which a command takes as one parameter.
+"""
 
 from __future__ import annotations
 
-from dataclasses import fields
+import inspect
+import json
+import math
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
+from typer import BadParameter, Option
 
 from mlx_vischat.api.loading import load
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.pair import Pair
+from mlx_vischat.decision.request import refuse_repeats
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.media.files import MediaFile, included_extensions
+from mlx_vischat.media.image.decode import load_image_rgb
+from mlx_vischat.media.open import Media, MediaOptions, open_media
+from mlx_vischat.media.pages import page_ranges
 from mlx_vischat.text.files import read_text_file
 
-_MODEL, _SAMPLING = "Model", "Sampling"
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Give Typer each dataclass parameter as its fields, and give the command the instance."""
+    groups, flat = {}, []
+    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
+        if is_dataclass(group := parameter.annotation) and isinstance(group, type):
+            members = inspect.signature(group, eval_str=True).parameters
+            groups[name] = group, list(members)
+            flat += members.values()
+        else:
+            flat.append(parameter)
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        try:
+            built = {
+                name: group(*map(given.pop, members)) for name, (group, members) in groups.items()
+            }
+        except InvalidInputError as error:  # A value out of range is wrong usage, not a failure.
+            raise BadParameter(str(error)) from None
+        command(**given, **built)
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
+    run.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return run
 
 
-def _sampling(text: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=_SAMPLING, **more)
+def _checked_by(check: Callable[[str], object]) -> Callable[[str], str]:
+    def checked(value: str) -> str:
+        try:
+            check(value)
+        except InvalidInputError as error:
+            raise BadParameter(str(error)) from None
+        return value
+
+    return checked
 
 
 ModelOption = Annotated[
     str | None,
-    typer.Option(
+    Option(
         "--model",
         "-m",
         help="An alias from `vischat models`, a decoder file, a folder, or org/repo:Q4_K_M.",
         show_default="VISCHAT_MODEL, or else SmolVLM2-500M",
-        rich_help_panel=_MODEL,
     ),
 ]
 MmprojOption = Annotated[
-    str | None,
-    typer.Option(help="The mmproj, if it is not the one beside the model.", rich_help_panel=_MODEL),
+    str | None, Option(help="The mmproj, if it is not the one beside the model.")
 ]
 MaxImageTokensOption = Annotated[
-    int | None,
-    typer.Option(min=1, help="Rows for each picture; fewer are faster.", rich_help_panel=_MODEL),
+    int | None, Option(min=1, help="The most rows for a picture; fewer are faster.")
 ]
 DtypeOption = Annotated[
     Literal["half", "float16", "bfloat16", "float32"] | None,
-    typer.Option(help="Precision.", show_default="half on Metal", rich_help_panel=_MODEL),
+    Option(help="Precision.", show_default="half on Metal"),
 ]
-ContextOption = Annotated[
-    int | None,
-    typer.Option(min=1, help="Context length.", show_default="the model's", rich_help_panel=_MODEL),
-]
-ChatTemplateOption = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE",
-        help="A Jinja template to use in place of the model's.",
-        rich_help_panel=_MODEL,
+MaxTokensOption = Annotated[int, Option(min=1, help="The longest reply, in tokens.")]
+TemperatureOption = Annotated[float, Option(min=0, help="0 always takes the likeliest token.")]
+SeedOption = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+SystemOption = Annotated[str, Option(help="A system prompt.", show_default=False)]
+ThinkingOption = Annotated[bool, Option("--thinking", help="Let the model reason first.")]
+JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+IncludeOption = Annotated[
+    str,
+    Option(
+        callback=_checked_by(included_extensions),
+        show_default=False,
+        metavar="KINDS",
+        help="Also take these from folders: video, pdf or video,pdf.",
     ),
 ]
-MaxTokensOption = Annotated[
-    int, typer.Option(min=1, help="The longest reply, in tokens.", rich_help_panel=_SAMPLING)
-]
-TemperatureOption = Annotated[
-    float,
-    typer.Option(min=0, help="0 always takes the likeliest token.", rich_help_panel=_SAMPLING),
-]
-_FILES_OWN = "the model's, when sampling"
-TopKOption = Annotated[
-    int | None, _sampling("Keep this many tokens; 0 keeps all.", min=0, show_default=_FILES_OWN)
-]
-TopPOption = Annotated[
-    float | None, _sampling("Keep this much probability.", min=0, max=1, show_default=_FILES_OWN)
-]
-MinPOption = Annotated[
-    float | None,
-    _sampling("Drop tokens below this share of the best.", min=0, max=1, show_default=_FILES_OWN),
-]
-RepetitionPenaltyOption = Annotated[
-    float | None, _sampling("Above 1, recent tokens are less likely.", show_default=_FILES_OWN)
-]
-SeedOption = Annotated[
-    int | None, typer.Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)
-]
-StopOption = Annotated[
-    list[str] | None,
-    typer.Option(help="End the reply at this text. May be repeated.", rich_help_panel=_SAMPLING),
-]
-SystemOption = Annotated[str, typer.Option(help="A system prompt.", show_default=False)]
-ThinkingOption = Annotated[
-    bool, typer.Option("--thinking", help="Let the model reason before it answers.")
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-# Every command takes the shared options, so that a script can give them all the same ones.
-_NO_EFFECT = "No effect on this command."
-UnusedCount = Annotated[int | None, typer.Option(help=_NO_EFFECT, rich_help_panel=_SAMPLING)]
-UnusedNumber = Annotated[float | None, typer.Option(help=_NO_EFFECT, rich_help_panel=_SAMPLING)]
+# Every command takes the basic options, so that a script can give them all the same ones.
+UnusedCount = Annotated[int | None, Option(help="No effect on this command.")]
+UnusedNumber = Annotated[float | None, Option(help="No effect on this command.")]
 
 
-class Sampling:
-    """The sampling options of a command. A value out of range is wrong usage, not a failure."""
+@dataclass(frozen=True)
+class ModelFlags:
+    model: ModelOption = None
+    mmproj: MmprojOption = None
+    max_image_tokens: MaxImageTokensOption = None
+    dtype: DtypeOption = None
+    context: Annotated[
+        int | None, Option(min=1, help="Context length.", show_default="the model's")
+    ] = None
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
+    ] = None
 
-    def __init__(
-        self,
-        temperature: float,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        repetition_penalty: float | None = None,
-        seed: int | None = None,
-        stop: list[str] | None = None,
-        max_tokens: int | None = None,
-    ) -> None:
-        values = (temperature, top_k, top_p, min_p, repetition_penalty, seed, stop, max_tokens)
-        pairs = zip(fields(SamplingParams), values, strict=False)
-        self._given: dict[str, Any] = {f.name: value for f, value in pairs if value is not None}
-        try:
-            self.params = SamplingParams(**self._given)
-        except InvalidInputError as error:
-            raise typer.BadParameter(str(error)) from None
-
-    def for_model(self, model: Model) -> SamplingParams:
-        """With what the model's file suggests for the options that were left out."""
-        return model.sampling_params(**self._given)
+    def load(self) -> Pair:
+        return load(
+            self.model,
+            self.mmproj,
+            dtype=self.dtype,
+            max_image_tokens=self.max_image_tokens,
+            context_length=self.context,
+            chat_template=read_text_file(self.chat_template) if self.chat_template else None,
+        )
 
 
-def load_pair(
-    model: str | Path | None,
-    mmproj: str | Path | None,
-    max_image_tokens: int | None,
-    dtype: str | None,
-    context: int | None,
-    chat_template: Path | None,
-) -> Pair:
-    return load(
-        model,
-        mmproj,
-        dtype=dtype,
-        max_image_tokens=max_image_tokens,
-        context_length=context,
-        chat_template=None if chat_template is None else read_text_file(chat_template),
-    )
+def _filter(text: str, **bounds: Any) -> Any:
+    return Option(help=text, show_default="the model's, when sampling", **bounds)
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """Each field is named after one of SamplingParams."""
+
+    temperature: TemperatureOption = 0.0
+    top_k: Annotated[int | None, _filter("Keep this many tokens; 0 keeps all.", min=0)] = None
+    top_p: Annotated[float | None, _filter("Keep this much probability.", min=0, max=1)] = None
+    min_p: Annotated[
+        float | None, _filter("Drop tokens below this share of the best.", min=0, max=1)
+    ] = None
+    repetition_penalty: Annotated[
+        float | None, _filter("Above 1, recent tokens are less likely.")
+    ] = None
+    seed: SeedOption = None
+    stop: Annotated[
+        list[str] | None, Option(help="End the reply at this text. May be repeated.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        self.params()
+
+    def params(self, model: Model | None = None, max_tokens: int | None = None) -> SamplingParams:
+        """Given a model, its file fills in the options that were left out."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return (model.sampling_params if model else SamplingParams)(**given, max_tokens=max_tokens)
+
+
+def _frames(text: str, **bounds: Any) -> Any:
+    return Option(help=text, show_default="as the model was trained", **bounds)
+
+
+@dataclass(frozen=True)
+class MediaFlags(MediaOptions):
+    fps: Annotated[float | None, _frames("Frames to take from each second of a clip.")] = None
+    max_frames: Annotated[
+        int | None, _frames("The most frames to take, spread over the clip.", min=1)
+    ] = None
+    pages: Annotated[
+        str | None,
+        Option(
+            callback=_checked_by(page_ranges),
+            help="Pages of a PDF or a TIFF, such as 1-3,7.",
+            show_default="all",
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fps is not None and not 0 < self.fps < math.inf:
+            raise InvalidInputError(f"--fps is {self.fps}. Give a number above 0.")
+
+    def open(self, name: str | os.PathLike[str], as_clip: bool = False) -> Media:
+        """Open a file that the user named, and decode it if it is a picture. "-" is stdin."""
+        source = MediaFile("Standard input", sys.stdin.buffer.read()) if name == "-" else name
+        media = open_media(source, self, as_clip=as_clip)
+        return load_image_rgb(media) if isinstance(media, MediaFile) else media
+
+
+def read_schema(path: Path) -> Any:
+    text = read_text_file(path)
+    try:
+        return json.loads(text, object_pairs_hook=refuse_repeats)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        cause = getattr(error, "msg", error)
+        raise InvalidInputError(f"{path}{line}: not JSON ({cause}). Repair it.") from None

@@ -22,36 +22,29 @@ _MEBIBYTE = 1 << 20
 _EXIT_WAIT_SECONDS = 1.0
 
 
-def _access(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Access", **more)
-
-
 def _limit(text: str, lowest: int, **more: Any) -> Any:
-    return typer.Option(help=text, min=lowest, rich_help_panel="Limits", **more)
+    return typer.Option(help=text, min=lowest, **more)
 
 
 def serve(
-    model: options.ModelOption = None,
-    mmproj: options.MmprojOption = None,
-    max_image_tokens: options.MaxImageTokensOption = None,
-    dtype: options.DtypeOption = None,
-    context: options.ContextOption = None,
-    chat_template: options.ChatTemplateOption = None,
+    model: options.ModelFlags,
     max_tokens: options.MaxTokensOption = Settings.max_tokens,
     temperature: options.TemperatureOption = Settings.temperature,
     seed: options.SeedOption = None,
-    host: Annotated[str, _access("The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _access("0 takes a free one.", min=0, max=65535)] = 8080,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.", min=0, max=65535)] = 8080,
     api_key: Annotated[
-        str | None, _access("Guards all but /health and the page.", envvar="VISCHAT_API_KEY")
+        str | None,
+        typer.Option(help="Guards all but /health and the page.", envvar="VISCHAT_API_KEY"),
     ] = None,
     cors: Annotated[
-        list[str] | None, _access("An origin whose pages may call, or *. May be repeated.")
+        list[str] | None,
+        typer.Option(help="An origin whose pages may call, or *. May be repeated."),
     ] = None,
     allow_host: Annotated[
-        list[str] | None, _access("Another name for this server, or *. May be repeated.")
+        list[str] | None, typer.Option(help="Another name for this server, or *. May be repeated.")
     ] = None,
-    ui: Annotated[bool, _access("Serve the page at /.")] = True,
+    ui: Annotated[bool, typer.Option(help="Serve the page at /.")] = True,
     slots: Annotated[int, _limit("Requests that run at once.", 1)] = Settings.slots,
     max_queue: Annotated[int, _limit("Requests that may wait.", 0)] = Settings.queue,
     max_body_mb: Annotated[int, _limit("A request's size.", 1)] = Settings.body_bytes // _MEBIBYTE,
@@ -72,8 +65,8 @@ def serve(
     from mlx_vischat.server.http.request_log import LOGGER
     from mlx_vischat.server.service import Service
 
-    options.Sampling(temperature)
     try:
+        options.SamplingFlags(temperature)
         settings = Settings(
             api_key=api_key,
             cors=cors or (),
@@ -94,7 +87,7 @@ def serve(
     with listen(host, port) as listener:
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             note("warning: anyone who can reach this machine can use the server. Set --api-key.")
-        pair = options.load_pair(model, mmproj, max_image_tokens, dtype, context, chat_template)
+        pair = model.load()
         service = Service(pair, settings)
         server = Server(service)
         if log:
