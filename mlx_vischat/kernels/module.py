@@ -38,7 +38,15 @@ class Module(nn.Module):
         if isinstance(value, mx.array) and "kernels" in vars(self) and self.kernels.name == "host":
             refuse_gradient(value)
         super().__setitem__(key, value)
+        # MLX finds children in `__getattr__`, which would cost a small model a tenth of its speed.
+        vars(self).pop(key, None)
+        if isinstance(value, nn.Module):
+            vars(self)[key] = value
         self._mark_changed()
+
+    def __delitem__(self, key: str) -> None:
+        self[key] = None
+        super().__delitem__(key)
 
     def __setattr__(self, key: str, value: Any) -> None:
         super().__setattr__(key, value)

@@ -107,18 +107,7 @@ def test_several_tensors_make_one_matrix(tmp_path, names, products, kernels):
         pieces = matrix.split(mx.array(x), sizes, mx.array(bias))
         assert [piece.shape[1] for piece in pieces] == sizes
         assert_close(np.hstack(pieces), product)
-    assert_close(matrix.rows(mx.array([17, 0, 9])), expected[[17, 0, 9]])
     assert kernels == "host" or len(getattr(matrix, "parts", [matrix])) == products
-
-
-@pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("second", [Type.Q3_K, Type.Q8_0], ids=lambda kind: kind.name)
-def test_stacks_of_experts_fuse_too(tmp_path, second, kernels):
-    file, tensors, expected = several(tmp_path, [Type.Q3_K, second], [(3, 4), (3, 6)])
-    experts = Weights(file, select_kernels(kernels, "float32")).matrix(*tensors)
-    x, chosen = inputs(2), np.array([2, 1], np.uint32)
-    product = np.einsum("noi,ni->no", expected[chosen], x)
-    assert_close(experts.routed(mx.array(x), mx.array(chosen), False), product)
 
 
 def test_a_model_beyond_the_memory_is_refused(pair_files, monkeypatch):

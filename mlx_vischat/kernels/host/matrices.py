@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -47,14 +46,10 @@ class HostMatrix(Matrix):
         return [like(x, y[..., a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]
 
     def rows(self, ids: Array) -> Array:
-        chosen = _indices(ids, self.outputs)
-        y, start = np.empty((*chosen.shape, self.width), np.float32), 0
-        for part, tensor in enumerate(self.tensors):
-            is_own = (chosen >= start) & (chosen < start + tensor.shape[0])
-            if is_own.any():
-                y[is_own] = self._rows(part, chosen[is_own] - start)
-            start += tensor.shape[0]
-        return like(ids, y)
+        (table,) = self.tensors
+        chosen = _indices(ids, table.shape[0])
+        y = self._rows(chosen.ravel()).reshape(*chosen.shape, self.width)
+        return y if isinstance(ids, np.ndarray) else mx.array(y)
 
     def _checked_product(
         self, x: Array, experts: np.ndarray | None, bias: mx.array | None
@@ -66,8 +61,8 @@ class HostMatrix(Matrix):
         self._multiply(inputs, experts, bias, y)
         return y
 
-    def _rows(self, part: int, ids: np.ndarray) -> np.ndarray:
-        return self.tensors[part].floats(ids)
+    def _rows(self, ids: np.ndarray) -> np.ndarray:
+        return self.tensors[0].floats(ids)
 
     def _multiply(
         self, x: np.ndarray, experts: np.ndarray | None, bias: mx.array | None, y: np.ndarray
@@ -104,10 +99,9 @@ class PackedMatrix(HostMatrix):
         ]
         self.parts = (CMatrix * len(parts))(*parts)
 
-    def _rows(self, part: int, ids: np.ndarray) -> np.ndarray:
+    def _rows(self, ids: np.ndarray) -> np.ndarray:
         y = np.empty((len(ids), self.width), np.float32)
-        matrix = ctypes.byref(self.parts[part])
-        self._loops.decode_rows(matrix, self.width, pointer(ids), len(ids), pointer(y))
+        self._loops.decode_rows(self.parts, self.width, pointer(ids), len(ids), pointer(y))
         return y
 
     def _multiply(

@@ -40,7 +40,7 @@ class Matrix(Module):
 
 
 class JoinedMatrix(Matrix):
-    """Matrices of different storage that act as one, with their outputs side by side."""
+    """Projections of different storage that multiply as one, their outputs side by side."""
 
     def __init__(self, parts: Sequence[Matrix]) -> None:
         super().__init__(sum(part.outputs for part in parts))
@@ -49,23 +49,14 @@ class JoinedMatrix(Matrix):
     def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
         return self.split(x, [self.outputs], bias)[0]
 
-    def rows(self, ids: mx.array) -> mx.array:
-        ids, rows = ids.astype(mx.int32), mx.array(0)
-        for part, (start, _) in zip(self.parts, self._ranges(), strict=True):
-            own = part.rows(mx.clip(ids - start, 0, part.outputs - 1))
-            rows = mx.where(ids[..., None] >= start, own, rows)
-        return rows
-
-    def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
-        return mx.concatenate([part.routed(x, experts, is_sorted) for part in self.parts], axis=-1)
-
     def split(
         self, x: mx.array, sizes: Sequence[int], bias: mx.array | None = None
     ) -> list[mx.array]:
         """Only a piece that spans several parts is copied."""
+        ranges = pairwise(accumulate((part.outputs for part in self.parts), initial=0))
         products = [
             (part(x, None if bias is None else bias[start:stop]), start, stop)
-            for part, (start, stop) in zip(self.parts, self._ranges(), strict=True)
+            for part, (start, stop) in zip(self.parts, ranges, strict=True)
         ]
         pieces = []
         for low, high in pairwise(accumulate(sizes, initial=0)):
@@ -76,9 +67,6 @@ class JoinedMatrix(Matrix):
             ]
             pieces.append(overlaps[0] if len(overlaps) == 1 else mx.concatenate(overlaps, axis=-1))
         return pieces
-
-    def _ranges(self) -> list[tuple[int, int]]:
-        return list(pairwise(accumulate((part.outputs for part in self.parts), initial=0)))
 
 
 class DenseMatrix(Matrix):

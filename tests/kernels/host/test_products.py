@@ -136,7 +136,6 @@ def test_a_row_of_zeros_outliers_or_nan_affects_only_itself(loops, kind, rows):
 def test_joined_matrices_of_different_types_act_as_one(loops, last):
     tensors = seeded(Type.Q4_K, 50, 256), seeded(Type.F16, 3, 256), seeded(last, 20, 256)
     joined, weights = load("float32", *tensors), np.vstack(list(map(unpacked, tensors)))
-    assert np.array_equal(joined.rows(mx.array([72, 0, 51])), weights[[72, 0, 51]])
     for rows in (1, 20):
         x, bias = normal(rows, 256), normal(73, seed=1)
         pieces = joined.split(mx.array(x), (60, 13), mx.array(bias))
