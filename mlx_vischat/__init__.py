@@ -19,9 +19,9 @@ except ImportError as error:
 
 from mlx_vischat.api.chat import Chat, ChatRenderer, create_chat, create_chat_renderer
 from mlx_vischat.api.loading import load, load_model, load_vision_embedder
-from mlx_vischat.api.model import Model
+from mlx_vischat.api.model import ForwardOutput, Model
 from mlx_vischat.api.pair import Pair
-from mlx_vischat.api.reply import Reply
+from mlx_vischat.api.reply import Reply, Score
 from mlx_vischat.api.session import Session
 from mlx_vischat.caption.api import Captioner, caption_pictures
 from mlx_vischat.caption.outputs.targets import Outputs
@@ -63,6 +63,7 @@ __all__ = [
     "Chat",
     "ChatRenderer",
     "ContextOverflowError",
+    "ForwardOutput",
     "GPUTimeoutError",
     "ImageError",
     "IncompleteReplyError",
@@ -78,6 +79,7 @@ __all__ = [
     "Reply",
     "Rows",
     "SamplingParams",
+    "Score",
     "Session",
     "SoftTokens",
     "TemplateError",

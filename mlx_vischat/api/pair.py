@@ -14,20 +14,21 @@ from mlx_vischat.api import structured
 from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat, create_chat, load_chat
 from mlx_vischat.api.messages import read_conversation
 from mlx_vischat.api.model import Model
-from mlx_vischat.api.reply import Reply
+from mlx_vischat.api.reply import Reply, Score
 from mlx_vischat.api.transcript import Transcript
 from mlx_vischat.decision.request import DEFAULT_TREE_MAX, python_request
 from mlx_vischat.decision.run import decide
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
-from mlx_vischat.engine.events import Failed, Finished, LastEvent
+from mlx_vischat.engine.events import Failed, Finished, LastEvent, Scored
 from mlx_vischat.engine.params import SamplingParams, given_or_default
-from mlx_vischat.engine.requests import Attachment, GenerateRequest
-from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
+from mlx_vischat.engine.requests import Attachment, GenerateRequest, Query, QueryTree, ScoreRequest
+from mlx_vischat.errors import InvalidInputError, ModelNotFoundError, require_type
 from mlx_vischat.media.image.decode import ImageSource
 from mlx_vischat.media.open import Media
+from mlx_vischat.prompt.layout import join_text
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
-from mlx_vischat.vision.soft_tokens import SoftTokens
+from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
 DEFAULT_QUESTION = "Describe this image."
 
@@ -179,6 +180,35 @@ class Pair:
         reply = Reply.start(self.model.create_engine(), request)
         reply.read()
         return reply
+
+    def score(self, images: _Media, question: str, answer: str, *, system: str = "") -> Score:
+        """How likely the model is to begin its answer so. The rest is as in `ask`."""
+        require_type("answer", answer, str)
+        prompter, engine = self.model.prompter, self.model.create_engine(1)
+        messages = self._question(images, question, SamplingParams(), system, False).messages
+        last, tokens = prompter.answer_tokens(answer)
+        engine.resources.require_room(len(tokens), "The answer")
+        fed, step = (last, *tokens), self.model.kernels.prefill_rows
+
+        def request(start: int) -> ScoreRequest:
+            """For as many tokens as fit in one pass. Those before them join the prompt."""
+
+            def render(encoded: Sequence[Message]) -> list[Part]:
+                *parts, tail = prompter.render(encoded)
+                assert isinstance(tail, list)
+                return join_text([*parts, [*tail[:-1], *fed[:start]]])
+
+            rows = range(start, len(tokens))[:step]
+            tree = QueryTree(Query(fed[start : row + 1], (tokens[row],)) for row in rows)
+            return ScoreRequest(messages, render, tree, self.embedder, over_vocabulary=True)
+
+        logprobs = []
+        for _, event in engine.map(request, range(0, len(tokens), step)):
+            if isinstance(event, Failed):
+                raise event.error
+            assert isinstance(event, Scored)
+            logprobs += [score.item() for score in event.scores.values()]
+        return Score(tokens, logprobs)
 
     def decide(
         self,

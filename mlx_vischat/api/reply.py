@@ -1,10 +1,11 @@
-"""A single reply, as an iterator of text."""
+"""A single reply, as an iterator of text, and the score of a given one."""
 
 from __future__ import annotations
 
 import reprlib
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from mlx_vischat.api.messages import written_call
@@ -23,6 +24,19 @@ from mlx_vischat.engine.events import (
 from mlx_vischat.engine.requests import FeedRequest, GenerateRequest
 from mlx_vischat.text.message import ToolCall
 from mlx_vischat.text.reply.stream import Delta
+
+
+@dataclass(frozen=True)
+class Score:
+    """An answer's tokens, each with the natural logarithm of its probability."""
+
+    tokens: list[int]
+    logprobs: list[float]
+
+    @property
+    def total(self) -> float:
+        """The log-probability of the whole answer."""
+        return sum(self.logprobs)
 
 
 class Reply:

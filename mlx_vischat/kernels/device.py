@@ -130,9 +130,10 @@ def require_own_process() -> None:
 
 def refuse_gradient(*trees: Any) -> None:
     """The `host` kernels work through NumPy, where MLX would silently give zeros as gradients."""
+    leaves: Any = tree_flatten(trees, destination={})
     try:
         # MLX has no test for being inside a transformation, but it refuses this in one.
-        mx.async_eval(mx.depends(mx.array(0), [array for _, array in tree_flatten(trees)]))
+        mx.async_eval(mx.depends(mx.array(0), [*leaves.values()]))
     except ValueError as error:
         raise InvalidInputError(
             'The host kernels have no gradients. Load the model with kernels="mlx".'

@@ -94,6 +94,16 @@ class Prompter:
         fragments = self.template.render_continuation(messages, thinking=thinking, after=after)
         return self.parts(_opened(fragments, opening), starts_prompt=False)
 
+    def answer_tokens(self, answer: str) -> tuple[int, list[int]]:
+        """The last token of every prompt, and the tokens in which the model would then answer."""
+        prompt, answered = (
+            list(self.render([Message("user", ["?"])], opening=text)[-1])  # type: ignore[arg-type]
+            for text in ("", answer)
+        )
+        if answered[: len(prompt)] != prompt:  # The answer's start merged with the prompt's end.
+            answered = prompt + self.tokenizer.encode_fragments([Plain(answer)])
+        return prompt[-1], answered[len(prompt) :]
+
     def parts(self, fragments: Sequence[Fragment], *, starts_prompt: bool) -> list[Part]:
         pieces: list[Markup | Plain | Part] = []
         for fragment in fragments:

@@ -9,13 +9,9 @@ from support.engine import FAMILIES, picture
 from support.gradients import assert_gradient_is_right, loss_of
 
 QUANTISED = ("qwen3vl-lossy", "qwen3vlmoe-q4_k", "gemma3-q4_0")
-QUICK = ("gemma4e", "qwen35moe", "smolvlm", "qwen3vl-lossy")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in FAMILIES + QUANTISED],
-)
+@pytest.mark.parametrize("name", FAMILIES + QUANTISED)
 def test_gradients_of_tower_and_decoder_agree_with_finite_differences(pair_files, name):
     pair = vc.load(*pair_files(name), kernels="mlx", dtype="float32", max_image_tokens=4)
     loss = loss_of(pair)

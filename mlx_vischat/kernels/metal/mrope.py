@@ -101,7 +101,7 @@ def checked_rotation(rotary: Rotary, positions: np.ndarray) -> JointRotation:
     plain = functools.cache(lambda: one_by_one(fused_rotation(rotary, positions)))
 
     # A Metal kernel has no vjp. That of a rotation is the rotation back.
-    turn = mx.custom_function(lambda arrays: kernel(1)(*arrays))
+    turn: Any = mx.custom_function(lambda arrays: kernel(1)(*arrays))
     turn.vjp(lambda _, cotangents, __: kernel(-1)(*cotangents))
 
     def rotate(*arrays: mx.array) -> Sequence[mx.array]:
