@@ -137,7 +137,7 @@ def _paths(command: str, argument: str) -> list[Path]:
 
 def _one_path(command: str, argument: str) -> Path:
     first, *others = _paths(command, argument)
-    return Path(os.path.expanduser(argument if others else first))  # noqa: PTH111 - as below
+    return Path(os.path.expanduser(argument if others else first))  # noqa: PTH111 - Path's raises
 
 
 def _exists(name: str) -> bool:

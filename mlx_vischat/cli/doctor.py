@@ -41,7 +41,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Switch:
-    """A way round a fault: a dtype, or an environment variable and its value."""
+    """A setting that may avoid a fault: a dtype, or an environment variable and its value."""
 
     dtype: str | None = None
     variable: str | None = None
@@ -118,7 +118,7 @@ def _run_cases(dtype: str | None, cases: Sequence[str] = ()) -> Report:
 
 
 def _find_switch(kernels: Kernels, cases: Sequence[str]) -> Switch | None:
-    """The switch that costs the least speed, among those under which the cases do pass."""
+    """The first switch under which the failed cases pass. The fastest are tried first."""
     # Another kernel set's default may be coarser, and its looser limits would hide the fault.
     dtype = device.dtype_name(kernels.precision)
     other_set = "host" if kernels.name == "mlx" else "mlx"

@@ -33,7 +33,8 @@ from mlx_vischat.text.files import read_text_file
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Give Typer each dataclass parameter as its fields, and give the command the instance."""
-    groups, flat = {}, []
+    groups = {}
+    flat: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
         if is_dataclass(group := parameter.annotation) and isinstance(group, type):
             members = inspect.signature(group, eval_str=True).parameters

@@ -162,7 +162,7 @@ def test_wrong_usage_and_bad_schemas(decide, tmp_path):
         ([".", *QUESTION, "--choices", "a,a"], 2, "--choices holds"),
         ([".", *QUESTION, "--choices", "cat;dog"], 2, "at least two"),
         ([".", "--schema", "twice.json"], 1, "twice.json: 'x' is given 2 times"),
-        ([".", "--schema", "b.txt"], 1, "b.txt: not JSON"),
+        ([".", "--schema", "b.txt"], 1, "b.txt, line 1: not JSON"),
         ([".", "--schema", "bad.json"], 1, "bad.json: schema.x.type"),
         (["nowhere", *QUESTION], 1, "No pictures or text found"),
     ):
