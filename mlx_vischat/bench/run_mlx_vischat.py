@@ -68,9 +68,9 @@ def _decode_together(pair: vc.Pair, job: dict[str, Any]) -> dict[str, Any]:
         for number in range(count)
     ]
     engine = pair.model.create_engine(count)
-    ticket = engine.submit(GenerateRequest([turn], params, pair.embedder) for turn in turns)
+    group = engine.submit(GenerateRequest([turn], params, pair.embedder) for turn in turns)
     tokens, seconds, writing = 0, 0.0, set[int]()
-    while ticket in engine:
+    while group in engine:
         is_full, started = len(writing) == count, perf_counter()
         updates = engine.step()
         seconds += is_full * (perf_counter() - started)

@@ -13,7 +13,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.decoder.segment import Segment
-from mlx_vischat.engine.events import Completion, Event, FinishReason, Token, TokenLogprob
+from mlx_vischat.engine.events import (
+    Completion,
+    Event,
+    FinishReason,
+    Prefilled,
+    Token,
+    TokenLogprob,
+)
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.engine.sampling import Sampler, all_finite, require_finite
 from mlx_vischat.engine.scheduler import PendingWork, Work
@@ -23,8 +30,6 @@ from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.grammar import Constraint
 from mlx_vischat.text.reply.stream import Delta, ReplyStream
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
-
-_ONE_TOKEN = PendingWork(Work.DECODE, 1)
 
 
 class Decode(DecoderStage):
@@ -42,20 +47,21 @@ class Decode(DecoderStage):
         self._sampler, self._stop_ids = Sampler(request.params, tokenizer), tokenizer.stop_ids
         self._top_logprobs, self._should_cancel = request.top_logprobs, request.should_cancel
 
-    def start(self, state: SequenceState, context_length: int) -> None:
+    def start(self, state: SequenceState, context_length: int) -> tuple[Prefilled, Decode]:
         """Draw the first token, from the logits that the prefill left."""
         self.state, self._cursor, self._room = state, state.cursor, context_length - state.length
         self._logits = self._next_logits = state.require_logits()
         require_finite(bool(all_finite(self._logits)))
         self._token = self._next_token = self._draw(self._logits)
         mx.eval(self._token)
+        return Prefilled(), self
 
     @property
     def is_done(self) -> bool:
         return self._completion.finish_reason is not None
 
     def pending(self) -> PendingWork:
-        return _ONE_TOKEN
+        return PendingWork(Work.DECODE, 1)
 
     def segment(self, rows: int) -> Segment:
         if self.state.cursor is not self._cursor:

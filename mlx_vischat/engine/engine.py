@@ -201,11 +201,9 @@ class Engine:
         if hidden is None:
             return {}
         wanted = [job for job in chains if segments[job].wants_output]
-        outputs, start = {}, len(wanted)
-        if wanted:
-            outputs = dict(
-                zip(wanted, decoder.logits(hidden[:start] if trees else hidden), strict=True)
-            )
+        start = len(wanted)
+        logits = decoder.logits(hidden[:start] if trees else hidden) if wanted else ()
+        outputs = dict(zip(wanted, logits, strict=True))
         for job in trees:
             outputs[job] = hidden[start : (start := start + len(segments[job].output_rows))]
         return outputs

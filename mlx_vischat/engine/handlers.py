@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, singledispatch
 from itertools import takewhile
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_vischat.engine.attachments import encode_attachments, encode_messages
 from mlx_vischat.engine.decode import Decode
-from mlx_vischat.engine.events import Encoded, Finished, Prefilled, Scored, Started, Usage
+from mlx_vischat.engine.events import Encoded, Finished, Scored, Started, Usage
 from mlx_vischat.engine.job import Job, Result, Steps
 from mlx_vischat.engine.prefix_cache import branch_points, media_bounds, row_keys
 from mlx_vischat.engine.requests import (
@@ -38,19 +38,13 @@ MOST_CHARACTERS_PER_TOKEN = 32
 _LONG_TEXT, _MANY_PARTS = 20_000, 200
 
 
+@singledispatch
 def handle(request: Request, job: Job) -> Steps[None]:
-    match request:
-        case GenerateRequest():
-            return _generate(job, request)
-        case ScoreRequest():
-            return _score(job, request)
-        case FeedRequest():
-            return _feed(job, request)
-        case EncodeRequest():
-            return _encode(job, request)
+    raise NotImplementedError(type(request))
 
 
-def _generate(job: Job, request: GenerateRequest) -> Steps[None]:
+@handle.register
+def _generate(request: GenerateRequest, job: Job) -> Steps[None]:
     prompter, completion = job.resources.prompter, job.completion
     tools = request.tools
     options: dict[str, Any] = {"thinking": request.thinking, "tools": tools}
@@ -59,19 +53,15 @@ def _generate(job: Job, request: GenerateRequest) -> Steps[None]:
             "A schema or a required tool call shapes the whole reply, so the reply can't have a "
             "given opening. Leave out one of the two."
         )
-    characters = _characters(request.messages, tools) + len(request.opening)
-    job.resources.require_room(characters // MOST_CHARACTERS_PER_TOKEN, at_least=True)
-    messages = yield from encode_messages(job, request.messages, request.embedder)
 
-    def render() -> tuple[list[Part], list[int]]:
+    def render(messages: Sequence[Message]) -> tuple[list[Part], list[int]]:
         parts = prompter.render(messages, opening=request.opening, **options)
         job.resources.require_room(sum(map(len, parts)) + 1)
         if request.one_off or not SequenceState(job.resources.decoder).needs_checkpoints:
             return parts, media_bounds(parts)[:1]
         return parts, branch_points(prompter, messages, parts, **options)
 
-    is_slow = bool(tools) or _is_long(messages, characters)
-    parts, checkpoints = yield from _off_thread(job, render, is_slow, messages)
+    parts, checkpoints = yield from _render(job, request, render, tools, request.opening)
     prompt = prompter.prompt(parts)
     decode = yield from _decode_stage(job, request, Cursor().after(prompt).recent)
     if request.one_off and checkpoints:
@@ -79,17 +69,13 @@ def _generate(job: Job, request: GenerateRequest) -> Steps[None]:
     prefill = yield from job.resume(prompt, row_keys(parts), checkpoints, request.pinned)
     yield Started(completion)
     yield prefill
-    decode.start(prefill.state, job.resources.context_length)
-    yield from (Prefilled(), decode)
+    yield from decode.start(prefill.state, job.resources.context_length)
     yield Finished(completion)
 
 
-def _score(job: Job, request: ScoreRequest) -> Steps[None]:
-    characters = _characters(request.messages)
-    job.resources.require_room(characters // MOST_CHARACTERS_PER_TOKEN, request.name, at_least=True)
-    messages = yield from encode_messages(job, request.messages, request.embedder)
-    is_slow = _is_long(messages, characters)
-    parts = yield from _off_thread(job, lambda: request.render(messages), is_slow, messages)
+@handle.register
+def _score(request: ScoreRequest, job: Job) -> Steps[None]:
+    parts = yield from _render(job, request, request.render, name=request.name)
     prompt, tree = job.resources.prompter.prompt(parts), request.queries
     job.resources.require_room(len(prompt) + tree.depth, request.name)
     checkpoints = [request.shared_rows, *media_bounds(parts)[1:]]
@@ -104,7 +90,8 @@ def _score(job: Job, request: ScoreRequest) -> Steps[None]:
     yield Scored(scores, job.completion.usage, rows)
 
 
-def _feed(job: Job, request: FeedRequest) -> Steps[None]:
+@handle.register
+def _feed(request: FeedRequest, job: Job) -> Steps[None]:
     state, rows, completion = request.state, request.rows, job.completion
     job.resources.require_room(state.length + len(rows) + (request.params is not None))
     decode = None
@@ -115,12 +102,12 @@ def _feed(job: Job, request: FeedRequest) -> Steps[None]:
     yield Started(completion)
     yield Prefill(state, rows)
     if decode is not None:
-        decode.start(state, job.resources.context_length)
-        yield from (Prefilled(), decode)
+        yield from decode.start(state, job.resources.context_length)
     yield Finished(completion)
 
 
-def _encode(job: Job, request: EncodeRequest) -> Steps[None]:
+@handle.register
+def _encode(request: EncodeRequest, job: Job) -> Steps[None]:
     (soft,) = yield from encode_attachments(
         job, [request.attachment], request.embedder, request.rows_before, request.text_rows
     )
@@ -141,7 +128,9 @@ def _decode_stage(job: Job, request: GenerateRequest, recent: Sequence[int]) -> 
         thinking=request.thinking,
         ask_for_tool=not request.opening and not _follows_result(request.messages),
     )
-    constraint = yield from _off_thread(job, constrain, bool(tools or params.json_schema))
+    constraint = (
+        (yield from job.in_thread(constrain)) if tools or params.json_schema else constrain()
+    )
     stream = ReplyStream(
         tokenizer,
         stop=params.stop,
@@ -160,25 +149,24 @@ def _follows_result(messages: Sequence[Message]) -> bool:
     return any(message.role == "tool" for message in unanswered)
 
 
-def _characters(messages: Sequence[Message], tools: ToolUse | None = None) -> int:
-    """About how much text the prompt has, with its tools and calls."""
-    texts: list[object] = [tool.definition() for tool in tools.tools] if tools else []
-    texts += [part for one in messages for part in one.parts() if isinstance(part, str | ToolCall)]
-    return sum(len(str(text)) for text in texts)
-
-
-def _is_long(messages: Sequence[Message], characters: int) -> bool:
-    parts = sum(1 for message in messages for _ in message.parts())
-    return characters > _LONG_TEXT or len(messages) + parts > _MANY_PARTS
-
-
-def _off_thread(
-    job: Job, compute: Callable[[], Result], is_slow: bool, messages: Sequence[Message] = ()
+def _render(
+    job: Job,
+    request: GenerateRequest | ScoreRequest,
+    render: Callable[[Sequence[Message]], Result],
+    tools: ToolUse | None = None,
+    opening: str = "",
+    name: str = "",
 ) -> Steps[Result]:
-    """Slow work on text goes to a worker thread, as it would hold up other jobs."""
-    if not is_slow:
-        return compute()
+    """Encode the media and call `render`: on a worker thread, if it would hold up other jobs."""
+    parts = [part for message in request.messages for part in message.parts()]
+    texts = [opening, *(part for part in parts if isinstance(part, str | ToolCall))]
+    texts += [str(tool.definition()) for tool in tools.tools] if tools else []
+    characters = sum(len(str(text)) for text in texts)
+    job.resources.require_room(characters // MOST_CHARACTERS_PER_TOKEN, name, at_least=True)
+    messages = yield from encode_messages(job, request.messages, request.embedder)
+    if not tools and characters <= _LONG_TEXT and len(messages) + len(parts) <= _MANY_PARTS:
+        return render(messages)
     for soft in (soft for message in messages for soft in message.media):
         if soft.tile_grid is not None or soft.is_stamped:
             _ = soft.views  # Computed and cached here, since a worker thread must not run MLX.
-    return (yield from job.in_thread(compute))
+    return (yield from job.in_thread(partial(render, messages)))

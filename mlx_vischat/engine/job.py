@@ -100,14 +100,14 @@ class Job:
             others = {job: job.prefill for job in self.running if job.prefill}
             others = {job: prefill for job, prefill in others.items() if job.scope == self.scope}
             live = ([pinned] if pinned else []) + [prefill.state for prefill in others.values()]
-            match = prefixes.match(prompt, keys, self.scope, live)
-            if (wait := _wait_for_prefix(prompt, keys, match.reusable, others)) is None:
+            best, reusable, shared = prefixes.match(prompt, keys, self.scope, live)
+            if (wait := _wait_for_prefix(prompt, keys, reusable, others)) is None:
                 break
             yield wait
         state = SequenceState(self.resources.decoder)
-        if match.state and (match.reusable >= _WORTH_REUSING or match.state is pinned):
-            state = match.state
-        cached, rest = prompt.split(min(match.reusable, state.length))
+        if best and (reusable >= _WORTH_REUSING or best is pinned):
+            state = best
+        cached, rest = prompt.split(min(reusable, state.length))
         if state.length and not (state is pinned and state.length == len(cached)):
             state = state.fork_at(cached)
         if pinned and state is not pinned:
@@ -117,7 +117,7 @@ class Job:
             state.cache.checkpoint()
             prefixes.drop_prefixes_of(state, self.scope)
         self.completion.usage = Usage(len(prompt), len(cached), rest.media_rows)
-        stops = [rows for rows in (*checkpoints, match.shared) if rows >= _WORTH_REUSING]
+        stops = [rows for rows in (*checkpoints, shared) if rows >= _WORTH_REUSING]
         self.prefill = Prefill(state, rest, keys, stops, wants_logits)
         return self.prefill
 

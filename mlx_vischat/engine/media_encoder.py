@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from threading import Lock
 from typing import NamedTuple, TypeVar
+
+from cachetools import LRUCache
 
 from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.engine.scheduler import PendingWork, Work
@@ -75,8 +76,8 @@ class MediaEncoder:
 
     def __init__(self, max_bytes: int, workers: int = DEFAULT_WORKERS) -> None:
         self.max_bytes, self.workers = max_bytes, workers
-        self._encoded: OrderedDict[_Key, SoftTokens] = OrderedDict()
-        self._keys_of_bytes: OrderedDict[object, _Key] = OrderedDict()
+        self._encoded = LRUCache[_Key | None, SoftTokens](max_bytes, lambda soft: soft.rows.nbytes)
+        self._keys_of_files = LRUCache[object, _Key](_REMEMBERED_FILES)
         self._lock = Lock()
         self._threads = ThreadPoolExecutor(workers, "vischat-media")
 
@@ -107,7 +108,10 @@ class MediaEncoder:
             if (encoded := _advance(batch.steps)) is None:
                 return
             results = dict(zip(batch.keys, encoded, strict=True))
-            self._remember(results)
+            with self._lock:
+                self._encoded.update(
+                    r for r in results.items() if r[1].rows.nbytes <= self.max_bytes
+                )
             for stage in everyone:
                 stage.results |= {m.key: results[m.key] for m in stage.media if m.key in results}
         except Exception as error:
@@ -119,9 +123,9 @@ class MediaEncoder:
 
     def _join(self, stage: Encode, everyone: Sequence[Encode]) -> None:
         """Take what was encoded while the stage waited, and join a batch that has more of it."""
-        for one in stage.missing:
-            if (known := self._known(one.key)) is not None:
-                stage.results[one.key] = known
+        with self._lock:
+            keys = [one.key for one in stage.missing if one.key in self._encoded]
+            stage.results |= {key: self._encoded[key] for key in keys}
         wanted = {one.key for one in stage.missing}
         batches = (other.batch for other in everyone if other.batch and not stage.alone)
         stage.batch = next((batch for batch in batches if wanted.intersection(batch.keys)), None)
@@ -143,38 +147,20 @@ class MediaEncoder:
         self, attachment: Attachment, embedder: VisionEmbedder, room: int
     ) -> Resized | SoftTokens:
         """Decode and resize, unless the soft tokens are cached. For a worker thread."""
-        media, max_rows, sent = attachment.source, attachment.max_rows, None
-        version = embedder.tower.version
+        media, max_rows, version = attachment.source, attachment.max_rows, embedder.tower.version
         # A client sends its media again with every turn. Known bytes are not decoded again.
-        if content := getattr(media, "cache_key", None):
-            sent = embedder, version, content, max_rows, isinstance(media, VisionVideo) and room
-            if (known := self._known(self._keys_of_bytes.get(sent))) is not None:
+        content = getattr(media, "cache_key", None)
+        file = embedder, version, content, max_rows, isinstance(media, VisionVideo) and room
+        with self._lock:
+            if (known := self._encoded.get(self._keys_of_files.get(file))) is not None:
                 return known
         with naming(attachment.name):
             prepared = embedder.prepare(media, max_rows, room)
         key = _Key(embedder, version, prepared.digest)
-        if sent is not None:
-            with self._lock:
-                self._keys_of_bytes[sent] = key
-                if len(self._keys_of_bytes) > _REMEMBERED_FILES:
-                    self._keys_of_bytes.popitem(last=False)
-        return self._known(key) or Resized(key, prepared)
-
-    def _known(self, key: _Key | None) -> SoftTokens | None:
         with self._lock:
-            if key is None or key not in self._encoded:
-                return None
-            self._encoded.move_to_end(key)
-            return self._encoded[key]
-
-    def _remember(self, results: dict[_Key, SoftTokens]) -> None:
-        with self._lock:
-            self._encoded.update(
-                {k: v for k, v in results.items() if v.rows.nbytes <= self.max_bytes}
-            )
-            excess = sum(soft.rows.nbytes for soft in self._encoded.values()) - self.max_bytes
-            while excess > 0:
-                excess -= self._encoded.popitem(last=False)[1].rows.nbytes
+            if content:
+                self._keys_of_files[file] = key
+            return self._encoded.get(key) or Resized(key, prepared)
 
 
 @reporting_exhaustion()

@@ -17,7 +17,7 @@ from mlx_vischat.prompt.prompter import Prompter
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
-# Every lookup compares the prompt with each entry.
+# Bounded, since every lookup compares the prompt with each entry.
 MAX_ENTRIES = 128
 # A long message often ends in a short part that varies, such as the question after a document.
 _VARYING_END, _LONG_PROMPT = 64, 512
@@ -76,15 +76,6 @@ class _Entry:
     scope: Hashable
 
 
-@dataclass(frozen=True)
-class Match:
-    state: SequenceState | None = None
-    reusable: int = 0
-    """How many of the prompt's rows `state` can give."""
-    shared: int = 0
-    """The longest prefix that any sequence shares, with or without a checkpoint there."""
-
-
 class PrefixCache:
     """Holds up to `max_bytes`, and drops what was used longest ago.
 
@@ -101,10 +92,11 @@ class PrefixCache:
 
     def match(
         self, prompt: Prompt, keys: np.ndarray, scope: Hashable, live: Iterable[SequenceState] = ()
-    ) -> Match:
-        """The sequence that gives most of the prompt, among the entries and the `live` ones.
+    ) -> tuple[SequenceState | None, int, int]:
+        """The entry or `live` sequence that gives most of the prompt, and how many rows it gives.
 
-        The last row is always left to do, since its logits are wanted.
+        Third is the longest prefix that any shares, which a missing checkpoint may make longer.
+        The prompt's last row never counts, since its logits are wanted.
         """
         entries = [entry for entry in reversed(self._entries) if entry.scope == scope]
         candidates = [(state, state.keys) for state in live] + [(e.state, e.keys) for e in entries]
@@ -117,7 +109,7 @@ class PrefixCache:
                 if (rows := state.cache.reusable_rows(shared)) > reusable:
                     best, reusable = state, rows
         self._entries = sorted(self._entries, key=lambda entry: entry.state is best)
-        return Match(best, reusable, most_shared)
+        return best, reusable, most_shared
 
     def save(self, state: SequenceState, scope: Hashable) -> None:
         """Keep a fork, unless it is too large, or an entry already gives all of it."""

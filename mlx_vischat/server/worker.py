@@ -23,7 +23,7 @@ class Subscription:
     """
 
     def __init__(self, requests: Sequence[Request], private: bool) -> None:
-        self.requests, self.ticket = requests, RequestGroup(private)
+        self.requests, self.group = requests, RequestGroup(private)
         self.usages: list[Usage] = []
         self.cancelled = False
         self._unfinished = len(requests)
@@ -74,7 +74,7 @@ class Worker:
         with self._changed:
             running = self._engine.running
             everyone = (*self._submitted.values(), *self._arrived)
-            waiting = sum(not (one.cancelled or one.ticket in running) for one in everyone)
+            waiting = sum(not (one.cancelled or one.group in running) for one in everyone)
             return {"running": len(running), "waiting": waiting}
 
     def submit(self, subscription: Subscription) -> None:
@@ -112,18 +112,18 @@ class Worker:
             self._changed.wait_for(lambda: self._stopping or self._submitted or self._arrived)
             while self._arrived:
                 one = self._arrived.pop(0)
-                self._submitted[self._engine.submit(one.requests, one.ticket)] = one
+                self._submitted[self._engine.submit(one.requests, one.group)] = one
             return not self._stopping
 
     def _step(self) -> None:
-        for ticket, subscription in self._submitted.items():
+        for group, subscription in self._submitted.items():
             if subscription.cancelled:
-                self._engine.cancel(ticket)
-        for ticket, number, event in self._engine.step():
+                self._engine.cancel(group)
+        for group, number, event in self._engine.step():
             if isinstance(event, Failed):
-                self._submitted[ticket].fail(event.error)
+                self._submitted[group].fail(event.error)
             else:
-                self._submitted[ticket].send((number, event))
+                self._submitted[group].send((number, event))
 
 
 def _stopping() -> HTTPException:

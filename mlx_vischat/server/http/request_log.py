@@ -38,8 +38,8 @@ class LogEntry:
         counts: Counter[str] = Counter()
         for usage in self.work.usages:
             counts.update(vars(usage))
-        ticket = self.work.ticket
-        spent = [(work, ticket.seconds[work]) for work in Work if ticket.passes[work]]
+        group = self.work.group
+        spent = [(work, group.seconds[work]) for work in Work if group.passes[work]]
         return [
             *(f"{name}={count}" for name, count in counts.items()),
             *(f"{work.name.lower()}_ms={1000 * seconds:.0f}" for work, seconds in spent),

@@ -85,7 +85,7 @@ async def decide(request: Request, service: CurrentService) -> Response:
             request, _events(run, subscription), lambda e: ServerEvent(error_body(e), "error")
         )
     results = [result async for result in _results(run, subscription)]
-    return JsonReply({"object": "decision", "results": results, **run.summary(subscription.ticket)})
+    return JsonReply({"object": "decision", "results": results, **run.summary(subscription.group)})
 
 
 def _parse(body: object, service: Service) -> tuple[DecisionRun, list[ScoreRequest]]:
@@ -111,4 +111,4 @@ async def _events(run: DecisionRun, subscription: Subscription) -> AsyncIterator
     numbers = count()
     async for result in _results(run, subscription):
         yield ServerEvent({"index": next(numbers), **result}, "result")
-    yield ServerEvent(run.summary(subscription.ticket), "done")
+    yield ServerEvent(run.summary(subscription.group), "done")
