@@ -14,7 +14,6 @@ from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import CaptionResult, run_plan
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.walk import Shard
 from mlx_vischat.caption.wording import Subject, Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
@@ -22,6 +21,7 @@ from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.media.files import included_extensions
 from mlx_vischat.media.open import MediaOptions
+from mlx_vischat.walk import Shard
 
 
 def caption_pictures(

@@ -1,6 +1,7 @@
-"""The parts of a caption: one text, or the properties of a schema."""
+"""The parts of a caption: one text, a list of tags, or the properties of a schema."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from mlx_vischat.errors import InvalidInputError
 
 NAME_COLUMN = "file_name"
 Kind = Literal["text", "optional text", "list", "json"]
+_ARTICLE = re.compile(r"(?:an?|the) ", re.IGNORECASE)
 
 CATALOGUE_SCHEMA = {
     "type": "object",
@@ -72,6 +74,33 @@ def find_title(titles: Sequence[str], wanted: str) -> int | None:
 
 def split_tags(text: str) -> list[str]:
     return [tag for item in text.replace("\n", ",").split(",") if (tag := item.strip())]
+
+
+def unique_tags(text: str) -> str:
+    """A comma-separated list without repeats, from commas, lines or bullets."""
+    tags: dict[str, str] = {}
+    for item in re.split(r"[,;\n，、]", text):
+        tag = " ".join(re.sub(r"^\s*(?:[-*•]|\d+[.)])\s+", "", item).split()).rstrip(".")
+        if tag:
+            tags.setdefault(tag.casefold(), tag)
+    return ", ".join(tags.values())
+
+
+def without_tags(text: str, taken: str) -> str:
+    """The list `text` without the tags of the list `taken`. It is unchanged if it has none."""
+    known, tags = {tag.casefold().rstrip(".") for tag in split_tags(taken)}, split_tags(text)
+    kept = [tag for tag in tags if tag.casefold().rstrip(".") not in known]
+    return text if kept == tags else ", ".join(kept)
+
+
+def looks_like_tags(text: str) -> bool:
+    """Whether the text is a list of a few words at a time, and has no sentence in it."""
+    tags = split_tags(text)
+    most_words = 4 if len(tags) > 2 else 2
+    is_short = sum(len(tag.split()) for tag in tags) <= most_words * len(tags)
+    return (
+        is_short and not re.search(r"\w\w[.!?](\s|$)|[。！？]", text) and not _ARTICLE.match(text)
+    )
 
 
 def columns_of(schema: Mapping[str, Any]) -> list[Column]:

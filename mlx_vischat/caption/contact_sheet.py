@@ -11,9 +11,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from mlx_vischat.atomic import locked, rewriting, writing
-from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import OutputError, VischatError
 from mlx_vischat.media.open import load_thumbnail
+from mlx_vischat.walk import FoundFile
 
 CARDS_A_PAGE = 500
 

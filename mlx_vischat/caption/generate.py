@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from mlx_vischat.api.pair import Pair
-from mlx_vischat.caption.columns import TEXT
-from mlx_vischat.caption.replies import before_loop, plain_text, unique_tags
+from mlx_vischat.caption.columns import TEXT, unique_tags
 from mlx_vischat.caption.resume.rule import Caption
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.wording import Subject, Wording, fill
@@ -17,6 +16,7 @@ from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitErro
 from mlx_vischat.media.open import Media, open_media
 from mlx_vischat.media.pages import Pages
 from mlx_vischat.text.message import Message
+from mlx_vischat.text.reply.tidy import before_loop, plain_text
 
 
 class Answer(NamedTuple):

@@ -17,22 +17,22 @@ from mlx_vischat.caption.outputs.tables import JsonlTable, TableStore
 from mlx_vischat.caption.outputs.targets import check_collisions
 from mlx_vischat.caption.resume import rule
 from mlx_vischat.caption.resume.cells import Cells
-from mlx_vischat.caption.resume.journal import stamp_of
 from mlx_vischat.caption.resume.journal_v1 import V1Entry, V1Journals
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.walk import (
+from mlx_vischat.errors import ImageError, InvalidInputError, OutputError, VischatError
+from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.image.decode import load_image_rgb
+from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
+from mlx_vischat.media.open import media_kind
+from mlx_vischat.walk import (
     MEDIA_EXTENSIONS,
     PLACEHOLDER,
     Found,
     FoundFile,
     Neighbours,
     find_files,
+    stamp_of,
 )
-from mlx_vischat.errors import ImageError, InvalidInputError, OutputError, VischatError
-from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
-from mlx_vischat.media.image.decode import load_image_rgb
-from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
-from mlx_vischat.media.open import media_kind
 
 Action = Literal["caption", "restore", "skip"]
 

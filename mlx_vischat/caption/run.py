@@ -12,11 +12,10 @@ from mlx_vischat.caption.generate import Described
 from mlx_vischat.caption.plan import RunPlan, Task
 from mlx_vischat.caption.resume import rule
 from mlx_vischat.caption.resume.cells import Cell
-from mlx_vischat.caption.resume.journal import stamp_of
 from mlx_vischat.caption.resume.writer import Write, Writer
-from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.caption.wording import Subject
 from mlx_vischat.errors import OutputError, VischatError
+from mlx_vischat.walk import FoundFile, stamp_of
 
 Describe = Callable[[Iterable[Subject]], Generator[Described, None, None]]
 

@@ -8,14 +8,14 @@ from functools import cached_property
 
 from mlx_vischat.atomic import digest
 from mlx_vischat.caption.outputs.targets import Outputs
-from mlx_vischat.caption.resume.journal import ADDITION, fingerprint
-from mlx_vischat.caption.walk import Shard
+from mlx_vischat.caption.resume.journal import ADDITION
 from mlx_vischat.caption.wording import Wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError, require_count
 from mlx_vischat.media.open import MediaOptions
+from mlx_vischat.walk import Shard, fingerprint
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 _ADDING = ("append", "prepend")

@@ -11,19 +11,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_vischat.api.structured import Schema, json_schema_of
-from mlx_vischat.caption.columns import CATALOGUE_SCHEMA, DESCRIPTION, TEXT, Column, columns_of
-from mlx_vischat.caption.embedded import capture_date
-from mlx_vischat.caption.replies import (
-    cut_unfinished,
-    plain_text,
+from mlx_vischat.caption.columns import (
+    CATALOGUE_SCHEMA,
+    DESCRIPTION,
+    TEXT,
+    Column,
+    columns_of,
     unique_tags,
     without_tags,
-    without_thinking,
 )
-from mlx_vischat.caption.walk import absolute
+from mlx_vischat.caption.embedded import capture_date
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.grammar import check_schema
 from mlx_vischat.text.files import read_text_file
+from mlx_vischat.text.reply.tidy import cut_unfinished, plain_text, without_thinking
+from mlx_vischat.walk import absolute
 
 
 class Preset(NamedTuple):

@@ -16,7 +16,6 @@ from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.walk import Shard, parse_path_list
 from mlx_vischat.caption.wording import Subject, Wording, read_prompt_file
 from mlx_vischat.cli import options
 from mlx_vischat.cli.caption_report import Report, print_left_out, print_plan
@@ -25,6 +24,7 @@ from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
 from mlx_vischat.hub.resolve import ModelFiles, resolve_pair
 from mlx_vischat.media.files import included_extensions
+from mlx_vischat.walk import Shard, parse_path_list
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 

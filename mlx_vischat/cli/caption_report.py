@@ -5,23 +5,17 @@ from __future__ import annotations
 import json
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict
-from datetime import timedelta
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
 from mlx_vischat.caption.plan import RunPlan, counted_by_type
 from mlx_vischat.caption.run import CaptionResult, skipped_result
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.cli.output import note, printable
+from mlx_vischat.cli.output import Pace, note, printable
 
 _MOST_LISTED = 20
-_LOG_EVERY_SECONDS = 30
 _FLAG_CAUSES = {"truncated": "hit the token limit", "loop": "began to repeat itself"}
 
 
@@ -149,54 +143,6 @@ class Report:
             _note_some(sorted(self._notable), "to review")
         _note_passed_over(self._plan)
         note(f"{_tally(self._counts)}{self._pace.took}.")
-
-
-class Pace:
-    """Progress once `start` is called: a bar on a terminal, and a line now and then in a log."""
-
-    def __init__(self, noun: str) -> None:
-        self._noun, self._total, self._done = noun, 0, 0
-        self._bar = Progress(
-            BarColumn(),
-            TextColumn("{task.description}"),
-            console=Console(stderr=True, soft_wrap=True),
-            transient=True,
-            redirect_stdout=sys.stdout.isatty(),
-        )
-
-    def close(self) -> None:
-        self._bar.live.stop()
-
-    def start(self, total: int) -> None:
-        self._total, self._task = total, self._bar.add_task(f"0/{total:,}", total=total)
-        self._started = self._logged = time.monotonic()
-        if sys.stderr.isatty():
-            self._bar.start()
-
-    @property
-    def took(self) -> str:
-        return f" in {_clock(self._done * self._each)} ({self._rate})" if self._done else ""
-
-    def advance(self) -> None:
-        if not self._total:
-            return
-        self._done += 1
-        self._each = max(time.monotonic() - self._started, 1e-6) / self._done
-        left = _clock(self._each * (self._total - self._done))
-        status = f"{self._done:,}/{self._total:,}, {self._rate}, {left} left"
-        self._bar.update(self._task, completed=self._done, description=status)
-        if not sys.stderr.isatty() and time.monotonic() - self._logged >= _LOG_EVERY_SECONDS:
-            self._logged = time.monotonic()
-            note(status)
-
-    @property
-    def _rate(self) -> str:
-        each, noun = self._each, self._noun
-        return f"{each:.1f} s a {noun}" if each >= 1 else f"{1 / each:.1f} {noun}s/s"
-
-
-def _clock(seconds: float) -> timedelta:
-    return timedelta(seconds=round(seconds))
 
 
 def _print_result(line: str) -> None:

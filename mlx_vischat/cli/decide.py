@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mlx_vischat.api.pair import Pair
-from mlx_vischat.caption.walk import find_files
 from mlx_vischat.cli import options
 from mlx_vischat.cli.decide_report import REPORTS
 from mlx_vischat.cli.output import note
@@ -36,6 +35,7 @@ from mlx_vischat.media.files import (
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from mlx_vischat.media.open import MediaOptions, open_media
 from mlx_vischat.text.files import read_text_file
+from mlx_vischat.walk import find_files
 
 TEXT_EXTENSIONS = frozenset({".txt", ".md"})
 _ON_REQUEST = VIDEO_EXTENSIONS | PDF_EXTENSIONS

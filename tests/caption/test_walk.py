@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from mlx_vischat.caption.walk import Shard, find_files, parse_path_list
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.walk import Shard, find_files, parse_path_list
 
 
 def touch(folder, *names):

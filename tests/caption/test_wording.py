@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from mlx_vischat.caption.replies import before_loop
 from mlx_vischat.caption.wording import Subject, Wording, read_prompt_file
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.text.reply.tidy import before_loop
 
 PICTURE = Subject(Path("/photos/Rex/beach.{folder}.jpg"))
 

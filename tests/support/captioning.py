@@ -12,9 +12,9 @@ from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.walk import Shard
 from mlx_vischat.caption.wording import Wording
 from mlx_vischat.media.files import included_extensions
+from mlx_vischat.walk import Shard
 
 
 def make_pictures(folder: Path, *names: str) -> list[Path]:

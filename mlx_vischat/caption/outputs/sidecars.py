@@ -7,14 +7,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from mlx_vischat.atomic import read_if_present
-from mlx_vischat.caption.columns import Column, split_tags
+from mlx_vischat.caption.columns import Column, split_tags, without_tags
 from mlx_vischat.caption.embedded import embedded_properties
 from mlx_vischat.caption.outputs import xmp
 from mlx_vischat.caption.outputs.store import Change, Store, decode_output
-from mlx_vischat.caption.replies import plain_text, without_tags
-from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours, is_picture_name
 from mlx_vischat.errors import OutputError
 from mlx_vischat.media.files import VIDEO_EXTENSIONS
+from mlx_vischat.text.reply.tidy import plain_text
+from mlx_vischat.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours, is_picture_name
 
 
 @dataclass(eq=False)

@@ -11,9 +11,9 @@ from mlx_vischat.atomic import (
     replace_unless_changed,
 )
 from mlx_vischat.caption.columns import Column
-from mlx_vischat.caption.walk import FoundFile
 from mlx_vischat.errors import InvalidInputError, OutputError
 from mlx_vischat.text.files import decode_text
+from mlx_vischat.walk import FoundFile
 
 
 @dataclass(frozen=True)

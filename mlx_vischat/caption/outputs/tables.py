@@ -18,9 +18,9 @@ from typing import Any, Generic, TypeVar
 from mlx_vischat.atomic import read_if_present
 from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column, find_title
 from mlx_vischat.caption.outputs.store import Change, Store, decode_output
-from mlx_vischat.caption.walk import FoundFile, absolute
 from mlx_vischat.errors import OutputError
 from mlx_vischat.text.files import guard_cell, unguard_cell
+from mlx_vischat.walk import FoundFile, absolute
 
 Content = TypeVar("Content")
 

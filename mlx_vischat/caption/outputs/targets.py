@@ -13,9 +13,9 @@ from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column, find_title
 from mlx_vischat.caption.outputs.sidecars import Sidecars, TextSidecars, XmpSidecars
 from mlx_vischat.caption.outputs.store import Store
 from mlx_vischat.caption.outputs.tables import CsvTable, JsonlTable
-from mlx_vischat.caption.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours
 from mlx_vischat.caption.wording import Wording
 from mlx_vischat.errors import InvalidInputError, OutputError
+from mlx_vischat.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours
 
 EXISTING_CHOICES = ("skip", "overwrite", "append", "prepend")
 _XMP_KEEPS_EXTENSION = {"auto": None, "full": True, "stem": False}

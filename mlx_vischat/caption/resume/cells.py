@@ -11,8 +11,8 @@ from mlx_vischat.atomic import digest
 from mlx_vischat.caption.columns import Column
 from mlx_vischat.caption.outputs.store import Store
 from mlx_vischat.caption.outputs.tables import relative_path
-from mlx_vischat.caption.resume.journal import Entry, Journal, Key, fingerprint
-from mlx_vischat.caption.walk import FoundFile
+from mlx_vischat.caption.resume.journal import Entry, Journal, Key
+from mlx_vischat.walk import FoundFile, fingerprint
 
 _PICTURE_SAMPLES = 8
 

@@ -4,11 +4,10 @@ It tells generated text from a person's. Each line is the whole entry for one pi
 one output, and the last line for them counts. Lines are added only under the folder's lock.
 """
 
-import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -28,7 +27,6 @@ NAME = ".vischat-captions.journal"
 DONE = "done"
 ADDITION = "+"
 """What the name of an appending or prepending job starts with."""
-_SAMPLE_BYTES = 4096
 
 
 class Key(NamedTuple):
@@ -168,27 +166,6 @@ class Journal:
                 file.flush()
                 os.fsync(file.fileno())
         self.refresh()
-
-
-def fingerprint(paths: Iterable[Path], samples: int = 256) -> str:
-    """A hash of samples of the files, as hashing a whole model would slow every rerun."""
-    hashed = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        with path.open("rb") as stream:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // samples)):
-                stream.seek(offset)
-                hashed.update(stream.read(_SAMPLE_BYTES))
-    return hashed.hexdigest()[:12]
-
-
-def stamp_of(path: Path) -> str:
-    """The file's size and time, which tell cheaply that it has not changed. Empty if it is gone."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}"
 
 
 def _interned(values: dict[str, Any]) -> dict[str, Any]:

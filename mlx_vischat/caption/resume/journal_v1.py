@@ -13,7 +13,7 @@ from mlx_vischat.atomic import digest, locked, read_if_present, rewriting, writi
 from mlx_vischat.caption.outputs.store import Store
 from mlx_vischat.caption.outputs.tables import TableStore
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.walk import FoundFile
+from mlx_vischat.walk import FoundFile
 
 
 @dataclass(frozen=True)

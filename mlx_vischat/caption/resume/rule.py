@@ -10,8 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mlx_vischat.atomic import digest
-from mlx_vischat.caption.columns import Column, split_tags
-from mlx_vischat.caption.replies import looks_like_tags, unique_tags, without_tags
+from mlx_vischat.caption.columns import (
+    Column,
+    looks_like_tags,
+    split_tags,
+    unique_tags,
+    without_tags,
+)
 from mlx_vischat.caption.resume.cells import Cell
 from mlx_vischat.caption.resume.journal import ADDITION, DONE
 from mlx_vischat.caption.resume.journal_v1 import V1Entry

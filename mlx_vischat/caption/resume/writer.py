@@ -14,8 +14,9 @@ from mlx_vischat.caption.outputs.tables import TableStore
 from mlx_vischat.caption.plan import RunPlan, Task, recovered_caption
 from mlx_vischat.caption.resume import rule
 from mlx_vischat.caption.resume.cells import Cell, picture_content
-from mlx_vischat.caption.resume.journal import Entry, Journal, Key, stamp_of
+from mlx_vischat.caption.resume.journal import Entry, Journal, Key
 from mlx_vischat.errors import OutputError
+from mlx_vischat.walk import stamp_of
 
 _ATTEMPTS = 5
 

@@ -2,14 +2,12 @@
 
 import re
 
-from mlx_vischat.caption.columns import split_tags
 from mlx_vischat.text.reply.reasoning import EMPTY_BLOCKS
 
 # Control characters and lone surrogates, which XML and UTF-8 cannot hold.
 _UNSTORABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufeff\ufffe\uffff]")
 _SENTENCE_END = re.compile(r"""[.!?…؟।]["'”’)*]*(?=\s|$)|[。！？][」』”）]*""")
 _LINE_END = re.compile(r"\S[^\S\n]*\n")
-_ARTICLE = re.compile(r"(?:an?|the) ", re.IGNORECASE)
 _WORD_END = re.compile(r"\S(?=\s)")
 _NOT_A_SENTENCE_END = re.compile(
     r"(?:\b(?:Mr|Mrs|Ms|Dr|St|Mt|vs|e\.g|i\.e|[A-Z])|^\s*\d+)\.\Z", re.MULTILINE
@@ -66,30 +64,3 @@ def cut_unfinished(text: str, keep: int = 0, *, verbatim: bool = False) -> str:
         if not _NOT_A_SENTENCE_END.search(text[: end.end()]):
             return text[: end.end()]
     return text
-
-
-def unique_tags(text: str) -> str:
-    """A comma-separated list without repeats, from commas, lines or bullets."""
-    tags: dict[str, str] = {}
-    for item in re.split(r"[,;\n，、]", text):
-        tag = " ".join(re.sub(r"^\s*(?:[-*•]|\d+[.)])\s+", "", item).split()).rstrip(".")
-        if tag:
-            tags.setdefault(tag.casefold(), tag)
-    return ", ".join(tags.values())
-
-
-def without_tags(text: str, taken: str) -> str:
-    """The list `text` without the tags of the list `taken`. It is unchanged if it has none."""
-    known, tags = {tag.casefold().rstrip(".") for tag in split_tags(taken)}, split_tags(text)
-    kept = [tag for tag in tags if tag.casefold().rstrip(".") not in known]
-    return text if kept == tags else ", ".join(kept)
-
-
-def looks_like_tags(text: str) -> bool:
-    """Whether the text is a list of a few words at a time, and has no sentence in it."""
-    tags = split_tags(text)
-    most_words = 4 if len(tags) > 2 else 2
-    is_short = sum(len(tag.split()) for tag in tags) <= most_words * len(tags)
-    return (
-        is_short and not re.search(r"\w\w[.!?](\s|$)|[。！？]", text) and not _ARTICLE.match(text)
-    )

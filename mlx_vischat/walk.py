@@ -1,4 +1,4 @@
-"""Find the files that paths and path lists name, in a fixed order."""
+"""Find the files that paths and path lists name, in a fixed order, and know them again later."""
 
 import hashlib
 import os
@@ -24,6 +24,7 @@ _PACKAGE_ENDINGS = (
     *(".musiclibrary", ".tvlibrary", ".theater", ".pages", ".numbers", ".key", ".rtfd", ".pxd"),
     *(".app", ".appex", ".bundle", ".framework", ".plugin"),
 )
+_SAMPLE_BYTES = 4096
 _PACKAGE_NOTE = "a macOS package"
 PLACEHOLDER = ".icloud"
 """iCloud leaves .a.jpg.icloud in place of an a.jpg that it has taken off the disk."""
@@ -279,3 +280,24 @@ def _media_by_stem(folder: Path) -> dict[str, list[str]]:
 
 def _stem(path: Path) -> str:
     return unicodedata.normalize("NFC", path.stem).casefold()
+
+
+def fingerprint(paths: Iterable[Path], samples: int = 256) -> str:
+    """A hash of samples of the files, as hashing a whole model would slow every rerun."""
+    hashed = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as stream:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // samples)):
+                stream.seek(offset)
+                hashed.update(stream.read(_SAMPLE_BYTES))
+    return hashed.hexdigest()[:12]
+
+
+def stamp_of(path: Path) -> str:
+    """The file's size and time, which tell cheaply that it has not changed. Empty if it is gone."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}"
