@@ -167,3 +167,40 @@ def test_the_page_and_the_commands_guard_the_same_cells(visit):
     assert visit("chat").page.evaluate(script, guarded + plain).split('","') == wanted
     assert list(map(guard_cell, guarded + plain)) == wanted
     assert list(map(unguard_cell, wanted)) == guarded + plain
+
+
+@pytest.mark.parametrize(
+    "title", ["Table 1", "Table 1;", "Review", 'Orders, 5" screens\r\n\r\nExported on Monday;']
+)
+def test_a_key_may_have_a_title_above_its_header(score, tmp_path, title):
+    rows = [title, "text;catégorie", '"Facturé deux fois; merci";facture', "Où est-il ?;livraison"]
+    (tmp_path / "key.csv").write_bytes("\r\n".join(rows).encode("cp1252"))
+    upload(score, tmp_path / "key.csv")
+    score.run("Score", "2 of 2 texts")
+    assert [(row["text"], row["catégorie expected"]) for row in score.saved_csv()] == [
+        ("Facturé deux fois; merci", "facture"),
+        ("Où est-il ?", "livraison"),
+    ]
+
+
+def test_a_name_repeated_in_json_is_refused(score, tmp_path):
+    score.button("JSON").click()
+    field = '{"type": "boolean", "description": "\\"a\\": {"}'
+    score.view.get_by_label("Schema as JSON").fill(f'{{"a": {field}, "b": {field}, "\\u0061": 1}}')
+    for button, alert in (("Form", ".schema .alert"), ("Score", ".run p.alert")):
+        score.button(button).click()
+        expect(score.view.locator(alert)).to_contain_text('the name "a" twice')
+    assert score.posted == []
+
+    (tmp_path / "key.json").write_text('[{"text": "x", "kind": "a", "kind": "b"}]')
+    score.choose("Upload CSV or JSON", tmp_path / "key.json")
+    expect(score.view.locator(".key-error")).to_contain_text('the name "kind" twice')
+
+
+def test_a_pdf_in_chat_is_answered(visit, tmp_path):
+    chat = visit("chat")
+    chat.choose("Attach", write_pictures(tmp_path, ["letter.pdf"]))
+    send(chat, "What does it say?")
+    expect(chat.view.locator(".assistant .hint")).to_contain_text("token")
+    assert chat.posted[0]["messages"][0]["content"][0]["type"] == "file"
+    assert chat.saved_json()["messages"][0]["documents"] == ["letter.pdf"]

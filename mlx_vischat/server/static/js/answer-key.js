@@ -29,8 +29,10 @@ function samplesFromTable(header, rows) {
   });
 }
 
+const isHeader = (cells) => cells.length > 1 && cells.some((cell) => TEXT_COLUMNS.includes(folded(cell)));
+
 function keyFromCsv(text) {
-  const { rows: [header = [], ...rows], delimiter } = readCsv(text);
+  const { rows: [header = [], ...rows], delimiter } = readCsv(text, isHeader);
   const samples = samplesFromTable(header, rows);
   // Spreadsheets save with semicolons where the decimal mark is a comma, and 1.000 is a thousand.
   for (const cell of delimiter === ";" ? samples.flatMap(({ cells }) => cells) : []) {

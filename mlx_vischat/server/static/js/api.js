@@ -1,6 +1,7 @@
 // Requests to the server's public routes.
 
 import { apiKey, askForKey } from "./api-key.js";
+import { say } from "./dom.js";
 
 export class ServerError extends Error {
   constructor(status, body) {
@@ -12,12 +13,20 @@ export class ServerError extends Error {
 /** Routes are relative to the page, so it also works under a proxy's path. */
 export const routeUrl = (route) => new URL(route, document.baseURI).href;
 
-/** Sends a "lost" event when a request finds no server. */
+/** Its events: "lost" when a request finds no server, "reached" for any answer, "accepted" for a good one. */
 export const connection = new EventTarget();
+
+/** An error that stops being true at the connection's next event of type `until`. */
+export const passingError = (message, until) => Object.assign(new Error(message), { until });
+
+export function sayError(node, { message, until }) {
+  say(node, message);
+  if (until) connection.addEventListener(until, () => node.textContent === message && say(node), { once: true });
+}
 
 function explainLoss(error) {
   if (error.name === "AbortError") throw error;
-  const loss = new Error("The server can't be reached. Check that vischat serve is still running.");
+  const loss = passingError("The server can't be reached. Check that vischat serve is still running.", "reached");
   connection.dispatchEvent(new ErrorEvent("lost", { error: loss }));
   throw loss;
 }
@@ -27,10 +36,15 @@ async function request(route, options = {}) {
     const headers = { ...options.headers };
     if (apiKey()) headers.Authorization = `Bearer ${apiKey()}`;
     const response = await fetch(routeUrl(route), { ...options, headers }).catch(explainLoss);
-    if (response.ok) return response;
+    connection.dispatchEvent(new Event("reached"));
+    if (response.ok) {
+      // /health answers without the key, so it says nothing about that.
+      if (route !== "health") connection.dispatchEvent(new Event("accepted"));
+      return response;
+    }
     const body = await response.json().catch(() => null);
     if (response.status !== 401) throw new ServerError(response.status, body);
-    if (!(await askForKey())) throw new Error("This server needs an API key.");
+    if (!(await askForKey())) throw passingError("This server needs an API key.", "accepted");
   }
 }
 

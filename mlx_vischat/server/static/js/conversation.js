@@ -1,27 +1,31 @@
 // Turns, `{role, text, attachments}`, as a chat request, and the reply as it streams.
 
-import { postForEvents } from "./api.js";
+import { passingError, postForEvents } from "./api.js";
 import { base64Length, readBase64, readIntoMemory } from "./files.js";
 import { size } from "./format.js";
-import { extensionOf, isClip } from "./pictures.js";
+import { extensionOf, kindOf } from "./pictures.js";
 import { requireVision } from "./server.js";
 import { EncodedFile } from "./snippets.js";
 
 const ROUTE = "v1/chat/completions";
 const BOX_LABELS = { max_tokens: "Token limit", temperature: "Temperature" };
 
+// For each kind of file: the first half of its media type, and its content part.
+const PARTS = {
+  picture: ["image", (url) => ({ type: "image_url", image_url: { url } })],
+  clip: ["video", (url) => ({ type: "video_url", video_url: { url } })],
+  document: ["application", (url) => ({ type: "file", file: { file_data: url } })],
+};
+
 function prefixOf({ name, file }) {
-  const kind = isClip(name) ? "video" : "image";
-  return `data:${file.type.startsWith(`${kind}/`) ? file.type : `${kind}/${extensionOf(name)}`};base64,`;
+  const [type] = PARTS[kindOf(name)];
+  return `data:${file.type.startsWith(`${type}/`) ? file.type : `${type}/${extensionOf(name)}`};base64,`;
 }
 
 function bodyOf(turns, { system, ...options }, urlOf) {
   const messages = turns.map(({ role, text, attachments }) => {
     if (!attachments.length) return { role, content: text };
-    const content = attachments.map((attachment) => {
-      const type = isClip(attachment.name) ? "video_url" : "image_url";
-      return { type, [type]: { url: urlOf(attachment) } };
-    });
+    const content = attachments.map((attachment) => PARTS[kindOf(attachment.name)][1](urlOf(attachment)));
     return { role, content: text ? [...content, { type: "text", text }] : content };
   });
   return { messages: system ? [{ role: "system", content: system }, ...messages] : messages, ...options };
@@ -60,6 +64,6 @@ export async function* streamReply(turns, settings, props, signal) {
   try {
     for await (const { data } of postForEvents(ROUTE, { ...body, stream_options: { include_usage: true } }, signal)) yield data;
   } catch (error) {
-    throw new Error(explain(error.message, turns, settings));
+    throw passingError(explain(error.message, turns, settings), error.until);
   }
 }

@@ -3,14 +3,16 @@
 import { writeCsv } from "./csv.js";
 import { download } from "./dom.js";
 import { EACH, EncodedFile } from "./snippets.js";
+import { specsOf } from "./schema.js";
 import { isRight } from "./scoring.js";
 
 const FORMAT_VERSION = 1;
 
-export function downloadJson(name, content) {
-  const text = JSON.stringify({ version: FORMAT_VERSION, ...content }, null, 2);
-  download(`${name}.json`, `${text}\n`, "application/json");
-}
+export const downloadJson = (name, content) => download(`${name}.json`, `${JSON.stringify(content, null, 2)}\n`, "application/json");
+
+/** What a run asked, by field. The form may have changed since. */
+export const questionsOf = ({ request }) =>
+  new Map(specsOf(request.schema).map(([field, { description }]) => [field, description]).filter(([, question]) => question));
 
 /** What tells files of one name apart, as a browser doesn't reveal their folders. */
 const extraColumns = (items) => (items.some((item) => item.originalName) ? ["bytes", "modified"] : []);
@@ -25,7 +27,7 @@ export function saveJson(name, { model, request, noun, items, rows, failures }) 
     ...rows.map(({ item, result }) => ({ ...describe(item), decision: result.decision, fields: result.fields })),
     ...failures.map(({ item, error }) => ({ ...describe(item), error })),
   ];
-  downloadJson(name, { model, ...request, complete: results.length === items.length, results });
+  downloadJson(name, { version: FORMAT_VERSION, model, ...request, complete: results.length === items.length, results });
 }
 
 /** Each column is `[title, cell(answer, item)]`. */
@@ -45,13 +47,15 @@ function columnsOf(field, { value }, keyed) {
   return columns.map(([title, cell]) => ({ title, cell: ({ item, result }) => result && cell(result.fields[field], item) }));
 }
 
-export function saveCsv(name, { noun, items, rows, failures }) {
+export function saveCsv(name, run) {
+  const { noun, items, rows, failures } = run;
   const pictures = noun === "picture";
   const columns = [
     { title: pictures ? "file" : "text", cell: ({ item }) => (pictures ? item.name : item.text) },
     ...extraColumns(items).map((title) => ({ title, cell: ({ item }) => item[title] })),
     ...Object.entries(rows[0]?.result.fields ?? {}).flatMap(([field, answer]) => columnsOf(field, answer, !pictures)),
     { title: "error", cell: ({ error }) => error },
+    ...[...questionsOf(run)].map(([field, question]) => ({ title: `${field} question`, cell: () => question })),
   ];
   const table = [...rows, ...failures].map((row) => columns.map(({ cell }) => cell(row)));
   download(`${name}.csv`, writeCsv([columns.map(({ title }) => title), ...table]), "text/csv");

@@ -3,7 +3,7 @@
 import { element, fromTemplate } from "./dom.js";
 import { onChosen, onDropped, withDistinctNames } from "./files.js";
 import { count, size } from "./format.js";
-import { ACCEPT_PICTURES, sortOutFiles } from "./pictures.js";
+import { accepting, sortOutFiles } from "./pictures.js";
 import { thumbnail } from "./thumbnails.js";
 
 const PREVIEWS = 6;
@@ -12,7 +12,7 @@ const painters = [];
 let chosen = { pictures: [], skipped: [] };
 
 function choose(entries, kept = []) {
-  const { taken, skipped } = sortOutFiles(entries);
+  const { taken, skipped } = sortOutFiles(entries, ["picture"]);
   // Cameras reuse names, so only a file of the same name, size and date is the same file.
   const identity = ({ name, file }) => JSON.stringify([name, file.size, file.lastModified]);
   const distinct = new Map([...kept, ...taken].map((picture) => [identity(picture), picture]));
@@ -48,9 +48,10 @@ export function mountPicker(view) {
     part(".skipped summary").textContent = `${count(skipped.length, "file")} skipped`;
     part(".skipped ul").replaceChildren();
     for (const line of skipped) part(".skipped ul").append(element("li", {}, line));
+    root.dispatchEvent(new Event("input", { bubbles: true }));
   }
 
-  part(".files").accept = ACCEPT_PICTURES;
+  part(".files").accept = accepting(["picture"]);
   onChosen(part(".choose-folder"), part(".folder"), choose);
   onChosen(part(".choose-files"), part(".files"), add);
   onDropped(view, add);

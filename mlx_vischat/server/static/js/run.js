@@ -1,9 +1,10 @@
 // A view's batch run: progress, results, failures and exports.
 
+import { sayError } from "./api.js";
 import { decideAll } from "./batch.js";
 import { showCode } from "./code-dialog.js";
 import { element, fromTemplate, say } from "./dom.js";
-import { decisionCall, saveCsv, saveJson } from "./exports.js";
+import { decisionCall, questionsOf, saveCsv, saveJson } from "./exports.js";
 import { count, duration } from "./format.js";
 import { keptRun } from "./kept-run.js";
 import { fetchProps, requireVision } from "./server.js";
@@ -61,6 +62,9 @@ export function mountRun(view, { plan, show, clear, order, explain = String, why
   function redraw() {
     clear?.();
     view.querySelector(".results").replaceChildren();
+    const questions = shown && !whyOutdated?.(shown) ? [...questionsOf(shown)] : [];
+    const line = ([field, question]) => element("li", { dir: "auto" }, questions.length > 1 && `${field}: `, question);
+    part(".questions").replaceChildren(...questions.map(line));
     draw(shown?.rows ?? []);
     relistFailures();
   }
@@ -114,7 +118,7 @@ export function mountRun(view, { plan, show, clear, order, explain = String, why
       await execute(running, signal);
     } catch (error) {
       if (running) running.state = signal.aborted ? "Stopped" : "Failed";
-      if (!signal.aborted) say(part("p.alert"), explain(error.message));
+      if (!signal.aborted) sayError(part("p.alert"), { message: explain(error.message), until: error.until });
       part("p.alert").scrollIntoView({ block: "center" });
     }
     if (running && shown === running) kept.finish(running);
@@ -122,6 +126,8 @@ export function mountRun(view, { plan, show, clear, order, explain = String, why
     relistFailures();
   }
 
+  // An error was about the form as it stood.
+  form.addEventListener("input", () => say(part("p.alert")));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     perform(attempt);

@@ -2,7 +2,7 @@
 
 import { fromTemplate, say } from "./dom.js";
 import { fieldsOf, parseJson, schemaOf } from "./schema.js";
-import { keep, recall } from "./store.js";
+import { follow, keep, recall } from "./store.js";
 
 const KEYS_BY_TYPE = {
   enum: ["choices"],
@@ -59,7 +59,7 @@ function inFormWords(message, names) {
 }
 
 /**
- * Returns `{read, write, explain, isForm}`. `read()` gives the schema, or throws what the user must
+ * Returns `{read, write, draft, explain, isForm}`. `read()` gives the schema, or throws what the user must
  * fix. `explain(message)` rewords the server's refusal of it. `onChange()` follows each edit.
  */
 export function mountSchemaEditor(view, initial, onChange) {
@@ -71,13 +71,14 @@ export function mountSchemaEditor(view, initial, onChange) {
   const keptAs = `${view.dataset.view} schema`;
   const isForm = () => json.hidden;
   const formFields = () => [...list.children].map((row) => readers.get(row)());
+  const draft = () => (isForm() ? formFields() : json.value);
   const read = () => (isForm() ? schemaOf(formFields()) : parseJson(json.value, "The schema"));
 
   /** A draft, which may be half written, is the form's list of fields or the JSON's text. */
-  function showDraft(draft) {
-    const asJson = typeof draft === "string";
-    if (asJson) json.value = draft;
-    else list.replaceChildren(...draft.map((field) => fieldRow(field, remove)));
+  function showDraft(shown) {
+    const asJson = typeof shown === "string";
+    if (asJson) json.value = shown;
+    else list.replaceChildren(...shown.map((field) => fieldRow(field, remove)));
     json.hidden = !asJson;
     part(".form-mode").hidden = asJson;
     part(".as-json").ariaPressed = asJson;
@@ -86,14 +87,15 @@ export function mountSchemaEditor(view, initial, onChange) {
   }
 
   function changed() {
-    keep(keptAs, isForm() ? formFields() : json.value);
+    keep(keptAs, draft());
+    say(part(".alert"));
     onChange?.();
   }
 
   function remove(row) {
     row.remove();
     part(".add").focus();
-    changed();
+    root.dispatchEvent(new Event("input", { bubbles: true }));
   }
 
   function write(schema, asJson = !isForm()) {
@@ -118,6 +120,10 @@ export function mountSchemaEditor(view, initial, onChange) {
     list.appendChild(fieldRow(["", { type: "enum" }], remove)).querySelector("input").focus();
   });
   showDraft(recall(keptAs)[0] ?? fieldsOf(initial));
+  follow(keptAs, (other) => {
+    showDraft(other);
+    onChange?.();
+  });
   const explain = (message) => (isForm() ? inFormWords(message, formFields().map(([name]) => name)) : message);
-  return { read, write, explain, isForm };
+  return { read, write, draft, explain, isForm };
 }

@@ -4,12 +4,29 @@ export const TYPES = ["enum", "boolean", "integer", "number"];
 
 export const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
 
+/** A name that one object of the JSON has twice. JSON.parse would keep the last in silence. */
+function repeatedName(json) {
+  const open = [];
+  for (const [token, string, colon] of json.matchAll(/("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}]/g)) {
+    if (token === "{") open.push(new Set());
+    if (token === "}") open.pop();
+    if (!colon) continue;
+    const name = JSON.parse(string);
+    if (open.at(-1).has(name)) return name;
+    open.at(-1).add(name);
+  }
+}
+
 export function parseJson(text, what) {
+  let value;
   try {
-    return JSON.parse(text);
+    value = JSON.parse(text);
   } catch (error) {
     throw new Error(`${what} isn't valid JSON: ${error.message}`);
   }
+  const repeated = repeatedName(text);
+  if (repeated !== undefined) throw new Error(`${what} has the name "${repeated}" twice in one object. Rename or remove one.`);
+  return value;
 }
 
 function resolved(spec, schema) {
@@ -18,12 +35,16 @@ function resolved(spec, schema) {
   return { ...schema[section]?.[key], ...own };
 }
 
-/** Takes `{name: spec}` or a JSON Schema. Keys that the form doesn't show are kept. */
-export function fieldsOf(schema) {
+/** Each `[name, spec]` as it was written. Takes `{name: spec}` or a JSON Schema. */
+export function specsOf(schema) {
   if (!isObject(schema)) throw new Error('The schema must be an object, such as {"outdoors": {"type": "boolean"}}.');
   const wrapped = isObject(schema.properties) && Object.values(schema.properties).every(isObject);
-  return Object.entries(wrapped ? schema.properties : schema).map(([name, given]) => {
-    const { enum: listed, const: only, multipleOf, ...spec } = resolved(given, schema);
+  return Object.entries(wrapped ? schema.properties : schema).map(([name, given]) => [name, resolved(given, schema)]);
+}
+
+/** Keys that the form doesn't show are kept. */
+export function fieldsOf(schema) {
+  return specsOf(schema).map(([name, { enum: listed, const: only, multipleOf, ...spec }]) => {
     const choices = listed ?? spec.choices ?? (only === undefined ? undefined : [only]);
     if (choices) Object.assign(spec, { type: "enum", choices });
     if (multipleOf) spec.step ??= multipleOf;

@@ -1,6 +1,7 @@
 // What the server says about itself, and the header that shows whether it is there.
 
-import { connection, getJson } from "./api.js";
+import { connection, getJson, passingError, sayError } from "./api.js";
+import { say } from "./dom.js";
 
 const CHECK_EVERY_MS = 5000;
 const PATIENCE_MS = 10_000;
@@ -16,7 +17,7 @@ export async function fetchProps(signal) {
 }
 
 export function requireVision(props) {
-  if (!props.vision) throw new Error("This model reads text only. Serve it with its mmproj file to use pictures.");
+  if (!props.vision) throw passingError("This model reads text only. Serve it with its mmproj file to use pictures.", "vision");
 }
 
 export function mountConnection() {
@@ -24,10 +25,9 @@ export function mountConnection() {
   const banner = document.getElementById("offline");
   let lost = false;
 
-  function showOffline({ message }) {
-    label.textContent = "Not connected";
-    banner.querySelector("span").textContent = message;
-    banner.hidden = false;
+  function showOffline(error) {
+    label.textContent = label.title = "Not connected";
+    sayError(banner.querySelector("span"), error);
   }
 
   function showLost(error) {
@@ -46,8 +46,9 @@ export function mountConnection() {
   }
 
   onProps(({ model, device, vision }) => {
-    label.textContent = [model, device, !vision && "text only"].filter(Boolean).join(" · ");
-    banner.hidden = true;
+    label.textContent = label.title = [model, device, !vision && "text only"].filter(Boolean).join(" · ");
+    say(banner.querySelector("span"));
+    if (vision) connection.dispatchEvent(new Event("vision"));
   });
   connection.addEventListener("lost", ({ error }) => showLost(error));
   banner.querySelector("button").addEventListener("click", connect);

@@ -1,7 +1,7 @@
 // Small previews, made one at a time, so a big folder stays light.
 
 import { element } from "./dom.js";
-import { extensionOf, isClip } from "./pictures.js";
+import { extensionOf, kindOf } from "./pictures.js";
 
 const SHORTER_SIDE = 360;
 const previews = new WeakMap();
@@ -31,7 +31,7 @@ export function previewOf(file) {
 async function fill(frame) {
   const { name, file, preview } = pictureOf.get(frame);
   const showFormat = () => Object.assign(frame, { textContent: extensionOf(name).toUpperCase(), title: `${name}: no preview in this browser` });
-  if (isClip(name)) {
+  if (kindOf(name) === "clip") {
     const controls = Boolean(frame.closest(".turn"));
     return frame.append(element("video", { src: URL.createObjectURL(file), ariaLabel: name, muted: true, controls, onerror: showFormat }));
   }

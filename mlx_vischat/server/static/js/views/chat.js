@@ -1,21 +1,23 @@
 // Chat: the composer, and one exchange at a time.
 
+import { sayError } from "../api.js";
 import { showCode } from "../code-dialog.js";
 import { chatCall, streamReply } from "../conversation.js";
 import { element, icon, say } from "../dom.js";
 import { downloadJson } from "../exports.js";
 import { onChosen, onDropped, onPasted, withDistinctNames } from "../files.js";
 import { count, duration } from "../format.js";
-import { ACCEPT_CLIPS, ACCEPT_PICTURES, isClip, sortOutFiles } from "../pictures.js";
+import { KINDS, accepting, kindOf, sortOutFiles } from "../pictures.js";
 import { fetchProps, onProps } from "../server.js";
 import { mountStoppable } from "../stoppable.js";
-import { forget, keep, keepBoxes, recall } from "../store.js";
+import { follow, keep, keepBoxes, recall } from "../store.js";
 import { thumbnail } from "../thumbnails.js";
+import { mountKeptChats } from "./kept-chats.js";
 import { mountTranscript } from "./transcript.js";
 
 const EXPORT_NAME = "vischat-chat";
-// A reply is kept apart while it streams, so that the attachments aren't written for each token.
-const [TURNS, OPEN_REPLY] = ["chat turns", "chat open reply"];
+const EXPORT_VERSION = 2;
+const ATTACHED = "chat attachments";
 
 function settingsOf({ system, temperature, tokens, thinking }, props) {
   const settings = { system: system.value.trim() };
@@ -28,9 +30,10 @@ function settingsOf({ system, temperature, tokens, thinking }, props) {
 /** A reply's `status` is "complete", "cut off", "stopped" or "interrupted". */
 const newReply = () => ({ role: "assistant", text: "", reasoning: "", attachments: [], status: "interrupted", note: "Interrupted" });
 
-function exported({ role, text, reasoning, status, attachments }) {
+function exported({ role, text, reasoning, status, sent, attachments }) {
   const names = attachments.map(({ name }) => name);
-  return { role, text, reasoning, status, pictures: names.filter((name) => !isClip(name)), clips: names.filter(isClip) };
+  const files = KINDS.map((kind) => [`${kind}s`, names.filter((name) => kindOf(name) === kind)]);
+  return { role, text, reasoning, status, ...sent, ...Object.fromEntries(files) };
 }
 
 export function mountChat(view) {
@@ -40,30 +43,39 @@ export function mountChat(view) {
   const transcript = mountTranscript(view);
   const perform = mountStoppable(view, controls.send, controls.stop);
   const keepTyped = keepBoxes("chat boxes", form);
+  const chats = mountKeptChats(view, showChat);
   let turns = [];
   let attached = [];
 
-  function setAttached(attachments) {
+  function showAttached(attachments = []) {
     attached = attachments;
     form.querySelector(".attachments").replaceChildren(...attachments.map((attachment) => {
       const remove = element("button", { type: "button", className: "quiet square", ariaLabel: `Remove ${attachment.name}` }, icon("cross"));
       remove.addEventListener("click", () => setAttached(attached.filter((other) => other !== attachment)));
       return element("li", {}, thumbnail(attachment), element("span", { className: "name" }, attachment.name), remove);
     }));
+  }
+
+  function setAttached(attachments) {
+    showAttached(attachments);
+    keep(ATTACHED, attached);
     controls.message.focus();
   }
 
   function attach(entries) {
-    const { taken, skipped } = sortOutFiles(entries, { clips: true });
+    const { taken, skipped } = sortOutFiles(entries, KINDS);
     say(alert, skipped.length ? `Skipped ${skipped[0]}${skipped.length > 1 ? ` and ${skipped.length - 1} more` : ""}.` : "");
     setAttached([...attached, ...withDistinctNames(taken, [...turns.flatMap((turn) => turn.attachments), ...attached])]);
   }
 
-  function setTurns(changed, { open = false } = {}) {
+  function enableButtons() {
+    controls.save.disabled = controls.code.disabled = controls.clear.disabled = !turns.length || turns.at(-1).role === "user";
+  }
+
+  function setTurns(changed) {
     turns = changed;
-    keep(TURNS, turns);
-    forget(OPEN_REPLY);
-    controls.save.disabled = controls.code.disabled = controls.clear.disabled = open || !turns.length;
+    chats.keepTurns(turns);
+    enableButtons();
   }
 
   /** Fills `reply` as it streams. */
@@ -80,7 +92,7 @@ export function mountChat(view) {
       cut ||= choices[0]?.finish_reason === "length";
       tokens = usage?.completion_tokens ?? tokens;
       shown.update(reply);
-      keep(OPEN_REPLY, reply);
+      chats.keepReply(reply);
     }
     reply.status = cut ? "cut off" : "complete";
     reply.note = `${count(tokens, "token")} in ${duration(performance.now() - started)}${cut ? " · cut off at the token limit" : ""}`;
@@ -103,7 +115,7 @@ export function mountChat(view) {
   async function exchange(signal) {
     const question = { role: "user", text: controls.message.value.trim(), attachments: attached };
     const [reply, shown] = [newReply(), transcript.addExchange(question)];
-    setTurns([...turns, question], { open: true });
+    setTurns([...turns, question]);
     controls.message.value = "";
     keepTyped();
     setAttached([]);
@@ -112,19 +124,21 @@ export function mountChat(view) {
       await receive(reply, shown, signal);
     } catch (error) {
       if (signal.aborted) Object.assign(reply, { status: "stopped", note: "Stopped" });
-      else say(alert, error.message);
+      else sayError(alert, error);
     }
     close(reply, shown);
   }
 
-  function restore([kept = []]) {
+  function showChat(kept, openReply = newReply()) {
     turns = kept;
+    transcript.clear();
+    say(alert);
     for (let index = 0; index < kept.length; index += 2) {
       const shown = transcript.addExchange(kept[index]);
       if (kept[index + 1]) shown.finish(kept[index + 1]);
-      else close(recall(OPEN_REPLY)[0] ?? newReply(), shown);
+      else close(openReply, shown);
     }
-    controls.save.disabled = controls.code.disabled = controls.clear.disabled = !turns.length;
+    enableButtons();
   }
 
   form.addEventListener("submit", (event) => {
@@ -147,19 +161,19 @@ export function mountChat(view) {
   onProps((props) => (controls.thinking.closest("label").hidden = !props.thinking));
 
   controls.clear.addEventListener("click", () => {
-    setTurns([]);
-    transcript.clear();
-    say(alert);
+    chats.startNew();
     controls.message.focus();
   });
   controls.code.addEventListener("click", () => {
     showCode(EXPORT_NAME, chatCall(turns.slice(0, -1), turns.at(-1).sent.settings), turns.flatMap((turn) => turn.attachments));
   });
-  controls.save.addEventListener("click", () => downloadJson(EXPORT_NAME, { ...turns.at(-1).sent, messages: turns.map(exported) }));
+  controls.save.addEventListener("click", () => downloadJson(EXPORT_NAME, { version: EXPORT_VERSION, messages: turns.map(exported) }));
 
-  controls.files.accept = `${ACCEPT_PICTURES},${ACCEPT_CLIPS}`;
+  controls.files.accept = accepting(KINDS);
   onChosen(controls.attach, controls.files, attach);
   onDropped(view, attach);
   onPasted(view, attach);
-  restore(recall(TURNS));
+  showAttached(recall(ATTACHED)[0]);
+  follow(ATTACHED, showAttached);
+  chats.restore();
 }

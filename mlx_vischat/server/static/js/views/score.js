@@ -1,7 +1,7 @@
 // Score: texts classified, and the answers compared with a key.
 
 import { readAnswerKey } from "../answer-key.js";
-import { getJson } from "../api.js";
+import { getJson, sayError } from "../api.js";
 import { bar, spoken } from "../bars.js";
 import { element, icon, say } from "../dom.js";
 import { onChosen, onDropped } from "../files.js";
@@ -11,7 +11,7 @@ import { mountRun } from "../run.js";
 import { mountSchemaEditor } from "../schema-editor.js";
 import { fieldsOf } from "../schema.js";
 import { isRight, scoreField } from "../scoring.js";
-import { keep, keepBoxes, recall } from "../store.js";
+import { follow, keep, keepBoxes, recall } from "../store.js";
 
 const KEY = "score key";
 
@@ -71,21 +71,36 @@ export function mountScore(view) {
     say(part(".key-unscored"), [...answersToScore(key.samples, currentFields()).unscored.values()].join(" "));
   }
 
+  /** The typed work that would be lost to a key with this schema. */
+  function typedWorkLostTo(schema) {
+    const draft = editor.draft();
+    if (JSON.stringify(draft) === JSON.stringify(key?.draft ?? [])) return [];
+    const [fields, kept] = [currentFields(), fieldsOf(schema).map((field) => JSON.stringify(field))];
+    if (!fields.length) return draft.length ? ["the fields"] : [];
+    return fields.filter((field) => !kept.includes(JSON.stringify(field))).map(([name]) => `the field "${name}"`);
+  }
+
   async function load(getFile) {
     try {
       const file = await getFile();
       const { schema, ...read } = await readAnswerKey(file, currentFields());
       // Instructions that came with the last key don't fit this one; those that were typed stay.
       const typed = controls.instructions.value === key?.instructions ? "" : controls.instructions.value;
+      const lost = typedWorkLostTo(schema);
+      // Typed fields that this key keeps still count as typed when the next one comes.
+      const hasTyped = typedWorkLostTo({}).length > lost.length;
+      if (typed && (read.instructions ?? typed) !== typed) lost.push("the instructions");
+      if (lost.length && !confirm(`${file.name} replaces ${lost.join(", ")} that you typed. Load it?`)) return;
       key = { ...read, name: file.name, id: Math.random() };
       controls.instructions.value = key.instructions ?? typed;
       editor.write(schema);
+      if (!hasTyped) key.draft = editor.draft();
       keep(KEY, key);
       keepTyped();
       say(part(".key-error"));
       redraw();
     } catch (error) {
-      say(part(".key-error"), error.message);
+      sayError(part(".key-error"), error);
     }
   }
 
@@ -111,6 +126,11 @@ export function mountScore(view) {
   onChosen(controls.upload, controls.key, loadUpload);
   onDropped(view, loadUpload);
   controls.samples.addEventListener("click", loadSamples);
+  follow(KEY, (other) => {
+    key = other;
+    describeKey();
+    redraw();
+  });
   if (key) describeKey();
   else loadSamples();
 }

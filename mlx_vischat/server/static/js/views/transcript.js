@@ -9,11 +9,22 @@ export function mountTranscript(view) {
   const scroller = view.querySelector(".transcript");
   const list = view.querySelector(".turns");
 
-  /** Follows a growing reply, unless the reader has scrolled away. */
-  function change(edit, follow = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS) {
+  // The end stays in view unless the reader scrolls up, even when an error or a picture takes room.
+  let [following, lastTop] = [true, 0];
+  function showEnd() {
+    if (following) scroller.scrollTop = scroller.scrollHeight;
+  }
+  scroller.addEventListener("scroll", () => {
+    const nearEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
+    following = nearEnd || (following && scroller.scrollTop >= lastTop);
+    lastTop = scroller.scrollTop;
+  });
+  const resizes = new ResizeObserver(showEnd);
+  for (const node of [scroller, list]) resizes.observe(node);
+
+  function change(edit) {
     edit();
     view.querySelector(".empty").hidden = list.children.length > 0;
-    if (follow) scroller.scrollTop = scroller.scrollHeight;
   }
 
   function addExchange({ text, attachments }) {
@@ -27,7 +38,9 @@ export function mountTranscript(view) {
     const reasoning = element("details", { hidden: true, open: true }, element("summary", {}, "Reasoning"), thoughts);
     const words = element("p", { className: "text", dir: "auto" });
     const reply = element("li", { className: "turn assistant", ariaLabel: "Model", ariaLive: "polite", ariaBusy: true }, reasoning, words);
-    change(() => list.append(question, reply), true);
+    change(() => list.append(question, reply));
+    following = true;
+    showEnd();
     const update = (turn) => change(() => {
       if (turn.text && !words.textContent) reasoning.open = false;
       reasoning.hidden = !turn.reasoning;
