@@ -257,9 +257,15 @@ def dump(
     samples: Annotated[
         bool, typer.Option("--samples", help="Keep only samples of the rows and logits.")
     ] = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Make these built-in cases, and keep the others."),
+    ] = None,
     debug: Debug = False,
 ) -> None:
-    """Make goldens with llama.cpp. The options apply to a pair of your own."""
+    """Make goldens with llama.cpp. All options but --only apply to a pair of your own."""
+    if files and only:
+        raise typer.BadParameter("--only chooses among the built-in cases, so it takes no files.")
     if files and len(files) < 3:
         raise typer.BadParameter("give a decoder, its mmproj and at least one picture.")
 
@@ -273,7 +279,7 @@ def dump(
             )
             dumping.dump_own(folder, own, progress)
         else:
-            dumping.dump_built_in(folder, progress)
+            dumping.dump_built_in(folder, progress, only or ())
     print(f"Goldens are in {folder}. Check a backend with `run --golden` and that folder.")
 
 

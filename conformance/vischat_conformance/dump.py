@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -33,8 +33,10 @@ from vischat_conformance.suite import (
     FORMAT_VERSION,
     MANIFEST,
     PairEntry,
+    Suite,
     golden_file,
     require_own_folder,
+    select_cases,
     sha256,
     view_file,
 )
@@ -85,6 +87,20 @@ class Draft:
         if not undone:
             self.cases.append(case)
 
+    def keep(self, suite: Suite, cases: Sequence[Case]) -> None:
+        """Take over the goldens that `suite` has of these cases, unchanged."""
+        for case in cases:
+            if case not in suite.cases:
+                continue
+            self.cases.append(case)
+            self.pairs[case.pair] = suite.pairs[case.pair]
+            for file in (golden_file(case, undone) for undone in _subsets(case.deviations)):
+                if digests := suite.view_digests(file):
+                    self.views[file] = " ".join(digests)
+                for name in (file, *map(view_file, digests)):
+                    (self.folder / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(suite.folder / name, self.folder / name)
+
     def _save_view(self, pixels: np.ndarray) -> str:
         digest = pixel_digest(pixels)
         path = self.folder / view_file(digest)
@@ -100,7 +116,7 @@ class Draft:
             "reference": self.reference.settings(),
             "pairs": {name: asdict(entry) for name, entry in self.pairs.items()},
             "cases": [asdict(case) for case in self.cases],
-            "views": self.views,
+            "views": dict(sorted(self.views.items())),
             "files": {path.relative_to(self.folder).as_posix(): sha256(path) for path in files},
         }
         text = json.dumps(manifest, indent=1, ensure_ascii=False) + "\n"
@@ -133,15 +149,22 @@ def weight_class(types: frozenset[str]) -> str:
     return "packed" if types <= FLOAT_TYPES | PACKED_TYPES else "lossy"
 
 
-def dump_built_in(target: Path, progress: Progress, names: Sequence[str] = tuple(PAIRS)) -> None:
+def dump_built_in(target: Path, progress: Progress, patterns: Sequence[str] = ()) -> None:
+    """With `patterns`, only the cases that match are made, and those in `target` are kept."""
     with _drafting(target) as draft:
         # Its chat cases need Jinja, which comes with llama.cpp and which nothing else needs.
         from vischat_conformance.built_in import built_in_cases
 
+        cases = [case for spec in PAIRS.values() for case in built_in_cases(spec)]
+        chosen = select_cases(cases, patterns)
+        if patterns and (target / MANIFEST).exists():
+            draft.keep(Suite(target), [case for case in cases if case not in chosen])
         pictures.write_built_in(draft.pictures)
-        for name in names:
+        for name, own in groupby(chosen, lambda case: case.pair):
             progress(name)
-            _dump_seeded(draft, PAIRS[name], built_in_cases(PAIRS[name]))
+            _dump_seeded(draft, PAIRS[name], list(own))
+        draft.cases = [case for case in cases if case in draft.cases]
+        draft.pairs = {name: draft.pairs[name] for name in PAIRS if name in draft.pairs}
 
 
 def _dump_seeded(draft: Draft, spec: PairSpec, cases: Sequence[Case]) -> None:

@@ -20,7 +20,7 @@ from vischat_conformance.pairs import PAIRS, write_pair
 from vischat_conformance.pairs.former import former_pair
 from vischat_conformance.pictures import open_medium
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
@@ -71,6 +71,17 @@ def view_file(digest: str) -> str:
 def matches(case_id: str, pattern: str) -> bool:
     """A pattern is a glob over `pair/case`, or over the pair alone."""
     return fnmatchcase(case_id, pattern if "/" in pattern else f"{pattern}/*")
+
+
+def select_cases(cases: Iterable[Case], patterns: Sequence[str], quick: bool = False) -> list[Case]:
+    cases = [case for case in cases if case.quick or not quick]
+    for pattern in patterns:
+        if not any(matches(case.id, pattern) for case in cases):
+            raise ConformanceError(
+                f"No {'quick ' * quick}case matches {pattern!r}, so nothing would be checked. "
+                "`vischat-conformance list` shows the pairs and cases."
+            )
+    return [c for c in cases if any(matches(c.id, p) for p in patterns or ["*"])]
 
 
 def read_versioned_json(path: Path, remedy: str, newest: int) -> dict[str, Any]:
@@ -140,14 +151,7 @@ class Suite:
 
     def select(self, patterns: Sequence[str] = (), *, quick: bool = False) -> list[Case]:
         """The cases that match any pattern, or all; with `quick`, only the quick ones."""
-        cases = [case for case in self.cases if case.quick or not quick]
-        for pattern in patterns:
-            if not any(matches(case.id, pattern) for case in cases):
-                raise ConformanceError(
-                    f"No {'quick ' * quick}case matches {pattern!r}, so nothing would be checked. "
-                    "`vischat-conformance list` shows the pairs and cases."
-                )
-        return [c for c in cases if any(matches(c.id, p) for p in patterns or ["*"])]
+        return select_cases(self.cases, patterns, quick)
 
     def case(self, case_id: str) -> Case:
         """The first case that matches."""
@@ -159,8 +163,11 @@ class Suite:
         undone = tuple(name for name in case.deviations if name in declared)
         file = golden_file(case, undone)
         with np.load(self._verified(file), allow_pickle=False) as arrays:
-            views = (self._verified(view_file(digest)) for digest in self._views.get(file, ()))
+            views = (self._verified(view_file(digest)) for digest in self.view_digests(file))
             return Golden(dict(arrays), undone, tuple(views))
+
+    def view_digests(self, file: str) -> list[str]:
+        return self._views.get(file, [])
 
     def picture(self, name: str) -> Path:
         """The path of one of a case's pictures."""

@@ -37,6 +37,14 @@ def test_a_dump_repeats_byte_for_byte_and_the_engine_passes_it(command, tmp_path
     assert run_cases(suite=Suite(tmp_path / "first")).ok
 
 
+def test_cases_dumped_apart_make_the_folder_of_one_dump(command, tmp_path):
+    cases = ["smolvlm/tiny", "gemma3/tiny", "smolvlm/wide"]
+    for case in cases:
+        assert command("dump", tmp_path / "apart", "--only", case).exit_code == 0
+    dump_built_in(tmp_path / "together", print, cases)
+    assert contents(tmp_path / "apart") == contents(tmp_path / "together")
+
+
 @pytest.mark.parametrize(
     ("name", "options", "weights"),
     [

@@ -78,7 +78,7 @@ def test_a_users_pair_that_moved_is_found_in_the_models_folder(golden, pair_file
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format=3), "Upgrade mlx-vischat"),
+        (lambda m: m.update(format=4), "Upgrade mlx-vischat"),
         (lambda m: m.pop("format"), "cannot be read"),
         (lambda m: m.pop("cases"), "malformed"),
         (lambda m: m["cases"][0].update(name="../outside"), "not a plain file name"),
