@@ -51,11 +51,17 @@ class Session(Protocol):
         """Append to the context, and return the last row's logits or log-probabilities."""
 
 
+class Batch(Protocol):
+    def feed(self, parts: Sequence[Sequence[Part]]) -> ArrayLike:
+        """Append to every sequence at once, and return each one's logits, as `Session` does."""
+
+
 class Pair(Protocol):
     """A loaded decoder and mmproj.
 
     It may also have `encode_pixels(pixels, trace) -> View`, which runs the tower on one view that
     llama.cpp has resized. Without it the suite passes such a view to `encode`, as a picture.
+    A runtime that batches also has `start_batch(size) -> Batch`, of that many empty contexts.
     """
 
     def encode(self, picture: Any, trace: Trace) -> Sequence[View]:

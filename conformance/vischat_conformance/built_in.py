@@ -11,8 +11,14 @@ from vischat_conformance.conversations import chat_cases
 from vischat_conformance.pairs.catalogue import FAMILIES
 from vischat_conformance.pairs.full_size import FULL_SIZE
 from vischat_conformance.pairs.spec import PairSpec
-from vischat_conformance.pairs.vocabulary import MARKED_WORD
-from vischat_conformance.pictures import CARDS
+from vischat_conformance.pairs.vocabulary import MARKED_WORD, PROBES
+from vischat_conformance.pictures import (
+    CARDS,
+    COLOUR_MODES,
+    HALF_TRANSPARENT,
+    NEAR_TWINS,
+    ORIENTED,
+)
 
 # The pairs that stand for a published model get every picture; the others get one.
 THOROUGH = {spec.name for spec in FAMILIES} | {
@@ -21,6 +27,8 @@ THOROUGH = {spec.name for spec in FAMILIES} | {
     "gemma4-std-bias",
     "smolvlm-old",
 }
+# A picture is decoded alike for every family, so these stand for those of their maker.
+WITH_SAVED_PICTURES = {"gemma3", "qwen3vl", "smolvlm"}
 # llama.cpp gives video to these as they were trained to see it.
 WITH_VIDEO = {"qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"}
 # It has a 256-row span, a window that fills and a long reply, so gross faults fail `--quick` too.
@@ -52,6 +60,13 @@ def _small_cases(spec: PairSpec) -> Iterator[Case]:
         # A short text makes few choices, so none is close enough for rounding to change it.
         yield replace(text_only, turns=(prompt.turn(QUESTION),))
         return
+    if spec.name.endswith("-words"):
+        # A special token between two probes keeps each from changing how the other is cut.
+        yield replace(text_only, turns=(prompt.turn(prompt.end.strip().join(["", *PROBES])),))
+        return
+    if "-subnormal" in spec.name:
+        yield text_only
+        return
     yield asking("wide", "wide")
     if spec.name not in THOROUGH:
         return
@@ -68,6 +83,14 @@ def _small_cases(spec: PairSpec) -> Iterator[Case]:
     if spec.name == "qwen3vl":
         yield replace(asking("exif", "rotated"), deviations=(deviations.EXIF_ORIENTATION,))
         yield replace(asking("alpha", "transparent"), deviations=(deviations.ALPHA_ON_WHITE,))
+    if spec.name in WITH_SAVED_PICTURES:
+        for name, files, met in (
+            ("near-twins", NEAR_TWINS, ()),
+            ("colour-modes", COLOUR_MODES, ()),
+            ("half-alpha", HALF_TRANSPARENT, (deviations.ALPHA_ON_WHITE,)),
+            ("orientations", ORIENTED, (deviations.EXIF_ORIENTATION,)),
+        ):
+            yield Case(spec.name, name, (prompt.turn(QUESTION, files),), deviations=met)
     if spec.name in WITH_VIDEO:
         yield Case(spec.name, "video", (prompt.turn(QUESTION, ["clip.json"]),))
         turns = (

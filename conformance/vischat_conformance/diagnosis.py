@@ -1,44 +1,64 @@
-"""Likely causes.
+"""Causes of a failure.
 
-A cause is named only if undoing it makes the backend's result llama.cpp's, or if the errors lie
-just where that cause puts them. Otherwise the answer is "": a wrong hint costs more than none.
+A cause is named only if it is proved: undoing it gives llama.cpp's result, or doing it gives the
+backend's. Otherwise the answer is "", as a wrong hint costs more than none. A pattern in the
+errors proves nothing, so it is only described.
 """
 
+import re
+from collections.abc import Sequence
 from difflib import SequenceMatcher
+from itertools import product
+from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from vischat_conformance import samples
-from vischat_conformance.backend import VIEW_TOKEN
+from vischat_conformance.backend import MEDIA_MARKER, VIEW_TOKEN
 from vischat_conformance.golden import Golden, span_bounds
-from vischat_conformance.pictures import read_pixels
+from vischat_conformance.pictures import open_rgb, read_pixels
 from vischat_conformance.places import split_by_view
 from vischat_conformance.tolerances import logit_errors, pixels_agree, row_errors
 
 SWAPPED_CHANNELS = "swapped channels: red and blue have changed places"
-WRONG_MASK = "wrong span mask"
 NO_DEEPSTACK = "missing deepstack slice"
 DECOYS = {
-    "decoy_span_mask": f"{WRONG_MASK}: causal for bidirectional, or the reverse",
+    "decoy_span_mask": "wrong span mask: causal for bidirectional, or the reverse",
     "decoy_no_deepstack": f"{NO_DEEPSTACK}: only the first slice of each row was used",
     "decoy_rows_scaled": "constant scale: the picture's rows were multiplied by sqrt(width)",
 }
 # A likeness counts when what it leaves unexplained is at most this share of the error.
 RESIDUE = 0.1
 BLUR = 9  # pixels; wider than the reach of a resize filter
+_VIEW = b"\xff"  # is in no UTF-8 text
 
 
-def tokens_cause(got: list[int], want: list[int]) -> str:
-    if got[1:] == want:
+def tokens_cause(got: list[int], want: list[int], golden: Golden, first_turn: bool) -> str:
+    spellings = golden.spellings()
+    if not spellings or not all(VIEW_TOKEN <= token < len(spellings) for token in got):
+        return ""
+    ours, theirs = (_spell(tokens, spellings) for tokens in (got, want))
+    if ours == theirs:
+        return "the same text is cut into other tokens: the pre-tokenizer, merges or special tokens"
+    # A BOS is a special token that stands before the prompt's own text.
+    opening = golden.text.partition(MEDIA_MARKER)[0].encode() if first_turn else b""
+    if got[1:] == want and re.fullmatch(rb"<.+>", spellings[got[0]]):
         return "double BOS" if got[0] == want[0] else "a BOS where llama.cpp adds none"
-    if got == want[1:]:
-        return "the first token, usually BOS, is missing"
-    if got.count(VIEW_TOKEN) != want.count(VIEW_TOKEN):
-        return f"{got.count(VIEW_TOKEN)} views instead of {want.count(VIEW_TOKEN)}"
-    changes = [c for c in SequenceMatcher(None, got, want).get_opcodes() if c[0] != "equal"]
-    if all(VIEW_TOKEN in want[max(start - 1, 0) : stop + 1] for *_, start, stop in changes):
-        return "wrong markers: only the tokens that touch a view differ"
+    if got == want[1:] and opening and ours.startswith(opening) and not theirs.startswith(opening):
+        return "the first token, the BOS, is missing"
+    if not first_turn or got.count(VIEW_TOKEN) != want.count(VIEW_TOKEN):
+        return ""
+    changes = [c for c in SequenceMatcher(None, got, want, False).get_opcodes() if c[0] != "equal"]
+    touch_a_view = all(VIEW_TOKEN in want[max(a - 1, 0) : b + 1] for *_, a, b in changes)
+    around_views = [re.escape(text.encode()) for text in golden.text.split(MEDIA_MARKER)]
+    if touch_a_view and re.search((b".*" + _VIEW + b".*").join(around_views), ours, re.DOTALL):
+        return "wrong markers: the prompt's own text is whole, but not what is put around a view"
     return ""
+
+
+def _spell(tokens: list[int], spellings: Sequence[bytes]) -> bytes:
+    return b"".join(_VIEW if token == VIEW_TOKEN else spellings[token] for token in tokens)
 
 
 def span_cause(got: np.ndarray, pixels: np.ndarray | None, golden: Golden, view: int) -> str:
@@ -56,28 +76,56 @@ def span_cause(got: np.ndarray, pixels: np.ndarray | None, golden: Golden, view:
 
 def pixels_cause(pixels: np.ndarray, golden: Golden, view: int) -> str:
     """`pixels` has the size of the golden's view."""
-    got, want = samples.pixel_lattice(pixels), golden["pixels"][view]
+    want = golden["pixels"][view]
     likenesses = {
         SWAPPED_CHANNELS: pixels[..., ::-1],
         "the picture is upside down": pixels[::-1],
         "the picture is mirrored": pixels[:, ::-1],
+        "the picture is turned by 180 degrees": pixels[::-1, ::-1],
+        "the picture is a negative": 255 - pixels,
     }
     for cause, changed in likenesses.items():
         if pixels_agree(samples.pixel_lattice(changed), want):
             return cause
-    if _has_bars(got) != _has_bars(want):
-        return "padding for stretching" if _has_bars(got) else "stretching for padding"
-    if golden.view_files:
-        # Filters spread an edge differently, but leave the mean around it alone.
-        difference = pixels - read_pixels(golden.view_files[view])
-        if np.abs(_blurred(difference)).mean() <= 2 * RESIDUE * np.abs(difference).mean():
-            return "wrong resize filter: the picture is in place, and only fine detail differs"
+    if len(golden.picture_files) != len(golden["spans"]):
+        return ""  # tiles are not simply the picture resized
+    ways = _resizings(golden.picture_files[view], pixels.shape[1::-1])
+    ours, theirs = (
+        [way for way, lattice in ways.items() if pixels_agree(lattice, target)]
+        for target in (samples.pixel_lattice(pixels), want)
+    )
+    if not ours or not theirs:
+        return ""
+    (our_fit, our_filter), (their_fit, their_filter) = ours[0], theirs[0]
+    if not {fit for fit, _ in ours} & {fit for fit, _ in theirs}:
+        return f"{our_fit} for {their_fit}"
+    if not set(ours) & set(theirs):
+        return f"wrong resize filter: {our_filter} for {their_filter}"
     return ""
 
 
-def _has_bars(lattice: np.ndarray) -> bool:
-    """Whether the picture lies between two black edges."""
-    return bool(lattice.any()) and not (lattice[[0, -1]].any() and lattice[:, [0, -1]].any())
+def _resizings(file: Path, size: tuple[int, ...]) -> dict[tuple[str, str], np.ndarray]:
+    """The lattice that each usual way of resizing gives, by its fit and its filter."""
+    picture = open_rgb(file)
+    width, height = size
+    scale = min(width / picture.width, height / picture.height)
+    inner = np.minimum(np.ceil(np.multiply(picture.size, scale) - 1e-4), size).astype(int).tolist()
+    fits, ways = {"stretching": (width, height), "padding": inner}, {}
+    for (fit, (across, down)), method in product(fits.items(), Image.Resampling):
+        resized = picture.resize((across, picture.height), method).resize((across, down), method)
+        canvas = Image.new("RGB", (width, height))
+        canvas.paste(resized, ((width - across) // 2, (height - down) // 2))
+        ways[fit, method.name.lower()] = samples.pixel_lattice(np.asarray(canvas).astype(np.int64))
+    return ways
+
+
+def pixels_pattern(pixels: np.ndarray, golden: Golden, view: int) -> str:
+    if not golden.view_files:
+        return ""
+    difference = pixels - read_pixels(golden.view_files[view])
+    if np.abs(_blurred(difference)).mean() <= 2 * RESIDUE * np.abs(difference).mean():
+        return "; the picture is in place, and only fine detail differs"
+    return ""
 
 
 def _blurred(pixels: np.ndarray) -> np.ndarray:
@@ -171,23 +219,29 @@ def decoy_cause(got: np.ndarray, golden: Golden) -> str:
     return ""
 
 
+def layer_pattern(errors: np.ndarray, golden: Golden, limit: float) -> str:
+    """`errors` are those of the sampled rows, in the first decoder layer that diverges."""
+    index, bounds = golden["decoder_rows"], span_bounds(golden["tokens"], golden["spans"])
+    if not bounds or np.isnan(errors).any():
+        return ""
+    # Text, and a span's last row, see the same keys whatever the mask inside the span.
+    masked = np.any([(index >= a) & (index < b - 1) for a, b in bounds], axis=0)
+    is_rest_right = errors[~masked].max() <= min(limit, RESIDUE * errors.max())
+    if is_rest_right and (errors[masked] > limit).all():
+        return "; the wrong rows are just those that a span mask can change"
+    return ""
+
+
 def layer_cause(got: np.ndarray, golden: Golden, layer: int, limit: float) -> str:
     """`got` is the sample of the first decoder layer that diverges."""
     index, want = golden["decoder_rows"], golden["decoder_layers"][layer]
-    bounds = span_bounds(golden["tokens"], golden["spans"])
-    errors = row_errors(got, want)
-    if not bounds or np.isnan(errors).any():
+    bounds, width = span_bounds(golden["tokens"], golden["spans"]), int(golden["width"])
+    if not bounds or not golden.has_all_rows or golden["rows"].shape[1] <= width * (layer + 1):
         return ""
     start, stop = bounds[0]
-    noise = min(limit, RESIDUE * errors.max())
-    # Text, and a span's last row, see the same keys whatever the mask inside the span.
-    masked = np.any([(index >= a) & (index < b - 1) for a, b in bounds], axis=0)
-    if errors[~masked].max() <= noise and (errors[masked] > limit).all():
-        return f"{WRONG_MASK} in layer {layer}: of the picture's rows, only the last is right"
-    width = int(golden["width"])
-    if golden.has_all_rows and golden["rows"].shape[1] > width * (layer + 1):
-        inside = (index >= start) & (index < stop)
-        added = golden["rows"][index[inside] - start, width * (layer + 1) : width * (layer + 2)]
-        if row_errors(got[inside] + samples.layer_columns(added), want[inside]).max() <= noise:
-            return f"{NO_DEEPSTACK}: slice {layer + 1} must be added to the output of layer {layer}"
+    inside = (index >= start) & (index < stop)
+    added = golden["rows"][index[inside] - start, width * (layer + 1) : width * (layer + 2)]
+    noise = min(limit, RESIDUE * row_errors(got[inside], want[inside]).max())
+    if row_errors(got[inside] + samples.layer_columns(added), want[inside]).max() <= noise:
+        return f"{NO_DEEPSTACK}: slice {layer + 1} must be added to the output of layer {layer}"
     return ""

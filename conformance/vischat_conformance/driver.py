@@ -1,15 +1,16 @@
 """Takes a Python adapter through one case."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vischat_conformance.backend import VIEW_TOKEN, Medium, Pair, Part, Trace, View, to_parts
+from vischat_conformance.backend import VIEW_TOKEN, Batch, Medium, Pair, Part, Trace, View, to_parts
 from vischat_conformance.cases import Case
+from vischat_conformance.errors import BadResult
 from vischat_conformance.golden import Golden
 from vischat_conformance.outcome import Stage
 from vischat_conformance.pictures import read_pixels
@@ -44,7 +45,7 @@ def encode_all(
 ) -> tuple[list[View], Arrays]:
     """The views of all the pictures and clips, and the results that follow from them."""
     tower = LayerRecorder(traced)
-    views = [view for medium in media for view in pair.encode(medium, tower.trace)]
+    views = [view for medium in media for view in _checked_views(pair.encode(medium, tower.trace))]
     spans = np.array([(len(view.rows), *view.grid) for view in views], np.int32).reshape(-1, 3)
     arrays = {"spans": spans, **tower.named("tower_layer")}
     if views:
@@ -53,6 +54,26 @@ def encode_all(
         if view.pixels is not None:
             arrays[f"pixels_{number}"] = np.asarray(view.pixels)
     return views, arrays
+
+
+def _checked_views(views: Any) -> list[View]:
+    if not isinstance(views, Iterable):
+        raise BadResult(f"encode returned a {type(views).__name__}, not a list of Views")
+    return [_checked_view(view) for view in views]
+
+
+def _checked_view(view: Any) -> View:
+    if not all(hasattr(view, name) for name in ("rows", "grid", "pixels")):
+        raise BadResult(f"a view is a {type(view).__name__}, not a View(rows, grid, pixels)")
+    rows, grid = np.shape(view.rows), np.asarray(view.grid)
+    if len(rows) != 2 or not all(rows):
+        raise BadResult(f"View.rows has shape {rows}, not [count, width]")
+    if grid.shape != (2,) or grid.dtype.kind not in "iu":
+        given = f"has shape {grid.shape}" if grid.size > 4 else f"is {view.grid!r}"
+        raise BadResult(f"View.grid {given}, not two integers: (x, y), or (0, 0) without M-RoPE")
+    if view.pixels is not None and np.shape(view.pixels)[2:] != (3,):
+        raise BadResult(f"View.pixels has shape {np.shape(view.pixels)}, not [height, width, 3]")
+    return view
 
 
 def split_turns(turns: Sequence[Sequence[int]], views: Sequence[View]) -> list[list[Part]]:
@@ -110,10 +131,19 @@ def drive(
             # With all the golden rows, it is the decoder stage that names a layer.
             decoder = LayerRecorder(traced and not golden.has_all_rows)
             _converse(pair, golden, views, wanted, arrays, decoder)
+    # One short case of each family is enough for these, which take several prefills.
+    if views is not None and Stage.STEPS in wanted and len(case.turns) > 1 and not case.reply:
+        with results.attempt("grouped_logits"):
+            arrays["grouped_logits"] = _feed_in_groups(pair, golden, views)
+        if hasattr(pair, "start_batch"):
+            with results.attempt("batch_logits"):
+                arrays["batch_logits"] = _feed_in_a_batch(pair.start_batch, golden, views)
     return results
 
 
 def _joined_rows(views: Sequence[View]) -> np.ndarray:
+    if len(widths := {np.shape(view.rows)[1] for view in views}) > 1:
+        raise BadResult(f"the views' rows differ in width: {sorted(widths)}")
     return np.concatenate([np.asarray(view.rows) for view in views])
 
 
@@ -141,7 +171,7 @@ def _encode_golden_pixels(
 def _encode_view(pair: Any, file: Path, trace: Trace) -> View | None:
     pixels = read_pixels(file)
     if hasattr(pair, "encode_pixels"):
-        return pair.encode_pixels(pixels, trace)
+        return _checked_view(pair.encode_pixels(pixels, trace))
     # A picture that is already at size passes unchanged through any resizer that does not tile.
     views = pair.encode(file, trace)
     return views[0] if len(views) == 1 and np.array_equal(views[0].pixels, pixels) else None
@@ -165,3 +195,27 @@ def _converse(
         arrays["step_logits"] = np.stack(steps)
     if later and Stage.SECOND_TURN in stages:
         arrays["second_logits"] = [np.array(session.feed(parts)) for parts in later][-1]
+
+
+def _feed_in_groups(pair: Pair, golden: Golden, views: list[View]) -> np.ndarray:
+    """Runtimes often have a path of their own for a few rows, between one and a prompt."""
+    *prompt, last = golden["tokens"].tolist()
+    session = pair.start(ignore_layers)
+    session.feed(to_parts(prompt, views[: prompt.count(VIEW_TOKEN)]))
+    groups = np.split([last, *golden["step_tokens"]], golden.group_ends() + 2)[:-1]
+    return np.stack([np.array(session.feed([group.tolist()])) for group in groups])
+
+
+def _feed_in_a_batch(
+    start_batch: Callable[[int], Batch], golden: Golden, views: list[View]
+) -> np.ndarray:
+    """The prompt twice, some tokens apart, between a shorter and a longer text of other tokens."""
+    prompt, steps = golden["tokens"].tolist(), golden["step_tokens"].tolist()
+    own, order = views[: prompt.count(VIEW_TOKEN)], golden.batch_steps()
+    text = [token for token in reversed(prompt) if token != VIEW_TOKEN]
+    longer = np.resize(text, len(golden["positions"]) + len(steps) + 3).tolist()
+    batch = start_batch(4)
+    judged = (to_parts(prompt + steps[:first], own) for first in order[0])
+    batch.feed([[text[:3]], *judged, [longer]])
+    passes = [(text[0], steps[a], steps[b], text[-1]) for a, b in order]
+    return np.stack([np.array(batch.feed([[[t]] for t in tokens]))[1:3] for tokens in passes])

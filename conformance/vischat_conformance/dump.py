@@ -206,10 +206,12 @@ def _record(
         for name in case.pictures:
             pictures.write_plain(draft.pictures / name, folder / name)
     if deviations.GEMMA3_STRETCH in undone:
-        folder, side = draft.scratch, pair.facts.image_size
+        source, folder, side = folder, draft.scratch, pair.facts.image_size
         for name in case.pictures:
-            with Image.open(draft.pictures / name) as picture:
-                picture.resize((side, side), Image.Resampling.BILINEAR).save(folder / name)
+            square = pictures.open_rgb(source / name).resize(
+                (side, side), Image.Resampling.BILINEAR
+            )
+            square.save(folder / name, "PNG")
     if deviations.GEMMA3_BLANK_LINES in undone:
         spaced = f"\n\n{MEDIA_MARKER}\n\n"
         turns = (replace(turn, text=turn.text.replace(MEDIA_MARKER, spaced)) for turn in case.turns)

@@ -158,14 +158,26 @@ class Export:
 def read_export(folder: Path, suite: Suite) -> Export:
     path, remedy = folder / CASE_LIST, "Give a folder that `export` wrote."
     listing = read_versioned_json(path, remedy, FORMAT_VERSION)
-    if listing.get("manifest_sha256") != sha256(suite.folder / MANIFEST):
-        raise ConformanceError(
-            f"{folder} was exported from other goldens than {suite.folder}. "
-            "Give the same --golden as to `export`, or export again."
-        )
     by_id = {case.id: case for case in suite.cases}
     try:
-        cases = [by_id[entry["id"]] for entry in listing["cases"]]
-        return Export(folder, cases, known_deviations(listing["deviations"]))
+        deviations = known_deviations(listing["deviations"])
+        # A later release adds goldens, which changes the manifest but not the exported cases.
+        if listing.get("manifest_sha256") != sha256(suite.folder / MANIFEST) and not all(
+            entry["id"] in by_id and _is_export_of(entry, suite, by_id[entry["id"]], deviations)
+            for entry in listing["cases"]
+        ):
+            raise ConformanceError(
+                f"{folder} was exported from other goldens than {suite.folder}. "
+                "Give the same --golden as to `export`, or export again."
+            )
+        return Export(folder, [by_id[entry["id"]] for entry in listing["cases"]], deviations)
     except (KeyError, TypeError) as error:
         raise ConformanceError(f"{path} is malformed ({error!r}). {remedy}") from error
+
+
+def _is_export_of(
+    entry: dict[str, Any], suite: Suite, case: Case, deviations: frozenset[str]
+) -> bool:
+    golden = suite.golden(case, deviations)
+    given = entry["turns"][0]["tokens"], entry["step_tokens"], entry["golden_spans"]
+    return given == tuple(golden[name].tolist() for name in ("tokens", "step_tokens", "spans"))

@@ -1,6 +1,6 @@
 """One case's arrays from llama.cpp."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,10 @@ class Golden:
     arrays: Mapping[str, np.ndarray]
     deviations: tuple[str, ...] = ()  # those that are undone in it
     view_files: tuple[Path, ...] = ()  # each view as llama.cpp resized it, named by its digest
+    # These only explain a failure.
+    text: str = ""  # of the first turn
+    picture_files: tuple[Path, ...] = ()
+    spellings: Callable[[], Sequence[bytes]] = tuple  # each token's bytes, if they can be had
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.arrays[name]
@@ -56,6 +60,19 @@ class Golden:
         if "second_tokens" in self:
             turns += np.split(self["second_tokens"], self.arrays.get("turn_starts", ()))
         return [tokens.tolist() for tokens in turns]
+
+    def group_ends(self) -> np.ndarray:
+        """The further tokens that end a group, when they are fed two and three at a time.
+
+        The first group is the prompt's last token and the first further one.
+        """
+        steps = np.arange(len(self["step_tokens"]))
+        return steps[np.isin(steps % 5, (0, 3))]
+
+    def batch_steps(self) -> np.ndarray:
+        """[passes, 2]: the further token that each of two sequences gets in each pass."""
+        steps = len(self["step_tokens"])
+        return np.arange(steps - steps // 2)[:, None] + [0, steps // 2]
 
     def views(self) -> list[View]:
         """Every view of every turn. Where only samples were kept, the rows are zeros."""

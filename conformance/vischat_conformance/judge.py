@@ -139,7 +139,19 @@ class _Numbers:
         return self._logits(Stage.END_TO_END, "logits", "logits")
 
     def steps(self) -> Check:
-        return self._logits(Stage.STEPS, "step_logits", "step_logits")
+        golden = self.golden
+        check = self._logits(Stage.STEPS, "step_logits", "step_logits")
+        for name, steps, way in (
+            ("grouped_logits", golden.group_ends(), "fed two or three at a time"),
+            ("batch_logits", golden.batch_steps(), "fed in a batch with other sequences"),
+        ):
+            if check.status == Status.PASSED and self.results.mentions(name):
+                other = self._logits(Stage.STEPS, name, "step_logits", steps)
+                if other.status != Status.PASSED:
+                    message = f"further tokens are right one by one, but not {way}: "
+                    return replace(other, message=message + other.message)
+                check = max(check, other, key=lambda each: each.error or 0)
+        return check
 
     def second_turn(self) -> Check:
         tokens = judge_inputs.tokens(self.results, self.golden, "second_tokens")
@@ -147,14 +159,18 @@ class _Numbers:
             return replace(tokens, stage=Stage.SECOND_TURN)
         return self._logits(Stage.SECOND_TURN, "second_logits", "second_logits")
 
-    def _logits(self, stage: Stage, name: str, golden_name: str) -> Check:
-        golden, want = self.golden, self.golden[golden_name]
+    def _logits(
+        self, stage: Stage, name: str, golden_name: str, steps: np.ndarray | None = None
+    ) -> Check:
+        """`steps` are the further tokens that the result is for, if not all."""
+        golden, chosen = self.golden, ... if steps is None else steps
+        want = golden[golden_name][chosen]
         exact = stage == Stage.DECODER or self.fed_exact_pixels
         limit = (self.limits if exact else after_resizing(self.limits)).logits
         vocabulary = int(golden["vocabulary"])
         index, stds = golden.arrays.get("logit_index", np.arange(vocabulary)), None
         if stage == Stage.STEPS and "step_logit_index" in golden:
-            index, stds = golden["step_logit_index"], golden["step_logit_stds"]
+            index, stds = golden["step_logit_index"], golden["step_logit_stds"][chosen]
         got = self.results.shaped(name, (*want.shape[:-1], vocabulary))[..., index]
         errors = logit_errors(got, want, stds)
         check = Check(stage, error=float(errors.max()), limit=limit)
@@ -169,7 +185,7 @@ class _Numbers:
             f"{errors.max():.2%} of the logits' standard deviation, limit {limit:.1%}; "
             f"rms {np.sqrt((errors**2).mean()):.2%}"
         )
-        if stage == Stage.STEPS:
+        if stage == Stage.STEPS and steps is None:
             first = int((errors.max(axis=1) > limit).argmax())
             row = len(golden["positions"]) + first
             message += f"; wrong from further token {first + 1} of {len(errors)}, in row {row}"

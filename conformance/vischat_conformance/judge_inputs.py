@@ -1,10 +1,15 @@
 """The stages that need no model: tokens, resized pixels and positions."""
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
 import numpy as np
 
 from vischat_conformance import diagnosis, samples
+from vischat_conformance.backend import VIEW_TOKEN
 from vischat_conformance.golden import Golden
 from vischat_conformance.outcome import Check, ErrorMap, Stage, failure
+from vischat_conformance.pictures import read_size
 from vischat_conformance.results import Results
 from vischat_conformance.tolerances import PIXEL_LEVELS, pixels_agree
 
@@ -16,12 +21,51 @@ def tokens(results: Results, golden: Golden, name: str = "tokens") -> Check:
         return Check(Stage.TOKENS)
     pairs = enumerate(zip(got, want, strict=False))
     at = next((n for n, (a, b) in pairs if a != b), min(len(got), len(want)))
+    spellings = golden.spellings()
+    shown = [_show_tokens(ids[at : at + 6], spellings) for ids in (got, want)]
+    ours, theirs = got.count(VIEW_TOKEN), want.count(VIEW_TOKEN)
+    counts = f"; {_wrong_view_count(ours, theirs, results, golden)}" if ours != theirs else ""
     return failure(
         Stage.TOKENS,
-        f"{name} differ from index {at}: {got[at : at + 6]}, not {want[at : at + 6]} "
-        f"({len(got)} in all, against {len(want)})",
-        cause=diagnosis.tokens_cause(got, want),
+        f"{name} differ from index {at}: {shown[0]}, not {shown[1]} "
+        f"({len(got)} in all, against {len(want)})" + counts,
+        cause=diagnosis.tokens_cause(got, want, golden, first_turn=name == "tokens"),
     )
+
+
+def _show_tokens(ids: list[int], spellings: Sequence[bytes]) -> str:
+    def spelled(token: int) -> str:
+        if token == VIEW_TOKEN:
+            return "<view>"
+        known = 0 <= token < len(spellings)
+        return repr(spellings[token].decode(errors="backslashreplace")) if known else "?"
+
+    return f"{ids} = {' '.join(map(spelled, ids))}" if ids and spellings else str(ids)
+
+
+def _wrong_view_count(got: int, want: int, results: Results, golden: Golden) -> str:
+    def summary(views: Iterable[tuple[Sequence[int], Sequence[int]]]) -> str:
+        described = (
+            (f"{size[0]}x{size[1]} pixels, " if size else "")
+            + f"{count} rows"
+            + (f" on a grid of {x}x{y}" if x else "")
+            for size, (count, x, y) in views
+        )
+        runs = (f"{len(list(run))} of {text}" for text, run in groupby(described))
+        return ", then ".join(runs) or "none"
+
+    message = f"{got} views instead of {want}"
+    if "view_sizes" not in golden:
+        return message
+    pictures = ", ".join("{}x{}".format(*read_size(file)) for file in golden.picture_files)
+    theirs = summary(zip(golden["view_sizes"].tolist(), golden["spans"].tolist(), strict=True))
+    message += f". For pictures of {pictures}" if pictures else ". In all"
+    message += f", llama.cpp has {theirs}"
+    spans = results.arrays.get("spans", np.zeros(0))
+    if spans.shape[1:] == (3,):
+        sizes = (np.shape(results.arrays.get(f"pixels_{n}"))[1::-1] for n in range(len(spans)))
+        message += f"; the backend has {summary(zip(sizes, spans.tolist(), strict=True))}"
+    return message
 
 
 def positions(results: Results, golden: Golden) -> Check:
@@ -55,7 +99,7 @@ def _spans(results: Results, golden: Golden) -> Check | None:
     if np.array_equal(got, want):
         return None
     if len(got) != len(want):
-        return failure(Stage.GEOMETRY, f"there are {len(got)} views, not {len(want)}")
+        return failure(Stage.GEOMETRY, _wrong_view_count(len(got), len(want), results, golden))
     view = int(np.flatnonzero((got != want).any(axis=1))[0])
     return failure(
         Stage.GEOMETRY,
@@ -76,7 +120,7 @@ def _pixels(results: Results, golden: Golden, view: int) -> Check | None:
         Stage.GEOMETRY,
         f"pixel ({xs[x]}, {ys[y]}) of view {view} is {got[y, x].tolist()}, not "
         f"{want[y, x].tolist()}; {(errors > PIXEL_LEVELS).mean():.0%} of the sampled pixels "
-        f"are more than {PIXEL_LEVELS} levels off",
+        f"are more than {PIXEL_LEVELS} levels off{diagnosis.pixels_pattern(pixels, golden, view)}",
         error=float(errors.max() / 255),
         limit=PIXEL_LEVELS / 255,
         cause=diagnosis.pixels_cause(pixels, golden, view),

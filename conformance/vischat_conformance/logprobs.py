@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFReader, TokenType
-from gguf.vocab import bytes_to_unicode
+from gguf import TokenType
 
 from vischat_conformance.golden import Golden
+from vischat_conformance.model_facts import read_tokens
 from vischat_conformance.outcome import Check, Stage, failure
 
 Entry = dict[str, Any]  # of `logprobs.content`, or of such an entry's `top_logprobs`
@@ -27,21 +27,8 @@ class Vocabulary:
 
     @classmethod
     def read(cls, decoder: Path) -> "Vocabulary":
-        fields = GGUFReader(decoder).fields
-        model, tokens, types = (
-            fields[f"tokenizer.ggml.{key}"].contents() for key in ("model", "tokens", "token_type")
-        )
-        byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
-
-        def spelled(token: str, kind: int) -> bytes:
-            if kind == TokenType.BYTE:
-                return bytes.fromhex(token[3:5])
-            if model == "gpt2" and kind == TokenType.NORMAL:
-                return bytes(byte_of[letter] for letter in token)
-            return token.replace("▁", " ").encode()
-
-        is_text = [kind in (TokenType.NORMAL, TokenType.BYTE) for kind in types]
-        return cls(list(map(spelled, tokens, types)), is_text)
+        spellings, types = read_tokens(decoder)
+        return cls(spellings, [kind in (TokenType.NORMAL, TokenType.BYTE) for kind in types])
 
     def logit_bias(self) -> dict[str, int]:
         return {str(token): BAN for token in np.flatnonzero(~self.is_plain)}

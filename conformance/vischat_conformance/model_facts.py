@@ -1,10 +1,11 @@
-"""The little that the suite needs to know about a user's mmproj file."""
+"""The little that the suite needs to know about a pair's files."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gguf import GGUFReader
+from gguf import GGUFReader, TokenType
+from gguf.vocab import bytes_to_unicode
 
 from vischat_conformance.errors import ConformanceError
 
@@ -40,3 +41,21 @@ def read_mmproj(path: Path) -> MmprojFacts:
             f"{path} is not a whole vision mmproj file ({error}). "
             "Give the decoder first and its mmproj second."
         ) from error
+
+
+def read_tokens(decoder: Path) -> tuple[list[bytes], list[int]]:
+    """Each token's bytes, and its type."""
+    fields = GGUFReader(decoder).fields
+    model, tokens, types = (
+        fields[f"tokenizer.ggml.{key}"].contents() for key in ("model", "tokens", "token_type")
+    )
+    byte_of = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()}
+
+    def spelled(token: str, kind: int) -> bytes:
+        if kind == TokenType.BYTE:
+            return bytes.fromhex(token[3:5])
+        if model == "gpt2" and kind == TokenType.NORMAL:
+            return b"".join(byte_of.get(letter) or letter.encode() for letter in token)
+        return token.replace("▁", " ").encode()
+
+    return list(map(spelled, tokens, types)), types

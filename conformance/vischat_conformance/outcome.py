@@ -71,7 +71,7 @@ class Check:
     def explanation(self) -> list[str]:
         labelled = {
             "First layer to diverge": self.layer,
-            "Likely cause": self.cause,
+            "Cause": self.cause,
             "Expected": self.reason,
         }
         return [self.message, *(f"{label}: {text}" for label, text in labelled.items() if text)]

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -34,6 +35,12 @@ CLIPS = {
     "odd-clip.json": (0.0, 0.9, 4.2, 9.0, 12.4),
     "long-clip.json": tuple(2.0 * frame for frame in range(70)),
 }
+ORIENTED = tuple(f"orientation-{number}.jpg" for number in range(1, 9))
+COLOUR_MODES = ("palette.png", "grey.png", "cmyk.jpg", "progressive.jpg")
+HALF_TRANSPARENT = ("half-alpha.png", "palette-alpha.png")
+NEAR_TWINS = ("twin-0.png", "twin-1.png")
+# Flat and wide, so that every family gives these few rows or tiles.
+SAVED_SIZE, SAVED_BLOCK = (96, 32), (24, 16)
 
 
 def draw(width: int, height: int, seed: int) -> np.ndarray:
@@ -59,6 +66,17 @@ def draw_flat(size: tuple[int, int], block: tuple[int, int], seed: int) -> np.nd
 def read_pixels(path: Path) -> np.ndarray:
     with Image.open(path) as picture:
         return np.array(picture)
+
+
+def open_rgb(path: Path) -> Image.Image:
+    """As llama.cpp reads it: not turned, and with any alpha dropped."""
+    with Image.open(path) as picture:
+        return picture.convert("RGBA").convert("RGB")
+
+
+def read_size(path: Path) -> tuple[int, int]:
+    with Image.open(path) as picture:
+        return picture.size
 
 
 def open_medium(path: Path) -> Medium:
@@ -88,6 +106,36 @@ def write_built_in(folder: Path) -> None:
     alpha = np.full((96, 128, 1), 255, np.uint8)
     alpha[20:70, 50:] = 0
     Image.fromarray(np.dstack([draw(128, 96, 11), alpha])).save(folder / "transparent.png")
+    _write_as_people_save(folder)
+
+
+def _write_as_people_save(folder: Path) -> None:
+    pixels = draw_flat(SAVED_SIZE, SAVED_BLOCK, 60)
+    picture = Image.fromarray(pixels)
+    # Colours change at the edges of JPEG's blocks, so that its decoders agree to a level or two.
+    jpeg: dict[str, Any] = {"quality": 95, "subsampling": 0}
+    for number, name in enumerate(ORIENTED, 1):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = number
+        stored = picture.transpose(Image.Transpose.TRANSPOSE) if number > 4 else picture
+        stored.save(folder / name, exif=exif, **jpeg)
+
+    picture.quantize(8).save(folder / "palette.png")
+    picture.convert("L").save(folder / "grey.png")
+    black = np.broadcast_to(np.arange(SAVED_SIZE[0]) // 32 * 50, SAVED_SIZE[::-1])
+    inks = np.dstack([255 - pixels, black]).astype(np.uint8)
+    Image.frombytes("CMYK", SAVED_SIZE, inks.tobytes()).save(folder / "cmyk.jpg", **jpeg)
+    picture.save(folder / "progressive.jpg", progressive=True, **jpeg)
+
+    alpha = np.broadcast_to(np.arange(SAVED_SIZE[0]) // 12 * 28 + 30, SAVED_SIZE[::-1])
+    Image.fromarray(np.dstack([pixels, alpha]).astype(np.uint8)).save(folder / "half-alpha.png")
+    picture.quantize(8).save(folder / "palette-alpha.png", transparency=bytes(range(30, 255, 30)))
+
+    # The spot lies off the corners, edges and middle, where a weak cache key would sample.
+    twin = pixels.copy()
+    twin[19:25, 57:63] ^= 0x80
+    for name, each in zip(NEAR_TWINS, (pixels, twin), strict=True):
+        Image.fromarray(each).save(folder / name)
 
 
 def write_plain(source: Path, target: Path) -> None:
@@ -107,4 +155,4 @@ def write_plain(source: Path, target: Path) -> None:
             f"{source} cannot be read as a picture ({error}). Save it as PNG or JPEG."
         ) from error
     flat = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)
-    Image.fromarray(np.asarray(flat)[..., :3]).save(target)
+    Image.fromarray(np.asarray(flat)[..., :3]).save(target, "PNG")

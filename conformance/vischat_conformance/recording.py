@@ -14,7 +14,7 @@ from vischat_conformance.backend import MEDIA_MARKER, VIEW_TOKEN, View
 from vischat_conformance.cases import Case, Turn
 from vischat_conformance.driver import Arrays, LayerRecorder, encode_all, ignore_layers, split_turns
 from vischat_conformance.golden import Golden, span_bounds
-from vischat_conformance.pictures import open_medium
+from vischat_conformance.pictures import open_medium, open_rgb
 
 if TYPE_CHECKING:
     from vischat_conformance.adapters.llama_cpp import LlamaPair
@@ -114,8 +114,7 @@ def record_decoys(pair: "LlamaPair", golden: Arrays, picture: Path, scratch: Pat
     decoys["decoy_span_mask"] = logits(1.0)
     pair.flip_span_mask = False
 
-    with Image.open(picture) as opened:
-        Image.merge("RGB", opened.split()[2::-1]).save(scratch / "bgr.png")
+    Image.merge("RGB", open_rgb(picture).split()[::-1]).save(scratch / "bgr.png")
     decoys["decoy_bgr_rows"] = pair.encode(scratch / "bgr.png", ignore_layers)[0].rows[:DECOY_ROWS]
     return decoys
 

@@ -42,6 +42,7 @@ class AdapterSource:
         self._scratch = TemporaryDirectory(prefix="vischat-", ignore_cleanup_errors=True)
         self._files: dict[str, tuple[Path, Path]] = {}
         self._loaded: dict[tuple[str, int | None, int | None], Pair] = {}
+        self._ran: list[str] = []  # the cases that the loaded pair has been given
 
     def __call__(
         self,
@@ -54,12 +55,14 @@ class AdapterSource:
         files, key = self._pair_files(case), (case.pair, case.min_tokens, case.max_tokens)
         if key not in self._loaded:
             self._loaded.clear()
+            self._ran = []
             try:
                 self._loaded[key] = self.backend.load(*files, *key[1:])
             except ADAPTER_FAILURES as error:
                 reason = describe_exception(error, self.tracebacks)
                 return Results(absent=f"the pair did not load ({reason})")
         pair = self._loaded[key]
+        self._ran.append(case.id)
         return drive(pair, case, golden, media, stages, traced=traced, tracebacks=self.tracebacks)
 
     def examine(
@@ -82,10 +85,20 @@ class AdapterSource:
         """Tracing can take a runtime off its usual path, so it only explains a failure."""
         results = self(case, golden, stages, traced=False)
         checks = judge(results, golden, limits, stages)
-        failed = _TRACEABLE & {check.stage for check in checks if check.status != Status.PASSED}
-        if not failed:
+        failed = {check.stage for check in checks if check.status != Status.PASSED}
+        if failed and (earlier := list(dict.fromkeys(self._ran[:-1]))):
+            self._loaded.clear()
+            alone = judge(self(case, golden, stages, traced=False), golden, limits, stages)
+            if all(check.status == Status.PASSED for check in alone):
+                note = (
+                    f" (it passes on a freshly loaded pair, and failed after {', '.join(earlier)})"
+                )
+                return [
+                    replace(c, message=c.message + note) if c.stage in failed else c for c in checks
+                ]
+        if not failed & _TRACEABLE:
             return checks
-        traced = self(case, golden, failed).arrays
+        traced = self(case, golden, failed & _TRACEABLE).arrays
         results.arrays |= {name: rows for name, rows in traced.items() if "_layer_" in name}
         return judge(results, golden, limits, stages)
 

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from vischat_conformance.cases import Case, Turn
 from vischat_conformance.deviations import known_deviations
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.golden import Golden
+from vischat_conformance.model_facts import read_tokens
 from vischat_conformance.pairs import PAIRS, write_pair
 from vischat_conformance.pairs.former import former_pair
 from vischat_conformance.pictures import open_medium
@@ -123,6 +126,7 @@ class Suite:
     def __init__(self, folder: str | Path | None = None, models: str | Path | None = None) -> None:
         self.folder = built_in_folder() if folder is None else Path(folder)
         self.models = None if models is None else Path(models)
+        self._spellings = cache(self._read_spellings)
         path, remedy = self.folder / MANIFEST, "Give a folder that `dump` wrote."
         manifest = read_versioned_json(path, remedy, FORMAT_VERSION)
         try:
@@ -164,7 +168,22 @@ class Suite:
         file = golden_file(case, undone)
         with np.load(self._verified(file), allow_pickle=False) as arrays:
             views = (self._verified(view_file(digest)) for digest in self.view_digests(file))
-            return Golden(dict(arrays), undone, tuple(views))
+            pictures = (self.folder / "pictures" / name for name in case.pictures)
+            return Golden(
+                dict(arrays),
+                undone,
+                tuple(views),
+                case.turns[0].text,
+                () if case.has_video else tuple(pictures),
+                partial(self._spellings, case.pair),
+            )
+
+    def _read_spellings(self, pair: str) -> list[bytes]:
+        try:
+            with TemporaryDirectory() as scratch:
+                return read_tokens(self.pair_files(pair, Path(scratch))[0])[0]
+        except ConformanceError:  # `check` can judge results without the user's files
+            return []
 
     def view_digests(self, file: str) -> list[str]:
         return self._views.get(file, [])

@@ -32,6 +32,16 @@ def first_decoder_layer(results: Results, golden: Golden, limit: float) -> tuple
         wrong[-1] |= not np.isfinite(errors[-1])
         if wrong.any():
             first = int(wrong.argmax())
-            where = f"decoder layer {layer}, from row {index[first]} ({errors[first]:.2%})"
+            right = index[:first][np.isfinite(errors[:first])].tolist()
+            is_first = len(right) == index[first]
+            where = f"decoder layer {layer}, {'from' if is_first else 'at'} row {index[first]}"
+            where += f" ({errors[first]:.2%})"
+            if not is_first:
+                where += (
+                    f"; of the rows before it only {right} were compared, and are right"
+                    if right
+                    else "; no row before it was compared"
+                )
+            where += diagnosis.layer_pattern(errors, golden, limit)
             return where, diagnosis.layer_cause(got, golden, layer, limit)
     return "", ""

@@ -209,7 +209,7 @@ def test_export_leaves_a_foreign_folder_alone(command, tmp_path):
     ("change", "message"),
     [
         ({"format": 2}, "Upgrade"),
-        ({"manifest_sha256": "0"}, "other goldens"),
+        ({"manifest_sha256": "0", "cases": [{"id": "mine/photo"}]}, "other goldens"),
         ({"cases": [{"id": "../elsewhere"}]}, "malformed"),
     ],
 )
@@ -239,3 +239,13 @@ def test_an_own_pair_is_found_from_the_export(command, answered_export, tmp_path
     (case,) = json.loads((tmp_path / "work/cases.json").read_text())["cases"]
     for part in ("decoder", "mmproj"):
         assert sha256(tmp_path / f"work/{case[part]}") == entry[f"{part}_sha256"]
+
+
+@pytest.mark.parametrize("changed", [None, "step_tokens", "golden_spans"])
+def test_an_export_outlives_new_goldens_unless_its_own_changed(command, export, changed):
+    listing = json.loads((export / "cases.json").read_text()) | {"manifest_sha256": "0"}
+    if changed:
+        listing["cases"][1][changed].pop()
+    (export / "cases.json").write_text(json.dumps(listing))
+    result = command("check", export)
+    assert (result.exit_code, "other goldens" in result.stderr) == (bool(changed), bool(changed))

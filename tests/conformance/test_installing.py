@@ -1,11 +1,14 @@
 """The suite installs alone from conformance/, and the root project includes all of it."""
 
+import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+
+from vischat_conformance import Suite
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,3 +43,7 @@ def test_the_suite_works_where_only_it_is_installed(tmp_path, monkeypatch):
     assert not installed & {"mlx", "numba", "fastapi", "torch"}
     run(suite, "export", "work", "gemma3/wide", "--format", "hf")
     assert (tmp_path / "work" / "checkpoints" / "gemma3" / "tokenizer.model").is_file()
+
+    shutil.copy(ROOT / "conformance" / "examples" / "numpy_smolvlm.py", tmp_path)
+    report = run(suite, "run", "smolvlm*", "--backend", "numpy_smolvlm:Backend").stdout
+    assert f"{len(Suite().select(['smolvlm*']))} passed, 0 failed" in report

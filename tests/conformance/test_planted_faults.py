@@ -11,6 +11,10 @@ from vischat_conformance.outcome import Stage
 from vischat_conformance.tolerances import limits_for
 
 
+def test_only_faults_at_full_size_escape_the_quick_run():
+    assert all(SUITE.case(f.case).quick or "-full/" in f.case for _, f in PLANTED)
+
+
 def test_faults_cover_every_stage_and_have_names_of_their_own():
     assert {stage for stage, _ in PLANTED} == set(Stage)
     assert len({fault.name for _, fault in PLANTED}) == len(PLANTED)

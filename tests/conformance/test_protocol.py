@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from mlx_vischat.media.image import geometry
-from mlx_vischat.media.image import geometry as resize
 from support.conformance_runs import run_cases
+from support.faults.pictures import padding_for_stretching
 from vischat_conformance import Suite, check_backend
 from vischat_conformance.adapters.mlx_vischat import MlxPair, MlxSession, MlxVischat
 from vischat_conformance.deviations import GEMMA3_BLANK_LINES, GEMMA3_STRETCH
@@ -42,8 +42,7 @@ def in_floats(pixels, size, method):
 @pytest.fixture
 def other_resizer(request, monkeypatch):
     """The right filters, rounded otherwise than llama.cpp rounds them."""
-    for module in (geometry, resize):
-        monkeypatch.setattr(module, "stretch", getattr(request, "param", in_floats))
+    monkeypatch.setattr(geometry, "stretch", getattr(request, "param", in_floats))
 
 
 @pytest.mark.parametrize("takes_pixels", [True, False])
@@ -73,7 +72,7 @@ def test_an_honest_resizer_hides_no_small_fault_in_the_tower(other_resizer, monk
 
 
 def test_a_wrong_resizer_is_not_blamed_on_the_tower_or_decoder(monkeypatch):
-    monkeypatch.setattr(geometry, "stretch", resize.letterbox)
+    padding_for_stretching(monkeypatch)
     (outcome,) = run_cases("qwen3vl/wide").outcomes
     assert failures(outcome) == ["geometry", "rows"]
     assert not any(check.layer for check in outcome.checks)
@@ -93,7 +92,7 @@ def test_log_probabilities_will_do_for_logits(monkeypatch):
 @pytest.mark.parametrize("declared", [(), (GEMMA3_STRETCH,), (GEMMA3_BLANK_LINES,), "both"])
 def test_gemma3_as_transformers_has_it_must_declare_both(declared, monkeypatch):
     tokenize = MlxPair.tokenize
-    monkeypatch.setattr(geometry, "letterbox", resize.stretch)
+    monkeypatch.setattr(geometry, "letterbox", geometry.stretch)
     monkeypatch.setattr(
         MlxPair,
         "tokenize",
@@ -115,7 +114,7 @@ def test_waiving_positions_does_not_waive_pixels(monkeypatch, tmp_path):
     monkeypatch.delattr(MlxPair, "positions")
     (known := tmp_path / "known.txt").write_text("* positions")
     assert check_backend(MlxVischat("host"), ["qwen3vl/wide"], expected_failures=known).ok
-    monkeypatch.setattr(geometry, "stretch", resize.letterbox)
+    padding_for_stretching(monkeypatch)
     report = check_backend(MlxVischat("host"), ["qwen3vl/wide"], expected_failures=known)
     assert report.outcomes[0].first_fault.stage == "geometry"
     assert not report.ok

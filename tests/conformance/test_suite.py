@@ -44,7 +44,7 @@ def test_the_folder_is_small_and_holds_nothing_unlisted():
     files = {path for path in folder.rglob("*.*") if not path.name.startswith(".")}
     listed = {m.parent / n for m in folder.rglob("manifest.json") for n in Suite(m.parent).hashes}
     assert {path.name for path in files - listed} == {"manifest.json"}
-    assert sum(path.stat().st_size for path in files) < 30e6
+    assert sum(path.stat().st_size for path in files) < 45e6
 
 
 @pytest.mark.parametrize("name", ["smolvlm/wide.npz", "pictures/wide.png"])

@@ -289,8 +289,10 @@ def test_keys_read_the_same_however_a_spreadsheet_saved_them(visit):
 
 
 def test_the_page_takes_the_formats_that_the_server_reads(visit):
-    script = "import('./static/js/pictures.js').then((m) => [m.ACCEPT_PICTURES, m.ACCEPT_CLIPS])"
-    pictures, clips = (set(text.split(",")) for text in visit("chat").page.evaluate(script))
+    script = "import('./static/js/pictures.js').then((m) => m.accepting([kind]))"
+    page = visit("chat").page
+    accepted = (page.evaluate(f"(kind) => {script}", kind) for kind in ("picture", "clip"))
+    pictures, clips = (set(text.split(",")) for text in accepted)
     assert (pictures, clips) == (IMAGE_EXTENSIONS, VIDEO_EXTENSIONS)
 
 

@@ -10,6 +10,9 @@ import numpy as np
 from mlx_vischat.api.loading import load_model, load_vision_embedder
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.session import Session
+from mlx_vischat.engine.events import Failed
+from mlx_vischat.engine.requests import FeedRequest
+from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
@@ -89,6 +92,9 @@ class MlxPair:
     def start(self, trace: Trace) -> "MlxSession":
         return MlxSession(self, self.model.create_session(trace=_as_numpy(trace)))
 
+    def start_batch(self, size: int) -> "MlxBatch":
+        return MlxBatch(self, size)
+
     def engine_parts(self, parts: Sequence[Part]) -> list[list[int] | SoftTokens]:
         return [
             SoftTokens(mx.array(part.rows), part.grid, family=self.embedder.family)
@@ -105,6 +111,22 @@ class MlxSession:
     def feed(self, parts: Sequence[Part]) -> np.ndarray:
         self.session.decode_parts(self.pair.engine_parts(parts))
         return np.array(self.session.logits)
+
+
+class MlxBatch:
+    def __init__(self, pair: MlxPair, size: int) -> None:
+        self.pair, self.engine = pair, pair.model.create_engine(size)
+        self.states = [SequenceState(pair.model.decoder) for _ in range(size)]
+
+    def feed(self, parts: Sequence[Sequence[Part]]) -> np.ndarray:
+        def request(number: int) -> FeedRequest:
+            rows = self.pair.model.prompter.prompt(self.pair.engine_parts(parts[number]))
+            return FeedRequest(self.states[number], rows)
+
+        for _, event in self.engine.map(request, range(len(parts))):
+            if isinstance(event, Failed):
+                raise event.error
+        return np.stack([np.array(state.require_logits()) for state in self.states])
 
 
 def _video(clip: Clip) -> VisionVideo:

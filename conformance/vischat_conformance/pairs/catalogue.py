@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vischat_conformance.pairs.seeded import BLOCKS
 from vischat_conformance.pairs.spec import DecoderSpec, PairSpec, TowerSpec
 
 # fmt: off
@@ -111,6 +112,10 @@ VARIANTS = (
         replace(GEMMA4E, layers=6, width=48, shared_layers=3),
         replace(GEMMA4E_TOWER, layers=1)),
     PairSpec(
+        "gemma4e-two-globals", "Gemma 4 E-series: shared layers read the last of several owners",
+        replace(GEMMA4E, layers=6, width=48, global_every=2, attention_gain=2),
+        replace(GEMMA4E_TOWER, layers=1)),
+    PairSpec(
         "gemma4-std-bias", "Gemma 4 31B: pooled values beyond float16, std_bias near 54000",
         GEMMA4, replace(GEMMA4_TOWER, layers=1, width=72, heads=1, std_bias=54000)),
     PairSpec(
@@ -162,6 +167,9 @@ VARIANTS = (
         "Qwen3.5 with an epsilon so large that the delta-net's scale and L2 norm matter",
         replace(QWEN35, layers=4, epsilon=0.1, delta_gain=4), QWEN35_TOWER),
     PairSpec(
+        "qwen35-softplus", "Qwen3.5 with gate inputs whose exponential is beyond float16",
+        replace(QWEN35, layers=4, dt_bias=15), QWEN35_TOWER),
+    PairSpec(
         "qwen35moe-routing", "Qwen3.5-MoE: few experts of many, fused; a flat shared gate; MTP",
         replace(QWEN35MOE, layers=2, global_every=2, experts=10, experts_used=2, expert_ffn=32,
                 router_gain=1, fused_experts=True, flat_shared_gate=True, mtp_blocks=1),
@@ -179,7 +187,29 @@ VARIANTS = (
         SMOLVLM, replace(SMOLVLM_TOWER, negative_ffn=True, metadata=NO_GELU_KEY)),
 )
 
+# One family for each tokenizer, with a vocabulary that shows where text was cut.
+WORDS = tuple(
+    PairSpec(
+        f"{spec.name}-words", f"{spec.summary.partition(':')[0]}: where the pre-tokenizer cuts",
+        replace(spec.decoder, dialect=f"{spec.decoder.dialect}-words"), spec.tower)
+    for spec in FAMILIES
+    if spec.name in ("gemma3", "gemma4moe", "qwen25vl", "qwen3vl", "qwen35", "smolvlm"))
+
+SUBNORMAL_SCALE = 3e-5  # half of float16's smallest normal number
+
+
+def _subnormal(name: str, kinds: tuple[str, ...]) -> PairSpec:
+    """A layer for each type, whose ffn_down is nothing if subnormal scales are read as zero."""
+    gains = tuple(SUBNORMAL_SCALE * BLOCKS[kind].unit_std * 16 for kind in kinds)
+    types = tuple((f"blk.{layer}.ffn_down*", kind) for layer, kind in enumerate(kinds))
+    decoder = replace(
+        SMOLVLM, layers=len(kinds), ffn=256, ffn_down_gains=gains, attention_gain=0.5, types=types)
+    return PairSpec(name, f"Subnormal block scales in {', '.join(kinds)}", decoder, SMOLVLM_TOWER)
+
+
 QUANTISED = (
+    _subnormal("smolvlm-subnormal", ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K")),
+    _subnormal("smolvlm-subnormal-lossy", ("Q2_K", "Q3_K", "Q6_K", "IQ4_NL", "IQ4_XS")),
     PairSpec(
         "gemma3-q4_0", "Q4_0 and Q4_1, an F16 embedding and mmproj",
         replace(GEMMA3, layers=6, width=64,

@@ -136,8 +136,9 @@ def _feed_forward(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
     yield scale("post_attention_norm.weight" if spec.state_size else "ffn_norm.weight", width)
     if not spec.arch.endswith("moe"):
         yield matrix("ffn_gate.weight", spec.ffn_at(layer), width)
-        yield matrix("ffn_up.weight", spec.ffn_at(layer), width)
-        yield matrix("ffn_down.weight", width, spec.ffn_at(layer))
+        gain = spec.ffn_down_gains[layer] if spec.ffn_down_gains else 1.0
+        yield matrix("ffn_up.weight", spec.ffn_at(layer), width, gain=1 / gain)
+        yield matrix("ffn_down.weight", width, spec.ffn_at(layer), gain=gain)
     if not experts:
         return
     router = matrix("ffn_gate_inp.weight", experts, width, gain=spec.router_gain)

@@ -36,9 +36,10 @@ def delta_net(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
     for name, size in sizes.items():
         yield matrix(f"{name}.weight", size, width, gain=1.25)
     yield replace(matrix("ssm_conv1d.weight", channels, spec.conv_taps), always_f32=True)
-    yield Tensor("ssm_dt.bias", (heads,), std=1.0)
+    yield Tensor("ssm_dt.bias", (heads,), std=1.0, mean=spec.dt_bias)
     # Heads remember from two tokens to hundreds, so both the decay and a lost state show.
-    rates = tuple(-1 / (2 << (3 * head + layer) % 8) for head in range(heads))
+    slowed = 1 + spec.dt_bias
+    rates = tuple(-1 / (2 << (3 * head + layer) % 8) / slowed for head in range(heads))
     yield Tensor("ssm_a", (heads,), values=rates)
     yield scale("ssm_norm.weight", spec.state_size, spec.delta_gain)
     yield matrix("ssm_out.weight", width, values)

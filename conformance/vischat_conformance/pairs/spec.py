@@ -60,10 +60,12 @@ class DecoderSpec:
     attending: tuple[int, ...] = ()  # the layers that attend, if they keep to no interval
     fused_delta: bool = False  # attn_qkv_gate and ssm_beta_alpha in place of four tensors
     delta_gain: float = 0.35  # size of ssm_norm; at 1, rounding noise grows tenfold in 8 layers
+    dt_bias: float = 0.0  # mean of ssm_dt.bias; the decay rates shrink to make up for it
     mtp_blocks: int = 0  # multi-token prediction blocks after the `layers`
 
     embedding_gain: float = 1.0
     attention_gain: float = 1.0  # size of what attention adds to the residual
+    ffn_down_gains: tuple[float, ...] = ()  # by layer; ffn_up makes up for each
     residual_gain: float = 1.0  # Gemma: size of the residual from the first FFN onward
 
     types: TypeRules = ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Any
 
 from gguf import TokenType
@@ -15,6 +16,15 @@ WORDS = (
 )
 # A letter and a combining mark: one token under the qwen35 pre-split, and parted under qwen2's.
 MARKED_WORD = "\u0915\u093f"
+# Short texts on which pre-tokenizers disagree. In a "-words" dialect every part of one is a token,
+# so the tokens show exactly where a text was cut.
+PROBES = (
+    *("a  1", "a 1", "a\t1", "\n 1", "  12", "12345", "1,000.5", "a1b", "1st", "x²½", "٣٤"),
+    *("it's", "IT'S", "we'LL", "a’s", "'tis", " 'd", "camelCase", "ABc", "a_b", "a-b", "(a)"),
+    *("$5", "...a", " !?", "a.\n\nb", ":\r\n", "a/\nb", "a \n b", "a\r\nb", "\n\n\n", " \n"),
+    *("O'Sul", "a'sa", "!\xa0!", " \x85a", "\x1c.", "e\u200db", "1 2", "a\x0cb"),
+    *("a   b", "a  ", "\ta", "a\t\tb", "a\xa0b", "a\u3000b", "猫。a", "a🙂b", f"a{MARKED_WORD}"),
+)
 PRINTABLE = "\n" + "".join(map(chr, range(32, 127)))
 
 
@@ -27,6 +37,7 @@ class Dialect:
     roles: Mapping[str, str]  # "bos" -> the token's text, and so on
     keys: Mapping[str, Any] = field(default_factory=dict)
     words: str = WORDS
+    probes: tuple[str, ...] = ()
 
 
 _GEMMA_FIRST = ("<pad>", "<eos>", "<bos>", "<unk>", "<mask>")
@@ -112,6 +123,7 @@ DIALECTS = {
         {"pre": "smollm", "add_space_prefix": False},
     ),
 }
+DIALECTS |= {f"{name}-words": replace(each, probes=PROBES) for name, each in DIALECTS.items()}
 
 
 def _byte_alphabet() -> list[str]:
@@ -125,7 +137,11 @@ def _merges(dialect: Dialect, spell: Callable[[str], str]) -> list[tuple[str, st
     words = [spell(word) for word in dialect.words.split("|")]
     steps = ((word[:end], word[end]) for word in words for end in range(1, len(word)))
     # A word that starts with a space must win over the same word without it.
-    return sorted(dict.fromkeys(steps), key=lambda step: not step[0].startswith(spell(" ")))
+    merges = sorted(dict.fromkeys(steps), key=lambda step: not step[0].startswith(spell(" ")))
+    for probe in map(spell, dialect.probes):
+        cuts = combinations(range(len(probe) + 1), 3)
+        merges += [(probe[start:cut], probe[cut:stop]) for start, cut, stop in cuts]
+    return list(dict.fromkeys(merges))
 
 
 def _pieces(dialect: Dialect) -> tuple[dict[str, TokenType], list[tuple[str, str]]]:
@@ -139,7 +155,8 @@ def _pieces(dialect: Dialect) -> tuple[dict[str, TokenType], list[tuple[str, str
     if dialect.model == "llama":
         special["<unk>"] = TokenType.UNKNOWN
     merges = _merges(dialect, lambda word: word.replace(" ", "▁"))
-    normal = [left + right for left, right in merges] + list(PRINTABLE.replace(" ", "▁"))
+    letters = PRINTABLE + "".join(dialect.probes)
+    normal = [left + right for left, right in merges] + list(letters.replace(" ", "▁"))
     raw_bytes = {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
     return special | raw_bytes | dict.fromkeys(normal, TokenType.NORMAL), merges
 

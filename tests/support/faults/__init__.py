@@ -3,6 +3,7 @@
 from support.faults import (
     decoder,
     pictures,
+    ports,
     qwen35,
     sequence,
     text,
@@ -13,7 +14,7 @@ from support.faults import (
 )
 from vischat_conformance.outcome import Stage
 
-AREAS = (text, pictures, towers, weights, decoder, qwen35, sequence, thresholds, video)
+AREAS = (text, pictures, towers, weights, decoder, qwen35, sequence, thresholds, video, ports)
 FAULTS = {
     stage.value: [fault for area in AREAS for fault in area.FAULTS.get(stage, ())]
     for stage in Stage

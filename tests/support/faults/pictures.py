@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from PIL.Image import Resampling
 
-from mlx_vischat.media.image.geometry import letterbox, stretch
+from mlx_vischat.media.image.geometry import PreparedImage, letterbox, stretch
 from support.faults.fault import Fault
 from support.patching import (
     misreading,
@@ -15,6 +15,13 @@ from support.patching import (
 GEOMETRY = "media.image.geometry"
 
 
+def _padded(sizing, image):
+    (size,) = sizing.view_sizes(image.width, image.height)
+    return PreparedImage((letterbox(image.pixels, size, Resampling.BICUBIC),))
+
+
+padding_for_stretching = setting(f"{GEOMETRY}.DynamicSize.prepare", _padded)
+
 # fmt: off
 FAULTS = {
     "geometry": [
@@ -23,9 +30,9 @@ FAULTS = {
               "resize filter"),
         Fault("bicubic for Lanczos", "smolvlm/wide",
               setting(f"{GEOMETRY}.stretch", lambda p, s, _: stretch(p, s, Resampling.BICUBIC)),
-              "resize filter"),
+              also=("resize filter",)),
         Fault("padding for stretching", "qwen3vl/wide",
-              setting(f"{GEOMETRY}.stretch", letterbox), "padding for stretching"),
+              padding_for_stretching, "padding for stretching"),
         Fault("stretching for padding", "gemma3/wide",
               setting(f"{GEOMETRY}.letterbox", stretch), "stretching for padding"),
         Fault("BGR pixels", "qwen3vl/wide",

@@ -69,7 +69,7 @@ FAULTS = {
     ],
     "second-turn": [
         Fault("M-RoPE offset lost in a later turn", "qwen3vl/second-turn",
-              forgetting_the_offset(range(2, 1000))),
+              forgetting_the_offset(range(4, 1000))),
         Fault("later spans causal", "gemma3/second-turn",
               around(f"{STATE}.chunk_segment", _causal_after_the_first_turn)),
     ],

@@ -24,7 +24,7 @@ FAULTS = {
         Fault("no newline between tile rows", "smolvlm/wide",
               setting("vision.markers._newlines", lambda *_: []), "markers"),
         Fault("long side ignored", "smolvlm/strip",
-              misreading("clip.vision.preproc_image_size"), "views instead of"),
+              misreading("clip.vision.preproc_image_size")),
     ],
 }
 # fmt: on
