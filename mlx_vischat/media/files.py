@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import io
+import logging
+import math
 import os
 import re
 from collections.abc import Iterable
+from concurrent.futures import CancelledError
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
+from threading import Event
 from typing import IO, TypeAlias
 
 from mlx_vischat.errors import ImageError, InvalidInputError
@@ -20,7 +26,11 @@ VIDEO_EXTENSIONS = frozenset(
     | {".mpg", ".mpeg", ".mts", ".m2ts"}
 )
 PDF_EXTENSIONS = frozenset({".pdf"})
-INCLUDABLE = {"video": VIDEO_EXTENSIONS, "pdf": PDF_EXTENSIONS}
+SOUND_EXTENSIONS = frozenset(
+    {".wav", ".mp3", ".m4a", ".m4b", ".aac", ".flac", ".ogg", ".oga", ".opus", ".weba", ".wma"}
+    | {".aif", ".aiff", ".caf", ".amr"}
+)
+INCLUDABLE = {"video": VIDEO_EXTENSIONS, "pdf": PDF_EXTENSIONS, "audio": SOUND_EXTENSIONS}
 
 # FFmpeg's names for the containers that are read. It is told which one a file is, so it never
 # tries the formats that open other files or addresses.
@@ -36,12 +46,29 @@ _CONTAINERS = {
     "ogg": rb"OggS",
     "mpeg": rb"\x00\x00\x01\xba",
     "mpegts": rb"(G[\x40\x00\x1f].{186})(G.{187}){3}|(....G[\x40\x00\x1f].{186})(....G.{187}){3}",
+    "wav": rb"R(IFF|F64)....WAVE",
+    "flac": rb"fLaC",
+    "aiff": rb"FORM....AIF[FC]",
+    "caf": rb"caff\x00\x01",
+    "amr": rb"#!AMR",
+    # After an ID3 tag, or from a frame's first bits, FFmpeg tells which of these it is.
+    "mp3,aac,flac": rb"ID3[\x02-\x04]\x00|\xff[\xe2\xe3\xf0-\xf5\xf8-\xfd]",
 }
 _PLAYLIST = rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat |\[playlist\]|v=0\s|(<\?xml[^>]*>\s*)?<MPD)"
 
+CANCELLED: ContextVar[Event | None] = ContextVar("cancelled", default=None)
+"""Whoever decodes on a worker thread sets this event once the result is no longer wanted."""
+
+_log = logging.getLogger("mlx_vischat.media")
+
+
+def stop_if_cancelled() -> None:
+    if (event := CANCELLED.get()) is not None and event.is_set():
+        raise CancelledError
+
 
 def container_of(head: bytes) -> str | None:
-    """FFmpeg's name for the video container that starts with these bytes, if any does."""
+    """FFmpeg's name for the clip or sound format that starts with these bytes, if any does."""
     return next((name for name, start in _CONTAINERS.items() if re.match(start, head, re.S)), None)
 
 
@@ -63,6 +90,8 @@ class MediaFile:
 
     name: str
     content: Path | bytes = field(repr=False)
+    warnings: list[str] = field(default_factory=list, repr=False, compare=False)
+    """What was left out in reading it, for whoever sent it."""
 
     @classmethod
     def of(cls, source: object, noun: str = "picture") -> MediaFile:
@@ -118,6 +147,11 @@ class MediaFile:
         with self.open() as file:
             return file.read(size)
 
+    def warn(self, problem: str) -> None:
+        if (message := f"{self.name}: {problem}") not in self.warnings:
+            self.warnings.append(message)
+            _log.warning(message)
+
     @cached_property
     def cache_key(self) -> bytes | None:
         """A hash of bytes in memory. A file on disk may change, so it has none."""
@@ -125,10 +159,12 @@ class MediaFile:
 
 
 def included_extensions(include: str | Iterable[str]) -> frozenset[str]:
-    """The extensions that a folder run takes besides pictures: of "video", "pdf" or both."""
+    """The extensions that a folder run takes besides pictures: of "video", "pdf" or "audio"."""
     kinds = include.lower().replace(",", " ").split() if isinstance(include, str) else list(include)
     if not set(kinds) <= INCLUDABLE.keys():
-        raise InvalidInputError(f"include is {include!r}. Give 'video', 'pdf' or 'video,pdf'.")
+        raise InvalidInputError(
+            f"include is {include!r}. Give video, pdf or audio, or several: video,pdf."
+        )
     return frozenset(extension for kind in kinds for extension in INCLUDABLE[kind])
 
 
@@ -136,3 +172,22 @@ def is_file_source(source: object) -> bool:
     """Whether `source` stands for a file's content, and not for decoded pixels."""
     kinds = MediaFile | str | os.PathLike | bytes | bytearray | memoryview
     return isinstance(source, kinds) or hasattr(source, "read")
+
+
+def time_span(start: float | None, end: float | None) -> tuple[float, float]:
+    """The part of a clip or a recording that `start` and `end` choose."""
+    start = 0.0 if start is None else require_seconds("start", start)
+    end = math.inf if end is None else require_seconds("end", end)
+    if end <= start:
+        raise InvalidInputError(f"end ({end:g} s) is not after start ({start:g} s). Raise it.")
+    return start, end
+
+
+def require_seconds(name: str, value: float) -> float:
+    if not is_number(value) or value < 0:
+        raise InvalidInputError(f"{name} is {value!r}. Give a number of seconds from 0 up.")
+    return float(value)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -9,26 +9,39 @@ from typing import Any, Literal, TypeAlias
 from PIL import Image
 
 from mlx_vischat.errors import ImageError
-from mlx_vischat.media.files import MediaFile, container_of, is_file_source, is_pdf, is_playlist
+from mlx_vischat.media import ffmpeg
+from mlx_vischat.media.files import (
+    MediaFile,
+    container_of,
+    is_file_source,
+    is_pdf,
+    is_playlist,
+    time_span,
+)
 from mlx_vischat.media.image.decode import VisionImage, decode_picture, load_image_rgb, open_picture
 from mlx_vischat.media.image.formats import count_frames, is_tiff
 from mlx_vischat.media.pages import Pages, load_pages, page_ranges
+from mlx_vischat.media.sound import Audio, load_audio
 from mlx_vischat.media.video.clip import VisionVideo, load_video
 
-Media: TypeAlias = MediaFile | VisionImage | VisionVideo | Pages
+Media: TypeAlias = MediaFile | VisionImage | VisionVideo | Pages | Audio
 """A MediaFile here is a picture that is not decoded yet."""
 
 
 @dataclass(frozen=True)
 class MediaOptions:
-    """Which frames of a clip and which pages of a document to take."""
+    """Which part of a clip, a recording or a document to take."""
 
     fps: float | None = None
     max_frames: int | None = None
     pages: str | None = None
+    start: float | None = None
+    end: float | None = None
+    no_sound: bool = False
 
     def __post_init__(self) -> None:
         page_ranges(self.pages)
+        time_span(self.start, self.end)
 
 
 def open_media(source: Any, options: MediaOptions | None = None, *, as_clip: bool = False) -> Media:
@@ -37,7 +50,7 @@ def open_media(source: Any, options: MediaOptions | None = None, *, as_clip: boo
     An animation is a picture, unless `as_clip` or the options ask for frames. What is already open
     is returned as it is. Raises ImageError, and InvalidInputError for pages that the file lacks.
     """
-    if isinstance(source, VisionVideo) or (isinstance(source, Pages) and not as_clip):
+    if isinstance(source, VisionVideo) or (isinstance(source, Pages | Audio) and not as_clip):
         return source
     if not (as_clip or is_file_source(source)):
         return load_image_rgb(source)
@@ -46,13 +59,16 @@ def open_media(source: Any, options: MediaOptions | None = None, *, as_clip: boo
     kind = "video" if as_clip else media_kind(file)
     if kind == "document" or (kind == "picture" and options.pages and is_tiff(file.head())):
         return load_pages(file, options.pages)
-    wants_frames = options.fps is not None or options.max_frames is not None
+    if kind == "sound":
+        return load_audio(file, options.start, options.end)
+    frames = options.fps, options.max_frames, options.start, options.end
+    wants_frames = any(option is not None for option in frames)
     if kind == "video" or (wants_frames and _has_several_frames(file)):
-        return load_video(file, options.fps, options.max_frames)
+        return load_video(file, *frames, sound=not options.no_sound)
     return file
 
 
-def media_kind(source: object) -> Literal["picture", "video", "document"]:
+def media_kind(source: object) -> Literal["picture", "video", "sound", "document"]:
     """What a path or bytes hold. Raises ImageError if the file can't be opened.
 
     A document is a PDF, or a TIFF of several pages. Anything unknown counts as a picture, so that
@@ -60,7 +76,12 @@ def media_kind(source: object) -> Literal["picture", "video", "document"]:
     """
     file = MediaFile.of(source)
     head = file.head()
-    if container_of(head) or is_playlist(head):
+    if container_of(head):
+        with suppress(ImageError), ffmpeg.open_container(file) as container:
+            if ffmpeg.video_stream(container) is None and container.streams.audio:
+                return "sound"
+        return "video"
+    if is_playlist(head):
         return "video"
     if is_pdf(head) or (is_tiff(head) and _has_several_frames(file)):
         return "document"
@@ -73,6 +94,8 @@ def load_thumbnail(source: object, side: int) -> Image.Image:
     match open_media(file):
         case Pages() as pages:
             return pages.with_default_side(side)[0].thumbnail(side)
+        case Audio():
+            raise ImageError(f"{file.name}: a recording has no picture.")
         case VisionVideo():
             return load_video(file, max_frames=1).frames[0].thumbnail(side)
     return decode_picture(file, draft_side=side).thumbnail(side)

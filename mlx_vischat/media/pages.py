@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import os
+import mmap
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from math import ceil
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
+
+import pypdfium2 as pdfium
+from pypdfium2 import raw
 
 from mlx_vischat.errors import ImageError, InvalidInputError, require_count
 from mlx_vischat.media.files import FileSource, MediaFile, is_pdf
@@ -26,7 +30,16 @@ PAGE_SIDE = 2048
 """Pixels along a PDF page's longer side, unless a model needs fewer: 175 dpi for A4."""
 
 _PDFIUM = threading.Lock()  # PDFium allows one call at a time, even for different documents.
-_TAIL_BYTES = 1 << 16
+# A page more than twice as long as it is wide keeps its width, up to this many times the length.
+_MAX_LENGTHENING = 16
+_MISSING_SHARE = 0.1  # A page that lacks more of its characters than this is refused.
+
+
+class _Side(NamedTuple):
+    """Pixels along a PDF page's longer side. Unless that is exact, a very long page gets more."""
+
+    pixels: int
+    is_exact: bool = False
 
 
 class Pages(Sequence[VisionImage]):
@@ -35,7 +48,7 @@ class Pages(Sequence[VisionImage]):
     `numbers` holds their page numbers, from 1, and `total` counts the document's pages.
     """
 
-    def __init__(self, reader: _Pdf | _Tiff, numbers: Sequence[int], long_side: int | None) -> None:
+    def __init__(self, reader: _Pdf | _Tiff, numbers: Sequence[int], long_side: _Side) -> None:
         self._reader, self._long_side = reader, long_side
         self.file, self.name = reader.file, reader.file.name
         self.numbers, self.total = tuple(numbers), reader.count
@@ -54,16 +67,20 @@ class Pages(Sequence[VisionImage]):
     def __getitem__(self, index: int | slice) -> VisionImage | Pages:
         if isinstance(index, slice):
             return Pages(self._reader, self.numbers[index], self._long_side)
-        return self._reader.render(self.numbers[index] - 1, self._long_side or PAGE_SIDE)
+        return self._reader.render(self.numbers[index] - 1, self._long_side)
 
     def with_default_side(self, long_side: int) -> Pages:
         """The same pages, rendered at `long_side` unless `load_pages` was given one."""
-        return Pages(self._reader, self.numbers, self._long_side or long_side)
+        return (
+            self
+            if self._long_side.is_exact
+            else Pages(self._reader, self.numbers, _Side(long_side))
+        )
 
     def sizes(self) -> list[Size]:
         """Each page's width and height in pixels, without rendering it."""
         indices = [number - 1 for number in self.numbers]
-        return self._reader.sizes(indices, self._long_side or PAGE_SIDE)
+        return self._reader.sizes(indices, self._long_side)
 
 
 def load_pages(
@@ -93,7 +110,9 @@ def load_pages(
                 f"page {beyond}. Choose pages from 1 to {reader.count}."
             )
         numbers += range(first, (last or reader.count) + 1)
-    return Pages(reader, list(dict.fromkeys(numbers)), long_side)
+    return Pages(
+        reader, list(dict.fromkeys(numbers)), _Side(long_side or PAGE_SIDE, long_side is not None)
+    )
 
 
 def page_ranges(pages: str | int | Iterable[int] | None) -> list[tuple[int, int | None]]:
@@ -123,43 +142,75 @@ def page_ranges(pages: str | int | Iterable[int] | None) -> list[tuple[int, int 
 class _Pdf:
     def __init__(self, file: MediaFile) -> None:
         self.file = file
-        with file.open() as stream:
-            stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            tail = stream.read()
-        # PDFium would open a cut-off file, and render what is missing as blank pages.
-        if tail.rfind(b"%%EOF") <= tail.rfind(b" obj"):
+        if _ends_among_objects(file):
             raise self._damaged("its end is missing")
         with self._document() as document:
             self.count = len(document)
+            if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
+                raise ImageError(
+                    f"{file.name}: this is a dynamic XFA form, whose pages only Adobe Reader can "
+                    "draw. Print it to a PDF from there."
+                )
         if self.count > MAX_PAGES:
             raise ImageError(
                 f"{file.name}: {self.count:,} pages are over the limit of {MAX_PAGES:,}. "
                 "Split the document."
             )
 
-    def sizes(self, indices: Sequence[int], long_side: int) -> list[Size]:
+    def sizes(self, indices: Sequence[int], long_side: _Side) -> list[Size]:
         with self._document() as document:
             points = [document.get_page_size(index) for index in indices]
         scales = [_scale(size, long_side) for size in points]
         return [(ceil(w * s), ceil(h * s)) for (w, h), s in zip(points, scales, strict=True)]
 
-    def render(self, index: int, long_side: int) -> VisionImage:
+    def render(self, index: int, long_side: _Side) -> VisionImage:
         with self._document() as document:
-            document.init_forms()  # Without this, filled-in fields are blank.
+            # Without this, filled-in fields are blank. `init_forms` skips those outside a form.
+            settings = raw.FPDF_FORMFILLINFO(version=2)
+            forms = raw.FPDFDOC_InitFormFillEnvironment(document, settings)
+            document.formenv = pdfium.PdfFormEnv(forms, settings)
             with closing(document[index]) as page:
+                self._check_fonts(page, index + 1)
                 scale = _scale(page.get_size(), long_side)
                 with closing(page.render(scale, rev_byteorder=True)) as bitmap:
                     return VisionImage(bitmap.to_numpy()[..., :3])
 
+    def _check_fonts(self, page: Any, number: int) -> None:
+        """PDFium leaves a character blank if neither the file nor the machine has its font."""
+        missing: Counter[str] = Counter()
+        with closing(page.get_textpage()) as text:
+            total = text.count_chars()
+            for index in range(total):
+                code, run = raw.FPDFText_GetUnicode(text, index), text.get_textobj(index)
+                if code < 128 or run is None or not chr(code).isalnum():
+                    continue
+                font = run.get_font()
+                is_hidden = (
+                    raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE
+                )
+                if not (
+                    is_hidden
+                    or raw.FPDFFont_GetIsEmbedded(font)
+                    or raw.FPDFFont_GetGlyphPath(font, code, 1)
+                ):
+                    missing[font.get_base_name()] += 1
+        if missing:
+            problem = (
+                f"{missing.total():,} characters on page {number} can't be drawn, as the font "
+                f"{', '.join(missing)} is neither in the file nor installed. Install it, or export "
+                "the PDF with its fonts."
+            )
+            if missing.total() > _MISSING_SHARE * total:
+                raise ImageError(f"{self.file.name}: {problem}")
+            self.file.warn(problem)
+
     @contextmanager
     def _document(self) -> Iterator[Any]:
-        import pypdfium2 as pdfium
-
         try:
             with _PDFIUM, self.file.open() as file, closing(pdfium.PdfDocument(file)) as document:
                 yield document
         except pdfium.PdfiumError as error:
-            if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
+            if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
                 raise ImageError(
                     f"{self.file.name}: the PDF is encrypted. Open it with its password, and "
                     "export a copy without one."
@@ -172,8 +223,20 @@ class _Pdf:
         )
 
 
-def _scale(points: tuple[float, float], long_side: int) -> float:
-    return (long_side - 1e-3) / max(points)  # A little less, as PDFium rounds sizes up.
+def _ends_among_objects(file: MediaFile) -> bool:
+    """Whether no index follows the last object. PDFium would draw the missing ones as blank."""
+    with file.open() as stream:
+        data = file.content
+        if not isinstance(data, bytes):
+            data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)  # type: ignore[assignment]
+        last = max(data.rfind(b"endobj"), data.rfind(b" 0 obj"), 0)
+        return all(data.find(word, last) < 0 for word in (b"%%EOF", b"xref", b"trailer"))
+
+
+def _scale(points: tuple[float, float], side: _Side) -> float:
+    lengthening = min(max(max(points) / min(points) / 2, 1), _MAX_LENGTHENING)
+    pixels = side.pixels * (1 if side.is_exact else lengthening)
+    return (pixels - 1e-3) / max(points)  # A little less, as PDFium rounds sizes up.
 
 
 class _Tiff:
@@ -187,10 +250,10 @@ class _Tiff:
         self._frames, self._sizes = list(pages), list(pages.values()) or [first]
         self.count = len(self._sizes)
 
-    def sizes(self, indices: Sequence[int], long_side: int) -> list[Size]:
+    def sizes(self, indices: Sequence[int], long_side: _Side) -> list[Size]:
         return [self._sizes[index] for index in indices]
 
-    def render(self, index: int, long_side: int) -> VisionImage:
+    def render(self, index: int, long_side: _Side) -> VisionImage:
         if not self._frames:
             return load_image_rgb(self.file)
         name = f"{self.file.name}, page {index + 1}"

@@ -28,6 +28,7 @@ DEFAULT_CLIP_ROWS = 16_384
 
 _SHARE_OF_ROOM = 0.75  # The rest is for the question and the reply.
 _STAMP_TOKENS = 24  # More than any family's stamp and markers take.
+_SAME_SHAPE = 0.01
 _LEAST_DECODED_SIDE = 1280
 
 FrameGrid = Callable[[int, int, int, int], Grid]
@@ -133,7 +134,7 @@ class ClipSizing:
         times, frames = [], []
         for time, frame in video.take(plan, max(_LEAST_DECODED_SIDE, 2 * max(size))):
             times.append(time)
-            frames.append(resize(frame))
+            frames.append(resize(_in_shape(frame, video.width / video.height)))
         return self._grouped(frames, times, plan.step, video.duration)
 
     def _resizer(
@@ -162,6 +163,15 @@ class ClipSizing:
         rate = self._format.positions_a_second
         positions = time_positions(times[::2], 2 * step, rate) if rate else None
         return views, Timeline(middles, duration, positions)
+
+
+def _in_shape(frame: VisionImage, aspect: float) -> VisionImage:
+    """A frame of another shape than the clip's, as after a screen has turned, gets black bars."""
+    across = max(0, round(frame.height * aspect) - frame.width) // 2
+    down = max(0, round(frame.width / aspect) - frame.height) // 2
+    if max(across / frame.width, down / frame.height) < _SAME_SHAPE:
+        return frame
+    return VisionImage(np.pad(frame.pixels, ((down, down), (across, across), (0, 0))))
 
 
 def join_frames(first: np.ndarray, second: np.ndarray) -> np.ndarray:

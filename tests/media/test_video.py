@@ -3,7 +3,6 @@ import pickle
 import shutil
 import socket
 import struct
-import sys
 from fractions import Fraction
 
 import av
@@ -49,6 +48,7 @@ def assert_is_card(frame, tolerance=8):
             {"codec": "libvpx", "options": {"deadline": "realtime"}, "muxer": {"live": "1"}},
         ),
         ("a.avi", {"codec": "mpeg4"}),
+        ("b-frames.avi", {}),
         ("a.m2ts", {}),
     ],
 )
@@ -103,8 +103,8 @@ def test_gaps_are_skipped_and_rare_key_frames_cost_little(tmp_path, monkeypatch,
     path = numbered_clip(tmp_path / "a.mp4", 600, gop_size=key_frames, options=options)
     video, decoded, decode = vc.load_video(path, max_frames=8), [], ContainerReader._decoded
 
-    def counting(reader, stream):
-        for frame in decode(reader, stream):
+    def counting(*arguments):
+        for frame in decode(*arguments):
             decoded.append(frame.pts)
             yield frame
 
@@ -187,19 +187,12 @@ def test_colours_are_those_that_were_filmed(tmp_path, primaries, transfer, matri
 
 
 @pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
-def test_an_animation_plays_by_its_own_times_without_pyav(kind, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
+def test_an_animation_plays_by_its_own_times(kind):
     frames = [Image.fromarray(numbered_frame(number)) for number in range(4)]
     data = document(frames, kind, duration=[500, 1500, 250, 750])
     video = vc.load_video(data, fps=2)
     assert (numbers(video), video.times, video.duration) == ([0, 1, 2, 3], (0, 0.5, 2, 2.25), 3)
     assert media_kind(data) == "picture"
-
-
-def test_without_pyav_the_error_says_how_to_install_it(clip, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(vc.ImageError, match=r"pip install av .* '\.\[video\]'"):
-        vc.load_video(clip)
 
 
 def test_lists_of_other_files_are_refused_and_never_followed(clip):
@@ -227,6 +220,7 @@ def test_lists_of_other_files_are_refused_and_never_followed(clip):
         ("index-first.mp4", {"muxer": {"movflags": "faststart"}}),
         ("a.mkv", {}),
         ("a.avi", {"codec": "mpeg4"}),
+        ("a.flv", {}),
     ],
 )
 def test_a_cut_off_clip_is_refused_when_it_is_opened(tmp_path, name, options):
@@ -238,7 +232,7 @@ def test_a_cut_off_clip_is_refused_when_it_is_opened(tmp_path, name, options):
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_sound_is_ignored_even_if_it_is_longer(tmp_path, name):
+def test_a_longer_sound_does_not_lengthen_the_clip(tmp_path, name):
     video = vc.load_video(with_sound(tmp_path / name, 9, picture_seconds=3), fps=1)
     assert (numbers(video), video.duration) == ([0, 10, 20], pytest.approx(3))
 
@@ -257,7 +251,7 @@ def test_an_encrypted_clip_is_called_that(tmp_path):
 
 
 def test_sizes_past_the_limits_are_refused(clip, monkeypatch):
-    monkeypatch.setattr("mlx_vischat.media.video.containers.MAX_FRAME_PIXELS", 128 * 48 - 1)
+    monkeypatch.setattr("mlx_vischat.media.ffmpeg.MAX_FRAME_PIXELS", 128 * 48 - 1)
     with pytest.raises(vc.ImageError, match="128x48 is over the limit"):
         vc.load_video(clip)
     gif = bytearray(document([Image.new("L", (8, 8), level) for level in range(30)], "GIF"))

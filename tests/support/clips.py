@@ -74,15 +74,26 @@ def pdf(page, *objects, catalog="", trailer=""):
     return f"%PDF-1.4\n{numbered}trailer<</Root 1 0 R{trailer}>>\n%%EOF\n".encode()
 
 
-def with_sound(path, seconds, picture_seconds=0):
+def tone(seconds, rate=16_000, hertz=440):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)).astype("f")
+
+
+def write_sound(path, samples, rate=16_000, codec=None, layout="mono", frames=(), delay=0):
+    """Write `samples` to every channel, `delay` seconds late, and `frames` at 10 a second."""
     with av.open(str(path), "w") as container:
-        video = container.add_stream("mpeg4", 10, width=128, height=48) if picture_seconds else None
-        sound = container.add_stream("aac", 8000, layout="mono")
-        silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * seconds), "f"), "fltp", "mono")
-        silence.sample_rate, silence.pts = 8000, 0
-        container.mux(sound.encode(silence) + sound.encode())
-        if video is not None:
-            for number in range(10 * picture_seconds):
-                container.mux(video.encode(av.VideoFrame.from_ndarray(numbered_frame(number))))
+        video = container.add_stream("mpeg4", 10, width=128, height=48) if frames else None
+        codec = codec or container.default_audio_codec
+        sound = container.add_stream(codec, rate, layout=layout)
+        packed = np.repeat(samples, sound.layout.nb_channels)[None]
+        block = av.AudioFrame.from_ndarray(packed.astype("f"), "flt", layout)
+        block.sample_rate, block.pts = rate, round(delay * rate)
+        container.mux(sound.encode(block) + sound.encode())
+        for number in frames:
+            container.mux(video.encode(av.VideoFrame.from_ndarray(numbered_frame(number))))
+        if frames:
             container.mux(video.encode())
     return path
+
+
+def with_sound(path, seconds, picture_seconds=0):
+    return write_sound(path, tone(seconds, 8000), 8000, "aac", frames=range(10 * picture_seconds))

@@ -2,10 +2,9 @@
 
 import hashlib
 import io
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import IO, Any, TypeAlias
 
@@ -33,7 +32,6 @@ MAX_SIDE = 262_144
 _TOO_LARGE = "is over the limit of {:g} megapixels. Scale it down first."
 _BAND_PIXELS = 1 << 21
 _PREVIEW_SIDE, _PREVIEW_FRAME_MS = 512, 500
-_log = logging.getLogger("mlx_vischat.media")
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +174,7 @@ def decode_picture(
     except ImageError:  # Damage after the header shows only once the pixels are read.
         for data in mended_copies(file):
             with suppress(ImageError):
-                return _first_frame(MediaFile(file.name, data), max_pixels, draft_side)
+                return _first_frame(replace(file, content=data), max_pixels, draft_side)
         raise
 
 
@@ -188,9 +186,9 @@ def _first_frame(file: MediaFile, max_pixels: int, draft_side: int) -> VisionIma
         unit = "pages" if image.format in ("TIFF", "HEIF") else "frames"
         try:
             if not draft_side and (count := count_frames(image, file.name)) > 1:
-                _log.warning("%s: only the first of its %d %s is used.", file.name, count, unit)
+                file.warn(f"only the first of its {count} {unit} is used.")
         except Exception:  # Damage further on must not cost the first frame.
-            _log.warning("%s: only the first of its %s can be read.", file.name, unit)
+            file.warn(f"only the first of its {unit} can be read.")
         return picture
 
 
@@ -214,7 +212,9 @@ def _decoding(name: str, max_pixels: int) -> Iterator[None]:
 
 def _why_unread(head: bytes) -> str:
     if container_of(head):
-        return "this is a clip, not a picture. Open it with load_video, or send it as a video."
+        return (
+            "this is a clip or a recording, not a picture. Open it with load_video or load_audio."
+        )
     if is_pdf(head):
         return "this is a PDF, not a picture. Take its pages with load_pages or `vischat ask`."
     return (

@@ -1,5 +1,6 @@
 """Which picture formats are read, what their headers say, and Pillow's settings for them."""
 
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from mlx_vischat.errors import ImageError
 
 MAX_PAGES = 10_000
 _THUMBNAIL_OR_MASK = 0b101
+_SPARE_BYTES = 8  # Some scanners point to a next page at the file's very end, and write none.
 
 # An allow list: EPS starts Ghostscript, and IPTC hands its payload to any format.
 # TGA has no signature, so it is tried last.
@@ -44,11 +46,11 @@ _LEAST_ASPECT, _MOST_ASPECT = 1.05, 4.5
 @cache
 def readable_formats() -> tuple[str, ...]:
     """Pillow's names for the formats that decode here without an outside program."""
-    import pi_heif
+    import pillow_heif
 
     Image.init()
     if "HEIF" not in Image.OPEN:  # leave an application's own HEIF plugin in place
-        pi_heif.register_heif_opener()
+        pillow_heif.register_heif_opener()
     return tuple(name for name in _FORMATS.split() if name in Image.OPEN)
 
 
@@ -74,12 +76,15 @@ def tiff_pages(image: Image.Image, name: str) -> dict[int, tuple[int, int]]:
     assert isinstance(image, TiffImagePlugin.TiffImageFile)
     pages, tag = {0: image.size}, ExifTags.Base
     for frame in range(1, MAX_PAGES + 1):
+        following = image.tag_v2.next
         try:
             image.seek(frame)
         except EOFError:
             return pages
         except Exception:  # Pillow has the tags even of a frame that it can't decode.
             if not image.tag_v2:
+                if image.fp and 0 <= image.fp.seek(0, os.SEEK_END) - following < _SPARE_BYTES:
+                    return pages
                 raise ImageError(
                     f"{name}: the TIFF is cut off or damaged after page {len(pages)}. "
                     "Copy or export it again."

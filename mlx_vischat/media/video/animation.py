@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from mlx_vischat.errors import ImageError
-from mlx_vischat.media.files import MediaFile
+from mlx_vischat.media.files import MediaFile, stop_if_cancelled
 from mlx_vischat.media.image.decode import VisionImage, as_shown, open_picture
 from mlx_vischat.media.image.formats import count_frames
 
@@ -23,6 +23,8 @@ _TOO_SHORT_MS, _USUAL_MS = 10, 100
 class AnimationReader:
     """An animation, played once. A still picture is an animation of one frame."""
 
+    has_sound, origin = False, 0.0
+
     def __init__(self, file: MediaFile) -> None:
         self.file = file
         with open_picture(file) as image:
@@ -36,22 +38,24 @@ class AnimationReader:
                 )
             self.height, self.width, _ = as_shown(image).pixels.shape
             lengths = [_milliseconds(image, index) for index in range(count)]
-        *self._starts, self.duration = (np.cumsum([0, *lengths]) / 1000).tolist()
+        *self.starts, self.duration = (np.cumsum([0, *lengths]) / 1000).tolist()
         self.rate = count / self.duration
 
     def read(
         self, times: Iterable[float], long_side: int | None = None
     ) -> Iterator[tuple[float, VisionImage]]:
         """The frame on show at each of these ascending times, with its own time, each once."""
-        indices = np.searchsorted(self._starts, np.array(list(times)) + 1e-6, "right") - 1
+        indices = np.searchsorted(self.starts, np.array(list(times)) + 1e-6, "right") - 1
         with open_picture(self.file) as image:
             for index in np.unique(indices).tolist():
+                stop_if_cancelled()
                 if index:
                     image.seek(index)
-                yield self._starts[index], as_shown(image)
+                yield self.starts[index], as_shown(image)
 
 
 def _milliseconds(image: Image.Image, index: int) -> float:
+    stop_if_cancelled()
     if index:
         image.seek(index)
     image.load()  # WebP and AVIF tell a frame's length only now.

@@ -7,14 +7,23 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from numbers import Real
 
 import numpy as np
 
-from mlx_vischat.errors import ImageError, InvalidInputError, require_count
-from mlx_vischat.media.files import FileSource, MediaFile, container_of, is_file_source, is_playlist
+from mlx_vischat.errors import ImageError, InvalidInputError, require_count, require_type
+from mlx_vischat.media.files import (
+    FileSource,
+    MediaFile,
+    container_of,
+    is_file_source,
+    is_number,
+    is_playlist,
+    require_seconds,
+    time_span,
+)
 from mlx_vischat.media.image.decode import ImageSource, VisionImage, load_image_rgb, preview_png
 from mlx_vischat.media.image.formats import is_picture
+from mlx_vischat.media.sound import Audio, AudioFile
 from mlx_vischat.media.video.animation import AnimationReader
 from mlx_vischat.media.video.containers import ContainerReader
 
@@ -57,6 +66,21 @@ def one_a_second(total: int, rate: float, most: int) -> np.ndarray:
     return np.unique(np.linspace(first, last, min(max(round(duration), 1), most), dtype=int))
 
 
+def _each_screen(lengths: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` frames, evenly in time, but with no more than one sample spent on any frame.
+
+    A screen recorder writes a frame only on a change, and may then leave it on show for minutes.
+    """
+    if count >= len(lengths):
+        return np.arange(len(lengths))
+    # The longest frames get a sample each, and the others share the rest at equal steps.
+    longest = np.sort(lengths)[::-1]
+    steps = (lengths.sum() - np.cumsum(longest) + longest)[:count] / np.arange(count, 0, -1)
+    step = steps[np.argmax(longest[:count] <= steps)]
+    ends = np.cumsum(np.minimum(lengths, step))
+    return np.unique(np.searchsorted(ends, (np.arange(count) + 1e-6) * step))
+
+
 def _whole(value: float) -> int:
     """Round down, allowing for floating-point error."""
     return math.floor(value + 1e-9)
@@ -67,6 +91,7 @@ MAX_FRAMES = 768
 
 _DEFAULT_SAMPLING = FrameSampling(two_a_second, 64)
 _BURST_FPS = 30  # A clip with a low mean frame rate may still have passages at this one.
+_UNEVEN = 2.5  # A rate is variable if one frame lasts this many times as long as another.
 _MAX_KEPT_PIXELS = 350_000_000  # `frames` holds about 1 GB at most.
 
 
@@ -83,13 +108,21 @@ class VisionVideo:
 
     `frames` holds anything that `load_image_rgb` takes, and `times` their seconds from the clip's
     start, in order. `duration` is the whole clip's length, if known; SmolVLM2 is told it.
+    `sound` starts with the first frame, and goes to a model that can hear.
     Raises InvalidInputError if the two do not match, and ImageError for a bad frame.
     """
 
     cache_key: Hashable = None
+    file: MediaFile | None = None
+    has_sound = False
+    """Whether there is a track, even one that is left out."""
 
     def __init__(
-        self, frames: Iterable[ImageSource], times: Iterable[float], duration: float | None = None
+        self,
+        frames: Iterable[ImageSource],
+        times: Iterable[float],
+        duration: float | None = None,
+        sound: Audio | None = None,
     ) -> None:
         if is_file_source(frames) or not all(isinstance(x, Iterable) for x in (frames, times)):
             raise InvalidInputError(
@@ -97,7 +130,7 @@ class VisionVideo:
                 "For a file, use load_video."
             )
         pictures = tuple(map(load_image_rgb, frames))
-        seconds = tuple(_seconds("A frame's time", time) for time in times)
+        seconds = tuple(require_seconds("A frame's time", time) for time in times)
         if not pictures or len(pictures) != len(seconds):
             raise InvalidInputError(
                 f"VisionVideo got {len(pictures)} frames and {len(seconds)} times. "
@@ -106,8 +139,11 @@ class VisionVideo:
         if any(later < earlier for earlier, later in pairwise(seconds)):
             raise InvalidInputError("times goes backwards. Give the frames in their order.")
         self._timed_frames = tuple(zip(seconds, pictures, strict=True))
+        if sound is not None:
+            require_type("sound", sound, Audio)
+        self.sound, self.has_sound = sound, sound is not None
         self.width, self.height = pictures[0].width, pictures[0].height
-        self.duration = seconds[-1] if duration is None else _seconds("duration", duration)
+        self.duration = seconds[-1] if duration is None else require_seconds("duration", duration)
 
     @property
     def frames(self) -> tuple[VisionImage, ...]:
@@ -150,17 +186,16 @@ class VideoFile(VisionVideo):
         max_frames: int | None,
         start: float,
         end: float,
+        sound: bool,
     ) -> None:
         self._reader, self._fps, self._max_frames, self._start = reader, fps, max_frames, start
         self.width, self.height = reader.width, reader.height
         self.duration = min(end, reader.duration)
-        self.cache_key = reader.file.cache_key and (
-            reader.file.cache_key,
-            fps,
-            max_frames,
-            start,
-            end,
-        )
+        self.file, self.has_sound, self.sound = reader.file, reader.has_sound, None
+        if sound and reader.has_sound:
+            self.sound = AudioFile(reader.file, start, end, reader.origin)
+        options = fps, max_frames, start, end, sound
+        self.cache_key = reader.file.cache_key and (reader.file.cache_key, options)
 
     def __repr__(self) -> str:
         return (
@@ -177,8 +212,17 @@ class VideoFile(VisionVideo):
         rate, span = self._reader.rate, self.duration - self._start
         if self._fps is None:
             most = min(most, self._max_frames or sampling.max_frames)
+            starts = np.asarray(self._reader.starts)
+            lengths = np.diff(starts, append=self._reader.duration)
+            is_variable = len(starts) > 1 and lengths.max() > _UNEVEN * lengths[:-1].min()
+            rate = max(rate, _BURST_FPS) if is_variable else rate
             offsets = sampling.pick(max(1, round(span * rate)), rate, most) / rate
             step = span / len(offsets)
+            inside = starts[(starts > self._start) & (starts < self.duration)]
+            starts = np.r_[0, inside - self._start]
+            lengths = np.diff(starts, append=span)
+            if is_variable and lengths.max() > step:
+                offsets = starts[_each_screen(lengths, len(offsets))]
         else:
             fps = min(self._fps, max(rate, _BURST_FPS))
             step = max(1 / fps, span / min(most, self._max_frames or MAX_FRAMES))
@@ -198,36 +242,36 @@ def load_video(
     max_frames: int | None = None,
     start: float | None = None,
     end: float | None = None,
+    *,
+    sound: bool = True,
 ) -> VisionVideo:
-    """Open a clip or an animation from a path, bytes or a binary file. Sound is ignored.
+    """Open a clip or an animation from a path, bytes or a binary file.
 
     A model samples it as it was trained to. `fps` sets another rate, and `max_frames` another
     limit, beyond which the frames are spread over the whole clip. `start` and `end` choose a part,
-    in seconds. Frames are decoded when they are needed, so keep the file until then.
+    in seconds. Its sound goes to a model that can hear, unless `sound` is false. Frames are decoded
+    when they are needed, so keep the file until then.
 
-    Raises ImageError if the file is no readable clip or PyAV is missing, and InvalidInputError for
+    Raises ImageError if the file is no readable clip, and InvalidInputError for
     a bad option. Safe on any thread.
     """
-    if fps is not None and not (_is_number(fps) and fps > 0):
+    if fps is not None and not (is_number(fps) and fps > 0):
         raise InvalidInputError(f"fps is {fps!r}. Give a number of frames a second above 0.")
     if max_frames is not None:
         max_frames = require_count("max_frames", max_frames)
-    start = 0.0 if start is None else _seconds("start", start)
-    end = math.inf if end is None else _seconds("end", end)
-    if end <= start:
-        raise InvalidInputError(f"end ({end:g} s) is not after start ({start:g} s). Raise it.")
+    start, end = time_span(start, end)
     reader = _open_reader(MediaFile.of(source, "clip"))
     if start >= reader.duration:
         raise InvalidInputError(
             f"start is {start:g} s, and {reader.file.name} lasts {reader.duration:g} s. Lower it."
         )
-    return VideoFile(reader, fps, max_frames, start, end)
+    return VideoFile(reader, fps, max_frames, start, end, sound)
 
 
 def _open_reader(file: MediaFile) -> ContainerReader | AnimationReader:
     head = file.head()
-    if container := container_of(head):
-        return ContainerReader(file, container)
+    if container_of(head):
+        return ContainerReader(file)
     if is_playlist(head):
         raise ImageError(
             f"{file.name}: this is a playlist, and the files and addresses that it names are never "
@@ -235,17 +279,7 @@ def _open_reader(file: MediaFile) -> ContainerReader | AnimationReader:
         )
     if not is_picture(head):
         raise ImageError(
-            f"{file.name}: not a clip in a known format, or it has no video stream. "
+            f"{file.name}: not a clip in a known format. "
             "Use MP4, MOV, WebM, MKV, AVI, MPEG, or an animated GIF or WebP."
         )
     return AnimationReader(file)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _seconds(name: str, value: float) -> float:
-    if not _is_number(value) or value < 0:
-        raise InvalidInputError(f"{name} is {value!r}. Give a number of seconds from 0 up.")
-    return float(value)
