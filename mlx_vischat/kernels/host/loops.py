@@ -73,7 +73,7 @@ def _fields(**names_by_type: str) -> list[tuple[str, Any]]:
 
 
 class CMatrix(ctypes.Structure):
-    _fields_ = _fields(p="format weights", l="outputs row_bytes may_round")
+    _fields_ = _fields(p="format weights", l="outputs row_bytes may_round rank") + _fields(p="a b")
 
 
 class CLinear(_Structure):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import ctypes
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -19,10 +22,11 @@ from mlx_vischat.kernels.host.loops import (
     pointer,
 )
 from mlx_vischat.kernels.mlx.attention import query_blocks
-from mlx_vischat.kernels.mlx.matrices import Matrix
+from mlx_vischat.kernels.mlx.matrices import LowRank, Matrix
 from mlx_vischat.kernels.specs import Array, StoredTensor
 
 _VALUES_PER_BLOCK = 1 << 18
+_TILE = 64  # As LORA_TILE in c/products.c.
 
 
 class HostMatrix(Matrix):
@@ -34,6 +38,13 @@ class HostMatrix(Matrix):
     def __init__(self, tensors: Sequence[StoredTensor]) -> None:
         super().__init__(sum(tensor.shape[-2] for tensor in tensors))
         self.tensors, self.width = tuple(tensors), tensors[0].shape[-1]
+        self.deltas: tuple[Any, ...] = (None,) * len(tensors)
+        """For each tensor, None or a LoRA's (a, b) as NumPy arrays."""
+
+    def adapted(self, deltas: Sequence[LowRank | None]) -> HostMatrix:
+        matrix = copy.copy(self)
+        matrix.deltas = tuple(d and (np.array(d.a, order="C"), np.array(d.b)) for d in deltas)
+        return matrix
 
     def __call__(self, x: Array, bias: mx.array | None = None) -> Array:
         return like(x, self._checked_product(x, None, bias))
@@ -49,7 +60,20 @@ class HostMatrix(Matrix):
         (table,) = self.tensors
         chosen = _indices(ids, table.shape[0])
         y = self._rows(chosen.ravel()).reshape(*chosen.shape, self.width)
+        if delta := self.deltas[0]:
+            y += delta[1][chosen] @ delta[0]
         return y if isinstance(ids, np.ndarray) else mx.array(y)
+
+    def transposed(self, y: np.ndarray, expert: int = 0) -> np.ndarray:
+        """y @ W, as a gradient needs it, from a block of unpacked rows at a time."""
+        x, column = np.zeros((len(y), self.width), np.float32), 0
+        for part, tensor in enumerate(self.tensors):
+            outputs = tensor.shape[-2]
+            for start, stop in query_blocks(outputs, self.width, 8 * _VALUES_PER_BLOCK):
+                ids = np.arange(start, stop, dtype=np.int32) + expert * outputs
+                x += y[:, column + start : column + stop] @ self._rows(ids, part)
+            column += outputs
+        return x
 
     def _checked_product(
         self, x: Array, experts: np.ndarray | None, bias: mx.array | None
@@ -61,8 +85,9 @@ class HostMatrix(Matrix):
         self._multiply(inputs, experts, bias, y)
         return y
 
-    def _rows(self, ids: np.ndarray) -> np.ndarray:
-        return self.tensors[0].floats(ids)
+    def _rows(self, ids: np.ndarray, part: int = 0) -> np.ndarray:
+        tensor = self.tensors[part]
+        return dequantize(tensor.data.reshape(-1, tensor.data.shape[-1])[ids], tensor.type)
 
     def _multiply(
         self, x: np.ndarray, experts: np.ndarray | None, bias: mx.array | None, y: np.ndarray
@@ -71,11 +96,14 @@ class HostMatrix(Matrix):
         for expert in [None] if experts is None else np.unique(experts):
             rows = slice(None) if expert is None else experts == expert
             inputs, column = x[rows], 0
-            for tensor in self.tensors:
+            for tensor, delta in zip(self.tensors, self.deltas, strict=True):
                 data = tensor.data if expert is None else tensor.data[expert]
                 for start, stop in query_blocks(len(data), self.width, _VALUES_PER_BLOCK):
                     block = dequantize(data[start:stop], tensor.type)
                     y[rows, column + start : column + stop] = inputs @ block.T
+                if delta:
+                    a, b = delta if expert is None else (factor[expert] for factor in delta)
+                    y[rows, column : column + len(data)] += inputs @ a.T @ b.T
                 column += len(data)
         if bias is not None:
             y += np.asarray(bias)
@@ -99,9 +127,23 @@ class PackedMatrix(HostMatrix):
         ]
         self.parts = (CMatrix * len(parts))(*parts)
 
-    def _rows(self, ids: np.ndarray) -> np.ndarray:
+    def adapted(self, deltas: Sequence[LowRank | None]) -> HostMatrix:
+        matrix = super().adapted(deltas)
+        matrix.parts, tiled = type(self.parts).from_buffer_copy(self.parts), []
+        for part, delta in zip(matrix.parts, matrix.deltas, strict=True):
+            if delta:
+                a, b = delta
+                *stack, outputs, part.rank = b.shape
+                padded = np.pad(b, [(0, 0)] * len(stack) + [(0, -outputs % _TILE), (0, 0)])
+                tiled.append(padded.reshape(-1, _TILE, part.rank).swapaxes(1, 2).copy())
+                part.a, part.b = a.ctypes.data, tiled[-1].ctypes.data
+        matrix.tiled = tuple(tiled)  # Keeps what the parts point at.
+        return matrix
+
+    def _rows(self, ids: np.ndarray, part: int = 0) -> np.ndarray:
         y = np.empty((len(ids), self.width), np.float32)
-        self._loops.decode_rows(self.parts, self.width, pointer(ids), len(ids), pointer(y))
+        matrix = ctypes.byref(self.parts[part])
+        self._loops.decode_rows(matrix, self.width, pointer(ids), len(ids), pointer(y))
         return y
 
     def _multiply(

@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType
 from mlx_vischat.kernels.host.matrices import HostMatrix
 from mlx_vischat.kernels.mlx.attention import Visibility, query_blocks
 from mlx_vischat.kernels.mlx.kernels import Kernels
-from mlx_vischat.kernels.mlx.matrices import Matrix
+from mlx_vischat.kernels.mlx.matrices import Deltas, Matrix
 from mlx_vischat.kernels.specs import Plan, StoredTensor, file_bytes
 
 _SCORES_PER_BLOCK = 1 << 22
@@ -40,6 +40,9 @@ class NumpyKernels(Kernels):
 
     def join(self, matrices: Sequence[Matrix]) -> Matrix:
         return self._matrix([tensor for matrix in matrices for tensor in matrix.tensors])
+
+    def adapt(self, matrix: Matrix, deltas: Deltas, dtype: mx.Dtype) -> Matrix:
+        return matrix.adapted([delta for _, delta in deltas])
 
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
         return mx.array(np.asarray(a) @ np.asarray(b))

@@ -7,7 +7,7 @@ as one native call on its own kind of array.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -22,7 +22,7 @@ from mlx_vischat.kernels.mlx import storage
 from mlx_vischat.kernels.mlx.attention import Visibility, fused_attention
 from mlx_vischat.kernels.mlx.delta_rule import delta_rule
 from mlx_vischat.kernels.mlx.heads import SplitHeads, split_heads
-from mlx_vischat.kernels.mlx.matrices import Matrix, fuse
+from mlx_vischat.kernels.mlx.matrices import AdaptedMatrix, Deltas, Matrix, fuse
 from mlx_vischat.kernels.mlx.rotary import (
     JointRotation,
     Rotary,
@@ -88,6 +88,14 @@ class Kernels:
     def join(self, matrices: Sequence[Matrix]) -> Matrix:
         """One matrix with the outputs of all, side by side."""
         return fuse(matrices)
+
+    def adapt(self, matrix: Matrix, deltas: Deltas, dtype: mx.Dtype) -> Matrix:
+        """The matrix with a LoRA's changes. It shares its weights, which stay as they are."""
+        return AdaptedMatrix(matrix, deltas, dtype)
+
+    def checkpoint(self, function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+        """A function of arrays that keeps only those for the backward pass, and runs again."""
+        return mx.checkpoint(function)
 
     def matmul(self, a: mx.array, b: mx.array) -> mx.array:
         return a @ b

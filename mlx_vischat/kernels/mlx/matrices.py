@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Sequence
 from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -142,6 +143,47 @@ class GroupedMatrix(Matrix):
             mode=self.mode,
             sorted_indices=is_sorted,
         )[:, 0]
+
+
+class LowRank(NamedTuple):
+    """b @ a, a LoRA's change to a matrix or to each of a stack."""
+
+    a: mx.array
+    """[rank, inputs]."""
+    b: mx.array
+    """[outputs, rank]."""
+
+
+Deltas = Sequence[tuple[int, LowRank | None]]
+"""For each tensor in a matrix, its outputs and its change."""
+
+
+class AdaptedMatrix(Matrix):
+    """base + b @ a, which is never formed. The tensors share two products, so b is in blocks."""
+
+    def __init__(self, base: Matrix, deltas: Deltas, dtype: mx.Dtype) -> None:
+        super().__init__(base.outputs)
+        self.base = base
+        self.a = mx.concatenate([d.a for _, d in deltas if d], axis=-2).astype(dtype)
+        *stack, rank, _ = self.a.shape
+        blocks, first = [], 0
+        for outputs, delta in deltas:
+            b = delta.b if delta else mx.zeros((*stack, outputs, 0))
+            sides = mx.zeros((*stack, outputs, rank - b.shape[-1]))
+            blocks.append(mx.concatenate([sides[..., :first], b, sides[..., first:]], axis=-1))
+            first += b.shape[-1]
+        self.b = mx.concatenate(blocks, axis=-2).astype(dtype)
+
+    def __call__(self, x: mx.array, bias: mx.array | None = None) -> mx.array:
+        return mx.addmm(self.base(x, bias), x @ self.a.T, self.b.T).astype(x.dtype)
+
+    def rows(self, ids: mx.array) -> mx.array:
+        return self.base.rows(ids) + self.b[ids] @ self.a
+
+    def routed(self, x: mx.array, experts: mx.array, is_sorted: bool) -> mx.array:
+        low = routed_product(x, self.a, experts, is_sorted)
+        delta = routed_product(low, self.b, experts, is_sorted)
+        return self.base.routed(x, experts, is_sorted) + delta
 
 
 def fuse(matrices: Sequence[Matrix]) -> Matrix:

@@ -8,6 +8,8 @@ typedef struct {
     const uint8_t *weights;
     long outputs, row_bytes;
     long may_round;
+    long rank;  // Of a LoRA, or 0.
+    const float *a, *b;  // [rank, width], and [tiles of outputs, rank, LORA_TILE].
 } Matrix;
 
 typedef struct {
