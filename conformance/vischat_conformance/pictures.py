@@ -140,10 +140,10 @@ def _write_as_people_save(folder: Path) -> None:
 
 def write_plain(source: Path, target: Path) -> None:
     """Copy as an upright, opaque, 8-bit PNG, which every decoder reads alike."""
-    with suppress(ImportError):  # pi-heif is installed only where the engine is
-        import pi_heif
+    with suppress(ImportError):  # the suite runs without it
+        import pillow_heif
 
-        pi_heif.register_heif_opener()
+        pillow_heif.register_heif_opener()
     try:
         with Image.open(source) as opened:
             upright = ImageOps.exif_transpose(opened)

@@ -17,7 +17,7 @@ from mlx_vischat.kernels.module import Module
 Array = Any
 """Activations or state in the kernel set's own array type. Activations are [rows, width]."""
 
-Activation = Literal["silu", "gelu", "quick_gelu"]
+Activation = Literal["silu", "gelu", "quick_gelu", "exact_gelu"]
 
 DeltaState = tuple[Array, Array]
 """The convolution's last inputs and the delta rule's matrices. Axis 0 counts sequences."""

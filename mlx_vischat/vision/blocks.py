@@ -20,7 +20,7 @@ from mlx_vischat.layers import (
     optional_rms_norm,
     projection,
 )
-from mlx_vischat.vision.tower import Steps, TowerConfig, Trace
+from mlx_vischat.vision.tower import EncoderConfig, Steps, Trace
 from mlx_vischat.weights.loader import Weights
 
 Windows = Sequence[tuple[int, int]]
@@ -31,13 +31,15 @@ Windows = Sequence[tuple[int, int]]
 class BlockStyle:
     """What a family's layers do that the file does not say."""
 
+    prefix: str = "v"
+    """Of the tensors' names: "a" in an audio tower."""
     uses_rms_norm: bool = False
     activation: Activation | None = None
     attention_scale: float | None = None
     normalises_values: bool = False
     may_swap_ffn_names: bool = False
 
-    def norm(self, weights: Weights, name: str, config: TowerConfig) -> RMSNorm | LayerNorm:
+    def norm(self, weights: Weights, name: str, config: EncoderConfig) -> RMSNorm | LayerNorm:
         if self.uses_rms_norm:
             return RMSNorm(weights, name, config.width, config.eps, mx.float32)
         return LayerNorm(weights, name, config.width, config.eps)
@@ -45,10 +47,10 @@ class BlockStyle:
 
 class EncoderBlock(Module):
     def __init__(
-        self, weights: Weights, config: TowerConfig, style: BlockStyle, index: int
+        self, weights: Weights, config: EncoderConfig, style: BlockStyle, index: int
     ) -> None:
         super().__init__()
-        block, width, eps = f"v.blk.{index}", config.width, config.eps
+        block, width, eps = f"{style.prefix}.blk.{index}", config.width, config.eps
         self.kernels, self.config, self.style = weights.kernels, config, style
         self.ln1 = style.norm(weights, f"{block}.ln1", config)
         self.ln2 = style.norm(weights, f"{block}.ln2", config)
@@ -121,7 +123,7 @@ class EncoderBlock(Module):
 class Encoder(Module):
     """All of a tower's layers, between the norms that the file puts around them."""
 
-    def __init__(self, weights: Weights, config: TowerConfig, style: BlockStyle) -> None:
+    def __init__(self, weights: Weights, config: EncoderConfig, style: BlockStyle) -> None:
         super().__init__()
         self.kernels = weights.kernels
         self.blocks = [
@@ -129,7 +131,7 @@ class Encoder(Module):
         ]
         self.pre_ln, self.post_ln = (
             style.norm(weights, name, config) if f"{name}.weight" in weights else None
-            for name in ("v.pre_ln", "v.post_ln")
+            for name in (f"{style.prefix}.pre_ln", f"{style.prefix}.post_ln")
         )
 
     def steps(

@@ -38,19 +38,23 @@ CHANNELS = 3
 
 
 @dataclass(frozen=True)
-class TowerConfig:
+class EncoderConfig:
     width: int
     layers: int
     heads: int
-    patch: int
     eps: float
     activation: Activation
-    mean: np.ndarray
-    std: np.ndarray
 
     @property
     def head_size(self) -> int:
         return self.width // self.heads
+
+
+@dataclass(frozen=True)
+class TowerConfig(EncoderConfig):
+    patch: int
+    mean: np.ndarray
+    std: np.ndarray
 
     @classmethod
     def read(cls, file: GGUFFile) -> TowerConfig:

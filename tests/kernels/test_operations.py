@@ -1,3 +1,5 @@
+import math
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from mlx_vischat.kernels.mlx.attention import Visibility
 from support.engine import KERNELS
 
 FORMULAS = {
+    "exact_gelu": np.vectorize(lambda x: x / 2 * math.erfc(-x / math.sqrt(2))),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "quick_gelu": lambda x: x / (1 + np.exp(-1.702 * x)),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),

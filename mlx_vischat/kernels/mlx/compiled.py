@@ -18,7 +18,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _DECODING_ROWS = 16
 
 # Each activation is x * sigmoid(linear * x + cubic * x**3); "gelu" is the tanh form.
+# Zeros stand for the exact GELU, x * (1 + erf(x / sqrt(2))) / 2.
 SIGMOID_TERMS: dict[Activation, tuple[float, float]] = {
+    "exact_gelu": (0.0, 0.0),
     "silu": (1.0, 0.0),
     "quick_gelu": (1.702, 0.0),
     "gelu": (2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715),
@@ -60,7 +62,9 @@ def activate(kind: Activation, x: mx.array, times: mx.array | None, scale: float
     """activation(x) * times * scale, in the narrower of the two arrays' types."""
     linear, cubic = SIGMOID_TERMS[kind]
     wide = x.astype(mx.float32)
-    if cubic:
+    if not linear:
+        y = wide * (0.5 + 0.5 * mx.erf(wide * math.sqrt(0.5)))
+    elif cubic:
         y = wide * mx.sigmoid(wide * (linear + cubic * wide * wide))
     else:
         y = wide * mx.sigmoid(wide if linear == 1 else linear * wide)

@@ -43,7 +43,7 @@ def test_norms_and_activations(loops, width):
     x, gains, offsets = 3 + 4 * normal(2, 20, width), normal(width, seed=1), normal(width, seed=2)
     assert_agree(lambda kernels: kernels.rms_norm(x, gains, 0.1))
     assert_agree(lambda kernels: kernels.layer_norm(x, gains, offsets, 0.1))
-    for kind in ("silu", "gelu", "quick_gelu"):
+    for kind in ("silu", "gelu", "quick_gelu", "exact_gelu"):
         assert_agree(lambda kernels, kind=kind: kernels.activate(kind, x, x[:, ::-1], 0.25))
 
 

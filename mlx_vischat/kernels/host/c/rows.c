@@ -54,18 +54,29 @@ typedef struct {
     float *y;
 } Activation;
 
+// The normal distribution's CDF within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
+INLINE Floats normal_cdf(Floats x) {
+    Floats t = 1 / (1 + 0.23164189f * blend(x < 0, -x, x));
+    Floats series = (1.061405429f * t - 1.453152027f) * t + 1.421413741f;
+    series = ((series * t - 0.284496736f) * t + 0.254829592f) * t;
+    Floats tail = 0.5f * series * exponential(-0.5f * x * x);
+    return blend(x < 0, tail, 1 - tail);
+}
+
 static void activate_rows(const void *job, long start, long stop, long thread) {
     const Activation a = *(const Activation *)job;
     for (long row = start; row < stop; row++)
         for (long i = 0; i < a.size; i += LANES) {
             Floats x = load_some(a.x + row * a.stride + i, a.size - i);
-            Floats y = x * a.scale * sigmoid(x * (a.linear + a.cubic * x * x));
+            Floats gate = a.linear ? sigmoid(x * (a.linear + a.cubic * x * x)) : normal_cdf(x);
+            Floats y = x * a.scale * gate;
             if (a.times) y *= load_some(a.times + row * a.times_stride + i, a.size - i);
             store_some(a.y + row * a.size + i, y, a.size - i);
         }
 }
 
 // y = x * sigmoid(linear * x + cubic * x^3) * scale * times. `times` may be NULL.
+// If `linear` is 0, the normal CDF of x takes the sigmoid's place: that is the exact GELU.
 void activate(const float *x, long stride, long rows, long size, const float *times,
               long times_stride, float linear, float cubic, float scale, float *y) {
     Activation job = {x, times, size, stride, times_stride, linear, cubic, scale, y};
