@@ -34,6 +34,10 @@ class Architecture:
     gates_attention: bool = False
     ffn_norm: str = "ffn_norm"
     """The name of the norm on the feed-forward's input."""
+    fuses_gate: bool = False
+    """`ffn_up` holds the gate's rows, and then its own."""
+    tunes_yarn: bool = False
+    """YaRN's ramp and magnitude come from keys, as does a scale on the queries of late rows."""
 
 
 _QWEN35 = Architecture(
@@ -53,6 +57,9 @@ ARCHITECTURES = {
         normalises_values=True,
         attention_scale=1.0,
     ),
+    "glm4": Architecture(overflows_half=True, mrope="sectioned", fuses_gate=True),
+    "mistral3": Architecture(adjacent_pairs=True, tunes_yarn=True),
+    "qwen3": Architecture(),
     "qwen2vl": Architecture(mrope="sectioned"),
     "qwen3vl": Architecture(mrope="interleaved"),
     "qwen3vlmoe": Architecture(mrope="interleaved"),
@@ -103,6 +110,8 @@ class AttentionConfig:
     scale: float
     window: int | None
     rotary: Rotary
+    rotary_magnitude: float
+    """The factor on the cosines and sines, which YaRN sets."""
     state_layer: int
     """The layer whose keys and values this one reads: itself, unless it shares them."""
 
@@ -145,6 +154,9 @@ class DecoderConfig:
     per_layer_width: int
     experts: int
     experts_used: int
+    query_temperature: float
+    """Queries are multiplied by 1 + this * ln(1 + position // original_context)."""
+    original_context: int
 
     @property
     def row_width(self) -> int:
@@ -182,6 +194,8 @@ def read_config(file: GGUFFile) -> DecoderConfig:
         per_layer_width=file.integer(f"{name}.embedding_length_per_layer_input", 0, minimum=0),
         experts=experts,
         experts_used=file.integer(f"{name}.expert_used_count") if experts else 0,
+        query_temperature=_yarn_setting(file, "attention.temperature_scale", 0),
+        original_context=_original_context(file),
     )
     if config.experts_used > experts or config.deepstack_layers > len(config.layers):
         raise corrupt(file.path, "it uses more experts or deepstack layers than it has")
@@ -266,6 +280,7 @@ def _read_attention_layers(file: GGUFFile, width: int, count: int) -> tuple[Atte
             scale=scale(sizes[sliding]),
             window=window if sliding else None,
             rotary=rotaries[sliding],
+            rotary_magnitude=_rotary_magnitude(file, sliding),
             state_layer=index if index < owners else last_owner[sliding],
         )
         for index, sliding in enumerate(slides)
@@ -290,7 +305,7 @@ def _read_rotary(file: GGUFFile, head_size: int, sliding: bool) -> Rotary:
     pairs = rotated // 2
     periods = geometric_periods(base, pairs)
     if not sliding:
-        periods = periods * _linear_factor(file)
+        periods = periods * _period_factors(file, base, pairs)
         if (factors := file.tensors.get("rope_freqs.weight")) is not None:
             if factors.shape != (pairs,):
                 raise corrupt(file.path, f"rope_freqs.weight does not hold {pairs} values")
@@ -299,18 +314,59 @@ def _read_rotary(file: GGUFFile, head_size: int, sliding: bool) -> Rotary:
     return Rotary(periods, axes, architecture.adjacent_pairs)
 
 
-def _linear_factor(file: GGUFFile) -> float:
+def _scaling(file: GGUFFile) -> tuple[str, float]:
+    """The kind of RoPE scaling, "linear" or "yarn", and how far it stretches the context."""
     prefix = f"{file.architecture}.rope"
     kind = file.text(f"{prefix}.scaling.type", "linear")
     factor = file.number(f"{prefix}.scaling.factor", file.number(f"{prefix}.scale_linear", 0)) or 1
     if kind == "none" or math.isclose(factor, 1):
-        return 1.0
-    if kind != "linear":
+        return "linear", 1.0
+    if kind not in ("linear", "yarn"):
         raise UnsupportedModelError(
             f"{file.path} uses {kind} RoPE scaling, which is not supported. "
             "Use the model's standard-context file."
         )
-    return factor
+    return kind, factor
+
+
+def _period_factors(file: GGUFFile, base: float, pairs: int) -> np.ndarray | float:
+    """Linear scaling slows every pair. YaRN spares those that turn often in the old context."""
+    kind, factor = _scaling(file)
+    if kind == "linear":
+        return factor
+    fast = _yarn_setting(file, "rope.scaling.yarn_beta_fast", 32)
+    slow = _yarn_setting(file, "rope.scaling.yarn_beta_slow", 1)
+    if base <= 1 or not fast or not slow:
+        raise corrupt(file.path, f"its YaRN has the base {base} and the betas {fast} and {slow}")
+
+    def pair_that_makes(turns: float) -> float:
+        return pairs * math.log(_original_context(file) / (2 * math.pi * turns), base)
+
+    low = max(math.floor(pair_that_makes(fast)), 0)
+    high = min(math.ceil(pair_that_makes(slow)), 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - low) / max(high - low, 1e-3), 0, 1)
+    return 1 / (1 - slowed + slowed / factor)
+
+
+def _rotary_magnitude(file: GGUFFile, sliding: bool) -> float:
+    magnitude = file.number(f"{file.architecture}.rope.scaling.attn_factor", 1)
+    kind, factor = _scaling(file)
+    if kind == "linear" or sliding:
+        return magnitude
+    growth = 0.1 * math.log(max(factor, 1))
+    damping = _yarn_setting(file, "rope.scaling.yarn_log_multiplier", 0)
+    return magnitude * (1 + growth) / (1 + damping * growth)
+
+
+def _yarn_setting(file: GGUFFile, key: str, default: float) -> float:
+    is_read = ARCHITECTURES[file.architecture].tunes_yarn
+    return file.number(f"{file.architecture}.{key}", default) if is_read else default
+
+
+def _original_context(file: GGUFFile) -> int:
+    name = file.architecture
+    original = file.integer(f"{name}.rope.scaling.original_context_length", 0, minimum=0)
+    return original or file.integer(f"{name}.context_length")
 
 
 def _mrope_axes(file: GGUFFile, pairs: int) -> np.ndarray:

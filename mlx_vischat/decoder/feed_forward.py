@@ -127,9 +127,10 @@ def _gated(
     weights: Weights, config: DecoderConfig, block: str, suffix: str = ""
 ) -> GatedFeedForward:
     gate, up, down = (f"{block}.ffn_{name}{suffix}" for name in ("gate", "up", "down"))
-    hidden = weights.tensor(f"{up}.weight", (None, config.width)).shape[0]
+    hidden = weights.tensor(f"{down}.weight", (config.width, None)).shape[1]
+    stored = {up: 2 * hidden} if config.architecture.fuses_gate else {gate: hidden, up: hidden}
     return GatedFeedForward(
-        JoinedLinear(weights, {gate: hidden, up: hidden}, config.width, (hidden, hidden)),
+        JoinedLinear(weights, stored, config.width, (hidden, hidden)),
         Linear(weights, down, config.width, hidden),
         config.architecture.activation,
         float16_headroom(weights, config.architecture.overflows_half),

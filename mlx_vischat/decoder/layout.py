@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -80,13 +81,15 @@ class Layout:
         """For each group, its sequences' states at an index of `Cache.layers`."""
         return [[one.cache.layers[layer] for one in group.segments] for group in self.groups]
 
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """[axes, rows]."""
+        wanted = (one.output_rows if self.outputs_only else slice(None) for one in self.segments)
+        return np.hstack([s.positions[:, at] for s, at in zip(self.segments, wanted, strict=True)])
+
     def rotation(self, rotary: Rotary) -> Any:
         if rotary not in self._rotations:
-            positions = [
-                one.positions[:, one.output_rows] if self.outputs_only else one.positions
-                for one in self.segments
-            ]
-            self._rotations[rotary] = self.kernels.decoder_rotation(rotary, np.hstack(positions))
+            self._rotations[rotary] = self.kernels.decoder_rotation(rotary, self.positions)
         return self._rotations[rotary]
 
     def output_rows(self, as_given: bool = False) -> list[int]:

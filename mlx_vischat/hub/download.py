@@ -211,9 +211,10 @@ def _usable_mmproj(mmprojs: list[GGUFFile], decoder: GGUFFile | None) -> list[GG
     if decoder is not None and mmprojs and not fitting:
         check_pair(decoder, mmprojs[0])
     supported = [file for file in fitting if has_vision(file) and find_family(file)]
-    if fitting and not supported:
-        family_of_mmproj(fitting[-1])  # raises the error that names the projector
-    return supported[:1]
+    chosen = supported[:1] or fitting[-1:]
+    for file in chosen:
+        family_of_mmproj(file)  # raises if it is not supported
+    return chosen
 
 
 def _warn_of_growth(file: GGUFFile, kernels: Kernels) -> None:

@@ -17,7 +17,7 @@ from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Fragment, Markup, MediaSlot, Message, Plain
 from mlx_vischat.text.template.chat_template import ChatTemplate
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
-from mlx_vischat.vision.families import families_of_decoder
+from mlx_vischat.vision.families import Family, families_of_decoder
 from mlx_vischat.vision.markers import media_pieces
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens
 from mlx_vischat.weights.gguf_file import GGUFFile
@@ -41,7 +41,6 @@ class Prompter:
         )
         self._reply_gaps: dict[bool, str | None] = {}
         self._families = families_of_decoder(self.config.name)
-        self.markers = self._families[0].markers
 
     def render(
         self,
@@ -113,7 +112,7 @@ class Prompter:
                 pieces.append(list(fragment.media))
             else:
                 media = self.checked_image(fragment.media)
-                pieces += media_pieces(self.markers, self.tokenizer, media)
+                pieces += media_pieces(self.family(media.family).markers, self.tokenizer, media)
         parts = self._tokenised(pieces)
         bos = self.tokenizer.bos_id
         written = parts and isinstance(parts[0], list) and parts[0][0] == bos
@@ -136,10 +135,11 @@ class Prompter:
                 runs.append(Run(self.checked_tokens(given)))
                 continue
             attention = self.span_attention(bidirectional, given.family)
+            markers = self.family(given.family).markers
             if self.checked_image(given).is_stamped:
-                inner = self._tokenised(media_pieces(self.markers, self.tokenizer, given))
+                inner = self._tokenised(media_pieces(markers, self.tokenizer, given))
             else:
-                inner = self.markers.inner(self.tokenizer, given)
+                inner = markers.inner(self.tokenizer, given)
             for part in inner:
                 if isinstance(part, SoftTokens):
                     runs.append(Run.of_image(part, attention))
@@ -155,8 +155,13 @@ class Prompter:
                     "A grid goes to eval_embd_span_mrope."
                 )
             return SpanAttention.ALL_LAYERS if bidirectional else SpanAttention.CAUSAL
-        named = (family for family in self._families if family.name == family_name)
-        return next(named, self._families[0]).span_attention(self.config.width)
+        return self.family(family_name).span_attention(self.config.width)
+
+    def family(self, name: str = "") -> Family:
+        """Rows that name no family count as the first whose markers are in the vocabulary."""
+        return max(
+            self._families, key=lambda one: (one.name == name, one.markers.are_in(self.tokenizer))
+        )
 
     def checked_tokens(self, tokens: Any) -> np.ndarray:
         try:
@@ -201,7 +206,11 @@ class Prompter:
         """A chat refuses rows that lack their grid, tiles or deepstack slices."""
         check_width(image.rows.shape[1], self.config, allow_narrow=False)
         self.checked_image(image)
-        if self._families[0].is_tiled and image.tile_grid is None and image.timeline is None:
+        if (
+            self.family(image.family).is_tiled
+            and image.tile_grid is None
+            and image.timeline is None
+        ):
             raise InvalidInputError(
                 "This model's pictures are tiled, with text between the tiles, and bare rows "
                 "don't say where. Pass the whole SoftTokens."

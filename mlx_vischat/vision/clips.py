@@ -48,6 +48,8 @@ class VideoFormat:
     frames_a_view: int = 1
     positions_a_second: int | None = None
     """If set, time is told by M-RoPE positions. Otherwise a stamp is written before each view."""
+    counts_views: bool = False
+    """Whether those positions just count the views, however far apart they are."""
 
 
 def largest_grid(width: int, height: int, cell: int, max_rows: int) -> Grid:
@@ -93,7 +95,9 @@ def _gemma4_grid(width: int, height: int, cell: int, frames: int) -> Grid:
 
 
 SMOLVLM = VideoFormat(FrameSampling(one_a_second, 64))
-GEMMA3 = VideoFormat(FrameSampling(one_a_second, 32))  # It was trained on stills alone.
+# For the families that were trained on stills alone.
+STILLS = VideoFormat(FrameSampling(one_a_second, 32))
+SIZED_STILLS = replace(STILLS, grid=partial(_each_within, (4, 256)), min_rows=64)
 GEMMA4 = VideoFormat(FrameSampling(evenly, 32), _gemma4_grid, min_rows=70)
 QWEN3 = VideoFormat(FrameSampling(two_a_second, 768), _qwen3_grid, min_rows=32, frames_a_view=2)
 QWEN25 = VideoFormat(
@@ -104,6 +108,7 @@ QWEN25 = VideoFormat(
     positions_a_second=2,
 )
 _OMNI = replace(QWEN25, grid=partial(_each_within, (128, 768)))
+QWEN2 = replace(_OMNI, counts_views=True)
 QWEN25_OMNI = replace(_OMNI, positions_a_second=25)
 QWEN3_OMNI = replace(_OMNI, positions_a_second=13)
 
@@ -146,8 +151,10 @@ class ClipSizing:
             return size, lambda frame: one_view.prepare(frame).views[0]
         cell, max_rows = self._tower.cell, min(max_rows, self._max_view_rows)
         across, down = self._format.grid(video.width, video.height, cell, frames)
-        if across * down > max_rows:
-            across, down = largest_grid(video.width, video.height, cell, max_rows)
+        cells = max_rows  # Pixtral makes more rows than cells, so one try may not do.
+        while cells and self._tower.count_rows(across * cell, down * cell) > max_rows:
+            across, down = largest_grid(video.width, video.height, cell, cells)
+            cells -= 1
         size = across * cell, down * cell
         return size, lambda frame: stretch(frame.pixels, size, Resampling.BICUBIC)
 
@@ -162,6 +169,7 @@ class ClipSizing:
         middles = tuple((a + b) / 2 for a, b in zip(times[::2], times[1::2], strict=True))
         rate = self._format.positions_a_second
         positions = time_positions(times[::2], 2 * step, rate) if rate else None
+        positions = tuple(range(len(views))) if self._format.counts_views else positions
         return views, Timeline(middles, duration, positions)
 
 

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from mlx_vischat.decoder.config import ARCHITECTURES
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
 from mlx_vischat.kernels.mlx.attention import SpanAttention
 from mlx_vischat.vision import clips
 from mlx_vischat.vision.gemma4 import Gemma4Tower, Gemma4Unified
-from mlx_vischat.vision.markers import Brackets, Markers, TileLabels, gemma_stamps, qwen_stamps
-from mlx_vischat.vision.qwen import Qwen3Tower, Qwen25Tower
+from mlx_vischat.vision.glm import GlmTower
+from mlx_vischat.vision.llava import LlavaTower
+from mlx_vischat.vision.markers import Brackets, Markers, TileLabels, qwen_stamps
+from mlx_vischat.vision.pixtral import LightOnTower, PixtralTower
+from mlx_vischat.vision.qwen import Qwen3Tower, Qwen25Tower, QwenTower
 from mlx_vischat.vision.siglip import Gemma3Tower, SmolVLMTower
 from mlx_vischat.vision.tower import Tower
 from mlx_vischat.weights.gguf_file import GGUFFile
@@ -34,6 +39,8 @@ class Family:
     output_axis: int = 0
     omni_video: clips.VideoFormat | None = None
     """For the Omni model of this family, whose mmproj also has an audio encoder."""
+    refused: tuple[tuple[str, str], ...] = ()
+    """Unsupported models with this projector: a key or tensor that marks each, and its name."""
 
     @property
     def uses_mrope(self) -> bool:
@@ -58,7 +65,7 @@ _GEMMA4 = Family(
     ("gemma4v",),
     ("gemma4",),
     Gemma4Tower,
-    Brackets((("<|image>", "<image|>"),), gemma_stamps),
+    Brackets((("<|image>", "<image|>"),)),
     clips.GEMMA4,
     "mm.input_projection.weight",
     SpanAttention.SLIDING_LAYERS,
@@ -73,8 +80,8 @@ FAMILIES = (
         ("gemma3",),
         ("gemma3",),
         Gemma3Tower,
-        Brackets((("<start_of_image>", "<end_of_image>"),), gemma_stamps),
-        clips.GEMMA3,
+        Brackets((("<start_of_image>", "<end_of_image>"),)),
+        clips.STILLS,
         "mm.input_projection.weight",
         SpanAttention.ALL_LAYERS,
         output_axis=-1,
@@ -91,6 +98,15 @@ FAMILIES = (
         clips.QWEN25,
         "mm.2.weight",
         omni_video=clips.QWEN25_OMNI,
+    ),
+    Family(
+        "qwen2vl",
+        ("qwen2vl_merger",),
+        ("qwen2vl",),
+        QwenTower,
+        _QWEN_MARKERS,
+        clips.QWEN2,
+        "mm.2.weight",
     ),
     Family(
         "qwen3vl",
@@ -110,6 +126,44 @@ FAMILIES = (
         TileLabels(),
         clips.SMOLVLM,
         "mm.model.fc.weight",
+    ),
+    Family(
+        "pixtral",
+        ("pixtral",),
+        ("mistral3", "llama"),
+        PixtralTower,
+        Brackets((("", "[IMG_END]"),)),
+        clips.SIZED_STILLS,
+        "mm.2.weight",
+    ),
+    Family(
+        "llava",
+        ("mlp",),
+        ("llama",),
+        LlavaTower,
+        Brackets((("", ""),)),
+        clips.STILLS,
+        "mm.2.weight",
+        refused=(("clip.vision.image_grid_pinpoints", "LLaVA 1.6"), ("mm.3.weight", "Yi-VL")),
+    ),
+    Family(
+        "lightonocr",
+        ("lightonocr",),
+        ("qwen3",),
+        LightOnTower,
+        Brackets((("<|im_start|>", "<|im_end|>"),)),
+        clips.SIZED_STILLS,
+        "mm.2.weight",
+    ),
+    Family(
+        "glmocr",
+        ("glm4v",),
+        ("glm4",),
+        GlmTower,
+        Brackets((("<|begin_of_image|>", "<|end_of_image|>"),)),
+        clips.SIZED_STILLS,
+        "mm.down.weight",
+        refused=(("v.position_embd.weight", "GLM-4.1V or later"),),
     ),
 )
 
@@ -138,6 +192,12 @@ def family_of_mmproj(file: GGUFFile) -> Family:
             f"{file.path} is a decoder, not an mmproj. Were the two files swapped?"
         )
     if has_vision(file) and (family := find_family(file)):
+        for mark, model in family.refused:
+            if mark in file.tensors or np.size(file.metadata.get(mark, ())):
+                raise UnsupportedModelError(
+                    f"{file.path} has {mark}, so it is of {model}, which is not supported. "
+                    "`vischat models` lists some that are."
+                )
         return family
     known = ", ".join(name for family in FAMILIES for name in family.projectors)
     cause = f"the projector {projector_type(file)!r}" if has_vision(file) else "no vision encoder"
@@ -147,5 +207,5 @@ def family_of_mmproj(file: GGUFFile) -> Family:
 
 
 def families_of_decoder(architecture: str) -> list[Family]:
-    """The families that feed this architecture. Rows that name no family count as the first."""
+    """The families that feed this architecture."""
     return [family for family in FAMILIES if architecture in family.architectures]

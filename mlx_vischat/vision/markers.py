@@ -24,7 +24,7 @@ def qwen_stamps(timeline: Timeline) -> list[str]:
     return [*(f"<{time:.1f} seconds>" for time in timeline.times), ""]
 
 
-def gemma_stamps(timeline: Timeline) -> list[str]:
+def clock_stamps(timeline: Timeline) -> list[str]:
     first, *rest = (f"{_clock(time)} " for time in timeline.times)
     return [first, *(f" {stamp}" for stamp in rest), ""]
 
@@ -55,13 +55,16 @@ def _clock(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class Brackets:
-    """One token before the rows and one after: the first spelling that the vocabulary has."""
+    """A token before the rows and one after, or "": the first pair that the vocabulary has."""
 
     spellings: tuple[tuple[str, str], ...]
-    stamps: Stamps
+    stamps: Stamps = clock_stamps
+
+    def are_in(self, tokenizer: Tokenizer) -> bool:
+        return any(_has_tokens(tokenizer, *pair) for pair in self.spellings)
 
     def around_view(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-        known = (pair for pair in self.spellings if tokenizer.token_id(pair[0]) is not None)
+        known = (pair for pair in self.spellings if _has_tokens(tokenizer, *pair))
         before, after = next(known, self.spellings[0])
         return tokenizer.encode(before, special=True), tokenizer.encode(after, special=True)
 
@@ -73,6 +76,9 @@ class TileLabels:
     """Each tile after its row and column, a newline between rows, and the overview last."""
 
     stamps = staticmethod(_smolvlm_stamps)
+
+    def are_in(self, tokenizer: Tokenizer) -> bool:
+        return _has_tokens(tokenizer, "<fake_token_around_image>")
 
     def around_view(self, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
         """The tokens around the overview, or around a clip's frame."""
@@ -110,6 +116,10 @@ def media_pieces(markers: Markers, tokenizer: Tokenizer, media: SoftTokens) -> l
     for stamp, view in zip(stamps, media.views, strict=True):
         pieces += [Markup(stamp), before, view, after]
     return [*pieces, Markup(closing)]
+
+
+def _has_tokens(tokenizer: Tokenizer, *spellings: str) -> bool:
+    return all(tokenizer.token_id(text) is not None for text in spellings if text)
 
 
 def _newlines(tokenizer: Tokenizer, count: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The Qwen towers: 2.5's with windowed layers, and 3's with learned positions and deepstack."""
+"""The Qwen towers: 2's, 2.5's with windowed layers, and 3's with a position table and deepstack."""
 
 from __future__ import annotations
 
@@ -31,9 +31,11 @@ _WINDOW_PIXELS = 112
 
 
 class QwenTower(Tower):
-    """Patches travel in cells of 2 x 2, each of which becomes one row."""
+    """Qwen2-VL's. Patches travel in cells of 2 x 2, each of which becomes one row."""
 
-    def __init__(self, weights: Weights, style: BlockStyle) -> None:
+    style = BlockStyle(may_swap_ffn_names=True)
+
+    def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
         config = self.config
         self.cell = config.patch * _MERGE
@@ -49,9 +51,12 @@ class QwenTower(Tower):
         kernels = ("v.patch_embd.weight", "v.patch_embd.weight.1")
         self.patch_embd = self.patch_embedding(weights, *kernels)
         self.pair_embd = self.patch_embedding(weights, *kernels, paired=True)
-        self.encoder = Encoder(weights, config, style)
+        self.encoder = Encoder(weights, config, self.style)
         self.rotary = planar_rotary(_ROPE_BASE, config.head_size)
-        self.merger = _merger(weights, config, "mm.0", "mm.2")
+        self.merger = self.load_merger(weights)
+
+    def load_merger(self, weights: Weights) -> Module:
+        return _merger(weights, self.config, "mm.0", "mm.2")
 
     def sizing(self, limits: TokenLimits) -> Sizing:
         return DynamicSize(self.cell, *limits.over(*self.own_limits), ties_to_even=True)
@@ -69,10 +74,18 @@ class QwenTower(Tower):
         positions = by_cell.swapaxes(2, 3).reshape(2, -1, _PATCHES_A_CELL)[:, cell_order]
         return self.kernels.joint_rotation(self.rotary, positions.reshape(2, -1))
 
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
+        x = self.embed_patches(views)
+        rotation = self.rotation(x.shape[1], x.shape[2], slice(None))
+        x = yield from self.encoder.steps(group_cells(x, _MERGE).flatten(1, 2), trace, rotation)
+        return self.merger(_cells(x))
+
 
 class Qwen25Tower(QwenTower):
+    style = BlockStyle(uses_rms_norm=True, may_swap_ffn_names=True)
+
     def __init__(self, weights: Weights) -> None:
-        super().__init__(weights, BlockStyle(uses_rms_norm=True, may_swap_ffn_names=True))
+        super().__init__(weights)
         self.global_period = weights.file.integer("clip.vision.n_wa_pattern", minimum=0) or 1
 
     def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
@@ -106,8 +119,10 @@ class DeepstackMerger(Module):
 
 
 class Qwen3Tower(QwenTower):
+    style = BlockStyle()
+
     def __init__(self, weights: Weights) -> None:
-        super().__init__(weights, BlockStyle())
+        super().__init__(weights)
         config, name = self.config, "v.position_embd.weight"
         self.table_side = math.isqrt(weights.tensor(name).shape[0])
         self.position_embd = weights.array(name, (self.table_side**2, config.width), mx.float32)
@@ -118,11 +133,13 @@ class Qwen3Tower(QwenTower):
             for index in range(config.layers)
         ]
 
-    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
-        x = self.embed_patches(views)
+    def embed_patches(self, views: np.ndarray) -> mx.array:
+        x = super().embed_patches(views)
         rows, columns = x.shape[1:3]
         table = self.position_embd.reshape(self.table_side, self.table_side, -1)
-        x = x + _resample(_resample(table, rows).swapaxes(0, 1), columns).swapaxes(0, 1)
+        return x + _resample(_resample(table, rows).swapaxes(0, 1), columns).swapaxes(0, 1)
+
+    def steps(self, views: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
         slices = []
 
         def tap(index: int, patches: mx.array) -> None:
@@ -132,9 +149,8 @@ class Qwen3Tower(QwenTower):
             if trace is not None:
                 trace(index, patches)
 
-        rotation = self.rotation(rows, columns, slice(None))
-        x = yield from self.encoder.steps(group_cells(x, _MERGE).flatten(1, 2), tap, rotation)
-        return mx.concatenate([self.merger(_cells(x)), *slices], axis=-1)
+        rows = yield from super().steps(views, tap)
+        return mx.concatenate([rows, *slices], axis=-1)
 
 
 def window_order(rows: int, columns: int, side: int) -> tuple[np.ndarray, Windows]:

@@ -1,4 +1,4 @@
-"""The three ways in which a picture becomes the views that a tower encodes."""
+"""The ways in which a picture becomes the views that a tower encodes."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from PIL.Image import Resampling
 from mlx_vischat.media.image.decode import VisionImage
 
 Size = tuple[int, int]  # width, height
+Colour = tuple[int, int, int]
+BLACK = (0, 0, 0)
 
 _BAND_PIXELS = 1 << 21
 
@@ -35,8 +37,10 @@ def stretch(pixels: np.ndarray, size: Size, method: Image.Resampling) -> np.ndar
     return pixels
 
 
-def letterbox(pixels: np.ndarray, size: Size, method: Image.Resampling) -> np.ndarray:
-    """Fit inside `size` with the shape kept, centred on black."""
+def letterbox(
+    pixels: np.ndarray, size: Size, method: Image.Resampling, background: Colour = BLACK
+) -> np.ndarray:
+    """Fit inside `size` with the shape kept, centred on the background."""
     width, height = size
     # float32, as its rounding decides whether the content gains a pixel.
     source_height, source_width = (np.float32(side) for side in pixels.shape[:2])
@@ -44,7 +48,7 @@ def letterbox(pixels: np.ndarray, size: Size, method: Image.Resampling) -> np.nd
     inner_width = min(math.ceil(source_width * scale), width)
     inner_height = min(math.ceil(source_height * scale), height)
     left, top = (width - inner_width) // 2, (height - inner_height) // 2
-    canvas = np.zeros((height, width, 3), np.uint8)
+    canvas = np.full((height, width, 3), background, np.uint8)
     content = stretch(pixels, (inner_width, inner_height), method)
     canvas[top : top + inner_height, left : left + inner_width] = content
     return canvas
@@ -68,9 +72,11 @@ class PreparedImage:
 
 @dataclass(frozen=True)
 class FixedSquare:
-    """One square view, with the picture centred on black."""
+    """One square view, with the picture letterboxed."""
 
     side: int
+    method: Resampling = Resampling.BILINEAR
+    background: Colour = BLACK
 
     def view_sizes(self, width: int, height: int) -> list[Size]:
         return [(self.side, self.side)]
@@ -80,7 +86,7 @@ class FixedSquare:
         return self.side
 
     def prepare(self, image: VisionImage) -> PreparedImage:
-        view = letterbox(image.pixels, (self.side, self.side), Resampling.BILINEAR)
+        view = letterbox(image.pixels, (self.side, self.side), self.method, self.background)
         return PreparedImage((view,))
 
 
@@ -91,17 +97,16 @@ class DynamicSize:
     multiple: int
     min_tokens: float  # A file's limits are in pixels, which need not make whole tokens.
     max_tokens: float
-    ties_to_even: bool
+    ties_to_even: bool = False
+    pads: bool = False
+    """Whether the picture is letterboxed into its view, instead of stretched."""
 
     def view_sizes(self, width: int, height: int) -> list[Size]:
         # float32 throughout: llama.cpp's rounding errors decide sizes at the boundaries.
         sides = np.array([width, height], np.float32)
         area, multiple = sides[0] * sides[1], np.float32(self.multiple)
         min_tokens = min(self.min_tokens, self.max_tokens)
-        if self.ties_to_even:
-            cells = np.maximum(1, np.rint(sides / multiple))
-        else:
-            cells = np.array(_nearest_grid(width, height, self.multiple))
+        cells = self._grid_before_limits(sides)
         tokens = int(cells[0]) * int(cells[1])
         if tokens > self.max_tokens:
             shrink = np.sqrt(area / np.float32(self.max_tokens * self.multiple**2))
@@ -116,7 +121,35 @@ class DynamicSize:
 
     def prepare(self, image: VisionImage) -> PreparedImage:
         (size,) = self.view_sizes(image.width, image.height)
-        return PreparedImage((stretch(image.pixels, size, Resampling.BICUBIC),))
+        fit = letterbox if self.pads else stretch
+        return PreparedImage((fit(image.pixels, size, Resampling.BICUBIC),))
+
+    def _grid_before_limits(self, sides: np.ndarray) -> np.ndarray:
+        if self.ties_to_even:
+            return np.maximum(1, np.rint(sides / np.float32(self.multiple)))
+        return np.array(_nearest_grid(int(sides[0]), int(sides[1]), self.multiple))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongestEdge(DynamicSize):
+    """A picture longer than `long_side` shrinks to it. Its sides then round up to whole tokens."""
+
+    long_side: int
+    floors: bool = False
+    """Whether the shrunk sides are first cut down to whole pixels."""
+
+    def view_sizes(self, width: int, height: int) -> list[Size]:
+        if self.floors and (ratio := max(width, height) / self.long_side) > 1:
+            width, height = (max(1, math.floor(side / ratio)) for side in (width, height))
+        return super().view_sizes(width, height)
+
+    def page_side(self) -> int:
+        limited = self.max_tokens < math.inf
+        return min(self.long_side, super().page_side()) if limited else self.long_side
+
+    def _grid_before_limits(self, sides: np.ndarray) -> np.ndarray:
+        scale = min(np.float32(self.long_side) / sides.max(), np.float32(1))
+        return np.ceil(sides * scale / np.float32(self.multiple))
 
 
 @dataclass(frozen=True)

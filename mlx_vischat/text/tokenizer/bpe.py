@@ -103,14 +103,23 @@ def _line_aware(letters: str, most_digits: int) -> str:
     )
 
 
+# Tekken cuts where lower case meets upper. As in llama.cpp, a letter beyond ASCII counts as both.
+_UPPER, _LOWER = r"[^\P{L}a-z]|\p{M}", r"[^\P{L}A-Z]|\p{M}"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER})*(?:{_LOWER})+"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER})+(?:{_LOWER})*"
+    rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+)
 _LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
+_TEKKEN_NAMES = ("tekken", "pixtral")
 # By `tokenizer.ggml.pre`. Each pattern cuts the words that the one before it left.
 _PATTERNS: dict[str, tuple[str, ...]] = {
     "default": (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"),
     "falcon": (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"),
     "qwen35": (_line_aware(r"\p{L}\p{M}", 1),),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), (_line_aware(r"\p{L}", 1),)),
-    **dict.fromkeys(_LLAMA3_NAMES, (_line_aware(r"\p{L}", 3),)),
+    **dict.fromkeys((*_LLAMA3_NAMES, "glm4"), (_line_aware(r"\p{L}", 3),)),
+    **dict.fromkeys(_TEKKEN_NAMES, (_TEKKEN,)),
     **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo", "granite-docling"), (_GPT2,)),
     **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), (r"\p{N}", _GPT2)),
 }
@@ -138,7 +147,8 @@ class ByteBpe(Bpe):
             )
         super().__init__(vocabulary)
         self._patterns = [regex.compile(f"({pattern})") for pattern in _PATTERNS[pre]]
-        self.bos_by_default = self._prefers_whole_words = pre in _LLAMA3_NAMES
+        self.bos_by_default = pre in _LLAMA3_NAMES + _TEKKEN_NAMES
+        self._prefers_whole_words = self.bos_by_default or pre == "glm4"
 
     def piece_bytes(self, spelling: str) -> bytes:
         return b"".join(_BYTE_OF_CHARACTER.get(text) or raw_bytes(text) for text in spelling)

@@ -48,7 +48,7 @@ _ALWAYS_VISIBLE = "<|channel|> <|message|> <|start|> <|constrain|>"
 _TURN_AND_MEDIA_MARKUP = """
     <bos> <start_of_turn> <start_of_image> <end_of_image> <|turn> <|think|> <|image> <image|>
     <|tool> <tool|> <|im_start|> <|vision_start|> <|vision_end|> <|vision_bos|> <|vision_eos|>
-    <fake_token_around_image> <global-img>
+    <fake_token_around_image> <global-img> [IMG_END] <|begin_of_image|> <|end_of_image|>
 """
 _REPLY_MARKUP = """
     <think> </think> <|channel> <channel|> <tool_call> </tool_call> <|tool_call> <tool_call|> <|"|>
