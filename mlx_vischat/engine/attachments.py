@@ -15,7 +15,10 @@ from mlx_vischat.engine.media_encoder import Encode, Resized, naming
 from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.engine.stages import Wait
 from mlx_vischat.errors import ContextOverflowError, InvalidInputError
+from mlx_vischat.media.open import file_of
 from mlx_vischat.media.pages import Pages
+from mlx_vischat.media.sound import Audio
+from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.text.message import Message, ToolResult
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 from mlx_vischat.vision.embedder import VisionEmbedder
@@ -70,9 +73,11 @@ def encode_attachments(
     `rows` of the context are certainly taken, and about `text_rows` more.
     """
     groups = yield from job.in_thread(
-        lambda: [_opened(one, embedder, job.resources) for one in attachments]
+        lambda: [_opened(one, embedder, job.resources) for one in attachments], "pictures"
     )
     encoded = iter((yield from _encode(job, list(chain(*groups)), embedder, rows, text_rows)))
+    files = filter(None, (file_of(group[0].source) for group in groups))
+    job.completion.warnings += [f"{file.name}: {text}" for file in files for text in file.warnings]
     return [list(islice(encoded, len(group))) for group in groups]
 
 
@@ -130,7 +135,10 @@ def _encode(
 
     def read_ahead() -> None:
         for one in islice(unread, resources.media.workers - len(reading)):
-            reading.append((one, resources.media.submit(partial(read, one))))
+            is_long = isinstance(one.source, VisionVideo | Audio)
+            reading.append(
+                (one, job.submit(partial(read, one), "clips" if is_long else "pictures"))
+            )
 
     try:
         read_ahead()
@@ -166,6 +174,6 @@ def _too_many(rows: int, pictures: int, resources: Resources) -> ContextOverflow
 
 def no_mmproj(name: str) -> InvalidInputError:
     return InvalidInputError(
-        f"{name or 'The attachment'} is a picture or a clip, and the model has no mmproj. Leave "
+        f"{name or 'The attachment'} is no text, and the model has no mmproj. Leave "
         "it out, or load the model with --mmproj (mmproj= in Python)."
     )

@@ -56,6 +56,8 @@ class Completion:
     finish_reason: FinishReason | None = None
     usage: Usage = field(default_factory=Usage)
     timings: Timings = field(default_factory=Timings)
+    warnings: list[str] = field(default_factory=list)
+    """What was left out of the request's media, such as a clip's sound."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,7 +13,7 @@ import numpy as np
 
 from mlx_vischat.decoder.model import Decoder
 from mlx_vischat.engine.events import Completion, Event, Usage
-from mlx_vischat.engine.media_encoder import MediaEncoder
+from mlx_vischat.engine.media_encoder import MediaEncoder, Pool
 from mlx_vischat.engine.prefix_cache import PrefixCache, last_cut
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.engine.stages import Prefill, Stage, Wait
@@ -64,6 +66,7 @@ class Job:
         """The prefill of its prompt, from when that begins until the job ends."""
         self.prefix_to_cache: Prompt | None = None
         """If set, the prefix cache gets only these first rows of the sequence."""
+        self._ended = threading.Event()
         self._steps = handler(self)
 
     def advance(self) -> Iterator[Event]:
@@ -77,9 +80,13 @@ class Job:
             else:
                 yield item
 
-    def in_thread(self, compute: Callable[[], Result]) -> Steps[Result]:
+    def submit(self, compute: Callable[[], Result], pool: Pool) -> Future[Result]:
+        """Start work on a worker thread. Decoding there stops when the job ends."""
+        return self.resources.media.submit(compute, pool, self._ended)
+
+    def in_thread(self, compute: Callable[[], Result], pool: Pool = "text") -> Steps[Result]:
         """Compute on a worker thread, while other jobs go on."""
-        future = self.resources.media.submit(compute)
+        future = self.submit(compute, pool)
         try:
             yield Wait(future.done, future)
         finally:
@@ -125,6 +132,7 @@ class Job:
         """End the job. Unless it failed, its sequence goes into the prefix cache."""
         completion = self.completion
         completion.finish_reason = completion.finish_reason or ("error" if failed else "cancelled")
+        self._ended.set()
         self._steps.close()
         prefill, self.prefill, self.stage = self.prefill, None, None
         if prefill is None or failed:

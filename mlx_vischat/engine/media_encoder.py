@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from threading import Lock
-from typing import NamedTuple, TypeVar
+from contextvars import copy_context
+from threading import Event, Lock
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from cachetools import LRUCache
 
@@ -16,6 +17,8 @@ from mlx_vischat.engine.scheduler import PendingWork, Work
 from mlx_vischat.engine.stages import Stage
 from mlx_vischat.errors import VischatError
 from mlx_vischat.kernels.device import reporting_exhaustion
+from mlx_vischat.media.files import CANCELLED
+from mlx_vischat.media.open import file_of
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
@@ -23,6 +26,9 @@ from mlx_vischat.vision.soft_tokens import SoftTokens
 # Each worker may hold a picture at full size, so there are few.
 DEFAULT_WORKERS = min(4, os.cpu_count() or 1)
 _REMEMBERED_FILES = 4096
+
+Pool = Literal["text", "pictures", "clips"]
+"""Each has threads of its own, so that short work never waits for a long clip or recording."""
 
 _Result = TypeVar("_Result")
 
@@ -77,17 +83,23 @@ class MediaEncoder:
     def __init__(self, max_bytes: int, workers: int = DEFAULT_WORKERS) -> None:
         self.max_bytes, self.workers = max_bytes, workers
         self._encoded = LRUCache[_Key | None, SoftTokens](max_bytes, lambda soft: soft.rows.nbytes)
-        self._keys_of_files = LRUCache[object, _Key](_REMEMBERED_FILES)
+        self._keys_of_files = LRUCache[object, tuple[_Key, list[str]]](_REMEMBERED_FILES)
         self._lock = Lock()
-        self._threads = ThreadPoolExecutor(workers, "vischat-media")
+        self._pools = {
+            pool: ThreadPoolExecutor(workers, f"vischat-{pool}") for pool in get_args(Pool)
+        }
 
-    def submit(self, compute: Callable[[], _Result]) -> Future[_Result]:
+    def submit(
+        self, compute: Callable[[], _Result], pool: Pool, cancelled: Event
+    ) -> Future[_Result]:
         """Run on a worker thread, or on this one if Python has stopped its pools.
 
         It does that when the main thread ends, though other threads may still use the model.
         """
+        context = copy_context()
+        context.run(CANCELLED.set, cancelled)
         with suppress(RuntimeError):
-            return self._threads.submit(compute)
+            return self._pools[pool].submit(context.run, compute)
         done: Future[_Result] = Future()
         try:
             done.set_result(compute())
@@ -150,16 +162,21 @@ class MediaEncoder:
         media, max_rows, version = attachment.source, attachment.max_rows, embedder.tower.version
         # A client sends its media again with every turn. Known bytes are not decoded again.
         content = getattr(media, "cache_key", None)
-        file = embedder, version, content, max_rows, isinstance(media, VisionVideo) and room
+        sent = embedder, version, content, max_rows, isinstance(media, VisionVideo) and room
+        file = file_of(media)
         with self._lock:
-            if (known := self._encoded.get(self._keys_of_files.get(file))) is not None:
-                return known
+            key, warnings = self._keys_of_files.get(sent, (None, []))
+            known = self._encoded.get(key)
+        if file is not None and known is not None:
+            for warning in warnings:
+                file.warn(warning)
+            return known
         with naming(attachment.name):
             prepared = embedder.prepare(media, max_rows, room)
         key = _Key(embedder, version, prepared.digest)
         with self._lock:
-            if content:
-                self._keys_of_files[file] = key
+            if content and file is not None:
+                self._keys_of_files[sent] = key, file.warnings
             return self._encoded.get(key) or Resized(key, prepared)
 
 

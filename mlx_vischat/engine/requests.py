@@ -17,6 +17,7 @@ from mlx_vischat.media.files import MediaFile, is_file_source
 from mlx_vischat.media.image.decode import load_image_rgb
 from mlx_vischat.media.open import Media, open_media
 from mlx_vischat.media.pages import Pages
+from mlx_vischat.media.sound import Audio
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.prompt.layout import Prompt, shared_length
 from mlx_vischat.text.constraints.tools import ToolUse
@@ -29,7 +30,7 @@ ROOT = -1
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """A picture, a clip or a document that is not encoded yet, as a part of a message.
+    """A picture, clip, sound or document that is not encoded yet, as a part of a message.
 
     Worker threads read it later. So an open file, a PIL image or an array is copied at once, before
     its owner can close or change it.
@@ -45,7 +46,7 @@ class Attachment:
 
     def __post_init__(self) -> None:
         source = self.source
-        if isinstance(source, str | os.PathLike | bytes | Pages | VisionVideo | SoftTokens):
+        if isinstance(source, str | os.PathLike | bytes | Pages | VisionVideo | Audio | SoftTokens):
             return
         with suppress(ImageError):  # The request meets it again, and fails on its own.
             if is_file_source(source):

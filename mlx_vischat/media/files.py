@@ -148,9 +148,9 @@ class MediaFile:
             return file.read(size)
 
     def warn(self, problem: str) -> None:
-        if (message := f"{self.name}: {problem}") not in self.warnings:
-            self.warnings.append(message)
-            _log.warning(message)
+        if problem not in self.warnings:
+            self.warnings.append(problem)
+            _log.warning("%s: %s", self.name, problem)
 
     @cached_property
     def cache_key(self) -> bytes | None:

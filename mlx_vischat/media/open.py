@@ -68,6 +68,11 @@ def open_media(source: Any, options: MediaOptions | None = None, *, as_clip: boo
     return file
 
 
+def file_of(media: object) -> MediaFile | None:
+    """The file that open media are read from, if any."""
+    return media if isinstance(media, MediaFile) else getattr(media, "file", None)
+
+
 def media_kind(source: object) -> Literal["picture", "video", "sound", "document"]:
     """What a path or bytes hold. Raises ImageError if the file can't be opened.
 
