@@ -88,6 +88,11 @@ class SoftTokens:
         return columns * rows + 1 if self.timeline is None else len(self.timeline.times)
 
     @property
+    def is_picture(self) -> bool:
+        """Whether a chat template gets this as a picture part."""
+        return self.timeline is None
+
+    @property
     def is_stamped(self) -> bool:
         """Whether this is a clip with a time stamp before each view."""
         return self.timeline is not None and self.timeline.positions is None

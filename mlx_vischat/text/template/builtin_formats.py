@@ -22,6 +22,14 @@ _THINK_SWITCH = (
     "{% set text = '<|think|>\\n' ~ (messages[0].content if own else '') %}"
     "{% set messages = [{'role': 'system', 'content': text}] + messages[own | int:] %}{% endif %}"
 )
+# No space comes between a role and a picture.
+_SMOLVLM = (
+    "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}:"
+    "{% set content = message.content %}"
+    "{% for part in ([{'text': content}] if content is string else content) %}"
+    "{{ '<image>' if part.type == 'image' else (' ' if loop.first) ~ part.text }}{% endfor %}"
+    "{{ '<end_of_utterance>\\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
+)
 # By the token that ends a turn. The first whose token exists is used.
 _FORMATS = {
     "<turn|>": _THINK_SWITCH
@@ -34,13 +42,7 @@ _FORMATS = {
         "model",
         "<start_of_turn>model\n",
     ),
-    "<end_of_utterance>": _turns(
-        "'<|im_start|>'",
-        "role | capitalize ~ ': '",
-        "<end_of_utterance>\n",
-        "assistant",
-        "Assistant:",
-    ),
+    "<end_of_utterance>": _SMOLVLM,
     "<|im_end|>": _turns(
         "''",
         r"'<|im_start|>' ~ role ~ '\n'",

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -146,18 +147,20 @@ class ChatTemplate:
     ) -> list[Fragment]:
         placeholders = Placeholders()
         texts = [placeholders.hide(turn.content) for turn in turns]
+        entries = [
+            _entry(turn, [{"type": "text", "text": text}] if as_parts else text, placeholders)
+            for turn, text in zip(turns, texts, strict=True)
+        ]
         variables = {
-            "messages": [
-                _entry(turn, [{"type": "text", "text": text}] if as_parts else text, placeholders)
-                for turn, text in zip(turns, texts, strict=True)
-            ],
+            "messages": entries,
             "tools": [placeholders.hide_json(tool.definition()) for tool in tools] or None,
             "documents": None,
             "add_generation_prompt": generation_prompt,
             "enable_thinking": bool(thinking),
             **self._named_tokens,
         }
-        prompt = self._run(placeholders, variables)
+        prompt = self._run_with_picture_parts(placeholders, variables, texts)
+        prompt = prompt or self._run(placeholders, variables)
         for turn, lost in zip(turns, placeholders.missing(texts, prompt), strict=True):
             if any(turn.essential or isinstance(part, MediaSlot) for part in lost):
                 raise _RefusalError(
@@ -170,6 +173,39 @@ class ChatTemplate:
         if generation_prompt and not thinking:
             prompt = self._close_reasoning(prompt)
         return placeholders.restore(prompt)
+
+    def _run_with_picture_parts(
+        self, placeholders: Placeholders, variables: Mapping[str, Any], texts: Sequence[str]
+    ) -> str | None:
+        """The prompt with each user's picture as a typed part, as the model was trained on it.
+
+        None if there are no pictures, or the template can't take them so. They then stay in the
+        text, as llama.cpp has them.
+        """
+        entries, pictures = [], []
+        for entry, text in zip(variables["messages"], texts, strict=True):
+            parts, found = placeholders.split_at_pictures(text if entry["role"] == "user" else "")
+            entries.append(entry | {"content": parts} if found else entry)
+            pictures += found
+        if pictures and self._picture_markup:
+            with suppress(_RefusalError):
+                prompt = self._run(placeholders, {**variables, "messages": entries})
+                first, *rest = prompt.split(self._picture_markup)
+                if len(rest) == len(pictures):
+                    return first + "".join(map(str.__add__, pictures, rest))
+        return None
+
+    @cached_property
+    def _picture_markup(self) -> str:
+        """What the template writes for a picture part, found by putting one between two texts."""
+        placeholders = Placeholders()
+        before, after = ({"type": "text", "text": placeholders.hide([text])} for text in "AB")
+        message = {"role": "user", "content": [before, {"type": "image"}, after]}
+        try:
+            prompt = self._run(placeholders, {"messages": [message], **self._named_tokens})
+        except _RefusalError:
+            return ""
+        return prompt.partition(before["text"])[2].rpartition(after["text"])[0].strip()
 
     def _run(self, placeholders: Placeholders, variables: Mapping[str, Any]) -> str:
         template = self._compiled

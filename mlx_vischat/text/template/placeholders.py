@@ -42,6 +42,21 @@ class Placeholders:
                 hidden += [self._add(m if isinstance(m, MediaSlot) else MediaSlot(m)) for m in run]
         return "".join(hidden)
 
+    def split_at_pictures(self, text: str) -> tuple[list[dict[str, str]], list[str]]:
+        """Hidden content as typed parts, and the placeholder of each picture among them."""
+        parts, pictures = [], []
+        for is_picture, run in groupby(_PLACEHOLDER.findall(text), self._is_picture):
+            if is_picture:
+                pictures += (found := list(run))
+                parts += [{"type": "image"} for _ in found]
+            else:
+                parts.append({"type": "text", "text": "".join(run)})
+        return parts, pictures
+
+    def _is_picture(self, placeholder: str) -> bool:
+        slot = self._hidden[placeholder]
+        return isinstance(slot, MediaSlot) and getattr(slot.media, "is_picture", False)
+
     def hide_json(self, value: Any) -> Any:
         """A JSON value with its keys and strings hidden. Equal strings get equal placeholders."""
         if isinstance(value, str) and value not in _SCHEMA_WORDS:
