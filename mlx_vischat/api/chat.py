@@ -14,7 +14,7 @@ from mlx_vischat.api.reply import Reply
 from mlx_vischat.api.session import Session
 from mlx_vischat.api.transcript import SavedChat, Transcript, read_chat, write_chat
 from mlx_vischat.engine.events import Encoded, Failed
-from mlx_vischat.engine.params import SamplingParams, given_or_default
+from mlx_vischat.engine.params import DefaultLimit, SamplingParams, given_or_default
 from mlx_vischat.engine.requests import Attachment, EncodeRequest, GenerateRequest
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import (
@@ -34,7 +34,7 @@ from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens
 
-DEFAULT_MAX_TOKENS = 512
+DEFAULT_MAX_TOKENS = DefaultLimit(512)
 
 
 class _OpenReply(NamedTuple):
@@ -62,8 +62,10 @@ class Chat:
             require_type("embedder", embedder, VisionEmbedder)
             check_pair(model.file, embedder.file)
         self.model, self.embedder = model, embedder
-        self.max_tokens = None if max_tokens is None else require_count("max_tokens", max_tokens)
-        self._system, self._thinking = system, thinking
+        if max_tokens is not None:
+            require_count("max_tokens", max_tokens)
+        self.max_tokens = max_tokens
+        self._system, self.thinking = system, thinking
         self._history: Transcript | _OpenReply = Transcript.begin(system)
         self.reset()
 
@@ -157,11 +159,11 @@ class Chat:
         Any other call on the chat ends the reply, and keeps what was read of it. A turn that
         overflows the context, the memory or the precision raises a VischatError and is dropped.
         """
-        asked, params = self._transcript(), given_or_default(params)
+        asked = self._transcript()
         request = GenerateRequest(
             asked.asked(),
-            replace(params, max_tokens=params.max_tokens or self.max_tokens),
-            thinking=self._thinking,
+            reply_params(self.model, params, self.max_tokens, self.thinking),
+            thinking=self.thinking,
             opening=opening,
             pinned=self._state,
         )
@@ -183,7 +185,7 @@ class Chat:
 
         The file is replaced whole or not at all. Raises OutputError if it can't be written.
         """
-        saved = SavedChat(self._transcript(), self._system, self.max_tokens, self._thinking)
+        saved = SavedChat(self._transcript(), self._system, self.max_tokens, self.thinking)
         write_chat(path, self.model, saved)
 
     def _transcript(self) -> Transcript:
@@ -201,7 +203,7 @@ class Chat:
 
     def _tokens_of_answer(self, reply: Reply) -> tuple[int, ...]:
         """The reply's tokens, unless they also hold reasoning or a stop string."""
-        if self._thinking and self.model.template.reasoning is not None:
+        if self.thinking and self.model.template.reasoning is not None:
             return ()
         spelled = self.model.tokenizer.decode(reply.tokens)
         # A reply that is cut off may end inside a character.
@@ -213,7 +215,7 @@ class Chat:
 
     def _prompt_rows(self, transcript: Transcript) -> int:
         messages = [*transcript.messages, Message("user", transcript.turn)]
-        return sum(map(len, self.model.prompter.render(messages, thinking=self._thinking)))
+        return sum(map(len, self.model.prompter.render(messages, thinking=self.thinking)))
 
     def _rows_taken(self, transcript: Transcript) -> int:
         """A lower bound on the rows in use. The cache counts only if all of it will be reused."""
@@ -222,6 +224,16 @@ class Chat:
         if messages and messages[-1].tokens:
             return rows + self._state.length
         return rows + sum(len(soft) for message in messages for soft in message.media)
+
+
+def reply_params(
+    model: Model, params: SamplingParams | None, max_tokens: int | None, thinking: bool
+) -> SamplingParams:
+    """The given params or else the model's defaults, with `max_tokens` if they have no limit."""
+    params = (
+        model.sampling_params(thinking=thinking) if params is None else given_or_default(params)
+    )
+    return params if params.max_tokens else replace(params, max_tokens=max_tokens)
 
 
 def create_chat(
@@ -242,7 +254,8 @@ def create_chat(
 
 def load_chat(path: str | os.PathLike[str], model: Model, embedder: VisionEmbedder | None) -> Chat:
     saved = read_chat(path, model)
-    chat = Chat(model, embedder, saved.system, saved.max_tokens, saved.thinking)
+    limit = DEFAULT_MAX_TOKENS if saved.max_tokens == DEFAULT_MAX_TOKENS else saved.max_tokens
+    chat = Chat(model, embedder, saved.system, limit, saved.thinking)
     chat._history = saved.transcript
     return chat
 

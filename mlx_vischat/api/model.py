@@ -33,6 +33,8 @@ from mlx_vischat.weights.loader import Weights, require_memory
 
 @dataclass(frozen=True, eq=False)
 class ForwardOutput:
+    """What `Model.forward` returns."""
+
     logits: mx.array
     """float32 [rows, vocabulary]."""
     hidden_states: list[mx.array]
@@ -78,14 +80,22 @@ class Model:
 
     @property
     def suggested_params(self) -> SamplingParams:
-        """The sampling that the file recommends, from its `general.sampling.*` keys."""
-        return SamplingParams(**suggested_sampling(self.file.metadata))
+        """The sampling that the file recommends, or else the family's makers."""
+        return self.sampling_params(greedy=False)
 
-    def sampling_params(self, **given: Any) -> SamplingParams:
-        """SamplingParams of these fields. Unless greedy, the file fills in those left None."""
+    def sampling_params(
+        self, *, thinking: bool = False, greedy: bool = True, **given: Any
+    ) -> SamplingParams:
+        """SamplingParams of these fields, with the recommended value for each that is left None.
+
+        A temperature of 0 takes no recommendation. A missing one counts as 0 if `greedy`, unless
+        the model is to think: greedy reasoning tends to loop.
+        """
         given = {name: value for name, value in given.items() if value is not None}
-        suggested = suggested_sampling(self.file.metadata) if given.get("temperature") else {}
-        return SamplingParams(**suggested | given)
+        thinking = bool(thinking) and self.template.reasoning is not None
+        suggested = suggested_sampling(self.file.metadata, thinking)
+        default = suggested.get("temperature") if thinking or not greedy else 0
+        return SamplingParams(**(suggested if given.get("temperature", default) else {}) | given)
 
     def create_session(self, *, trace: Trace | None = None) -> Session:
         """Start an empty Session. `trace` receives each layer's index and output rows."""

@@ -6,21 +6,22 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel
 
 from mlx_vischat.api import structured
-from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat, create_chat, load_chat
+from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat, create_chat, load_chat, reply_params
 from mlx_vischat.api.messages import read_conversation
 from mlx_vischat.api.model import Model
-from mlx_vischat.api.reply import Reply, Score
+from mlx_vischat.api.reply import Reply, Score, cut_off_message, warn_if_cut_off
 from mlx_vischat.api.transcript import Transcript
 from mlx_vischat.decision.request import DEFAULT_TREE_MAX, python_request
 from mlx_vischat.decision.run import decide
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.events import Failed, Finished, LastEvent, Scored
-from mlx_vischat.engine.params import SamplingParams, given_or_default
+from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.requests import Attachment, GenerateRequest, Query, QueryTree, ScoreRequest
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError, require_type
 from mlx_vischat.media.image.decode import ImageSource
@@ -109,28 +110,43 @@ class Pair:
     ) -> Any:
         """Answer one question about a picture, a clip, a document, a list of them, or None.
 
-        Returns the answer's text. With `schema`, a Pydantic class gives an instance and a JSON
-        Schema dict gives plain values; JSON that a limit cut off raises IncompleteReplyError.
-        Raises ImageError for a file that can't be read, and ContextOverflowError if it can't fit.
+        Returns the answer's text, and warns if a limit has cut it off. With `schema`, a Pydantic
+        class gives an instance and a JSON Schema dict gives plain values; JSON that is cut off
+        raises IncompleteReplyError. Raises ImageError for a file that can't be read, and
+        ContextOverflowError if it can't fit.
         """
-        params = _limited(params, max_tokens)
+        params = reply_params(self.model, params, max_tokens, thinking)
         if schema is not None:
             if params.json_schema is not None:
                 raise InvalidInputError("Both schema and params.json_schema are given. Keep one.")
             params = replace(params, json_schema=structured.json_schema_of(schema))
-        request = self._question(images, question, params, system, thinking)
-        reply = Reply.start(self.model.create_engine(), request)
-        reply.read()
+        reply = self.stream(
+            images, question, params, system=system, thinking=thinking, max_tokens=max_tokens
+        )
+        for _ in reply:
+            pass
         if schema is not None:
             return structured.parsed(reply, schema)
-        if not reply.text and reply.reasoning and reply.finish_reason != "stop":
-            warnings.warn(
-                "The reasoning used up the token limit before the answer began. Raise max_tokens.",
-                stacklevel=2,
-            )
-        elif params.json_schema is not None and structured.is_cut_off(reply):
-            warnings.warn(structured.cut_off_message(reply), stacklevel=2)
+        if params.json_schema is None:
+            warn_if_cut_off(reply)
+        elif structured.is_cut_off(reply):
+            warnings.warn(cut_off_message(reply, "The JSON"), stacklevel=2)
         return reply.text
+
+    def stream(
+        self,
+        images: _Media,
+        question: str = DEFAULT_QUESTION,
+        params: SamplingParams | None = None,
+        *,
+        system: str = "",
+        max_tokens: int | None = DEFAULT_MAX_TOKENS,
+        thinking: bool = False,
+    ) -> Reply:
+        """As `ask`, but return the Reply, which is generated as it is read."""
+        params = reply_params(self.model, params, max_tokens, thinking)
+        request = self._question(images, question, params, system, thinking)
+        return Reply.start(self.model.create_engine(), request)
 
     def ask_many(
         self,
@@ -152,13 +168,16 @@ class Pair:
             raise InvalidInputError(
                 f"pictures is a {type(pictures).__name__}. Give a list, or use ask for one."
             )
-        params, engine = _limited(params, max_tokens), self.model.create_engine(batch_size)
+        params = reply_params(self.model, params, max_tokens, thinking)
+        engine = self.model.create_engine(batch_size)
 
         def request(entry: _Media) -> GenerateRequest:
             return replace(self._question(entry, question, params, system, thinking), one_off=True)
 
         # Unlike a generator, a map goes on after one of its items has raised.
-        return map(_finished_reply, (event for _, event in engine.map(request, pictures)))
+        return map(
+            partial(_finished_reply, params), (event for _, event in engine.map(request, pictures))
+        )
 
     def complete(
         self,
@@ -176,7 +195,8 @@ class Pair:
         for an entry that is malformed, and otherwise as `ask` does.
         """
         given = read_conversation(messages, tools, tool_choice)
-        request = given.request(_limited(params, DEFAULT_MAX_TOKENS), self.embedder, thinking)
+        params = reply_params(self.model, params, DEFAULT_MAX_TOKENS, thinking)
+        request = given.request(params, self.embedder, thinking)
         reply = Reply.start(self.model.create_engine(), request)
         reply.read()
         return reply
@@ -274,13 +294,10 @@ class Pair:
         return GenerateRequest([*earlier, turn], params, self.embedder, thinking)
 
 
-def _limited(params: SamplingParams | None, max_tokens: int | None) -> SamplingParams:
-    params = given_or_default(params)
-    return params if params.max_tokens else replace(params, max_tokens=max_tokens)
-
-
-def _finished_reply(event: LastEvent) -> Reply:
+def _finished_reply(params: SamplingParams, event: LastEvent) -> Reply:
     if isinstance(event, Failed):
         raise event.error
     assert isinstance(event, Finished)
-    return Reply(event.completion)
+    reply = Reply(event.completion, params)
+    reply.read()  # for its warning
+    return reply

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from mlx_vischat.engine.events import (
     Token,
     Usage,
 )
+from mlx_vischat.engine.params import DefaultLimit, SamplingParams
 from mlx_vischat.engine.requests import FeedRequest, GenerateRequest
 from mlx_vischat.text.message import ToolCall
 from mlx_vischat.text.reply.stream import Delta
@@ -47,15 +49,19 @@ class Reply:
     """
 
     def __init__(
-        self, completion: Completion, run: tuple[Engine, RequestGroup] | None = None
+        self,
+        completion: Completion,
+        params: SamplingParams | None,
+        run: tuple[Engine, RequestGroup] | None = None,
     ) -> None:
         self._completion, self._run = completion, run
+        self._has_default_limit = isinstance(params and params.max_tokens, DefaultLimit)
         self._events: deque[Event] = deque()
 
     @classmethod
     def start(cls, engine: Engine, request: GenerateRequest | FeedRequest) -> Reply:
         """Prefill the request's prompt, and stop before its first token."""
-        reply = cls(Completion(), (engine, engine.submit([request])))
+        reply = cls(Completion(), request.params, (engine, engine.submit([request])))
         while (event := reply._next_event()) and not isinstance(event, Prefilled):
             if isinstance(event, Started):
                 reply._completion = event.completion
@@ -132,9 +138,14 @@ class Reply:
             self.close()
 
     def read(self) -> str:
-        """Generate the rest, and return the whole answer."""
+        """Generate the rest, and return the whole answer.
+
+        Warns if the context or a default limit has cut it off.
+        """
         for _ in self.deltas():
             pass
+        if self.finish_reason == "context" or self._has_default_limit:
+            warn_if_cut_off(self)
         return self.text
 
     def close(self) -> None:
@@ -156,3 +167,18 @@ class Reply:
         if isinstance(event, Failed):
             raise event.error
         return event
+
+
+def cut_off_message(reply: Reply, subject: str = "The answer") -> str:
+    cause, way_out = {
+        "length": ("the token limit", "Raise max_tokens"),
+        "context": ("the end of the context", "Shorten the prompt, or lower the image tokens"),
+    }.get(reply.finish_reason or "", ("a stop string", "Leave out that stop string"))
+    if reply.reasoning and not reply.text:
+        return f"The reasoning reached {cause} before the answer began. {way_out}."
+    return f"{subject} was cut off by {cause} after {len(reply.tokens):,} tokens. {way_out}."
+
+
+def warn_if_cut_off(reply: Reply) -> None:
+    if reply.finish_reason in ("length", "context"):
+        warnings.warn(cut_off_message(reply), stacklevel=3)

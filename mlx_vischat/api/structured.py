@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mlx_vischat.api.reply import Reply
+from mlx_vischat.api.reply import Reply, cut_off_message
 from mlx_vischat.errors import IncompleteReplyError, InvalidInputError
 
 Schema = Mapping[str, Any] | type[BaseModel]
@@ -33,18 +33,10 @@ def is_cut_off(reply: Reply) -> bool:
     return type(value) in (int, float) and reply.finish_reason != "stop"
 
 
-def cut_off_message(reply: Reply) -> str:
-    cause, way_out = {
-        "length": ("the token limit", "Raise max_tokens, or bound the schema's strings and lists"),
-        "context": ("the end of the context", "Shorten the prompt, or lower the image tokens"),
-    }.get(reply.finish_reason or "", ("a stop string", "Leave out that stop string"))
-    return f"The JSON was cut off by {cause} after {len(reply.tokens):,} tokens. {way_out}."
-
-
 def parsed(reply: Reply, schema: Schema) -> Any:
     """An instance of a Pydantic class, or plain values for a dict."""
     if is_cut_off(reply):
-        raise IncompleteReplyError(cut_off_message(reply), reply.text)
+        raise IncompleteReplyError(cut_off_message(reply, "The JSON"), reply.text)
     if isinstance(schema, Mapping):
         return json.loads(reply.text)
     return schema.model_validate_json(reply.text)

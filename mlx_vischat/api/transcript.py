@@ -107,7 +107,7 @@ def write_chat(path: str | os.PathLike[str], model: Model, chat: SavedChat) -> N
         "model": model.name,
         "model_digest": _digest(model),
         "system": chat.system,
-        "max_tokens": chat.max_tokens,
+        "max_tokens": chat.max_tokens and int(chat.max_tokens),
         "thinking": bool(chat.thinking),
         "messages": [
             {"role": one.role, "content": list(map(stored, one.content)), "tokens": one.tokens}

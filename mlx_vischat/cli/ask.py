@@ -9,9 +9,7 @@ from typing import Annotated
 
 import typer
 
-from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS
 from mlx_vischat.api.pair import DEFAULT_QUESTION
-from mlx_vischat.api.reply import Reply
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import print_reply
 from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
@@ -34,7 +32,7 @@ def ask(
     ],
     *,
     model: options.ModelFlags,
-    max_tokens: options.MaxTokensOption = DEFAULT_MAX_TOKENS,
+    max_tokens: options.MaxTokensOption = None,
     sampling: options.SamplingFlags,
     system: options.SystemOption = "",
     thinking: options.ThinkingOption = False,
@@ -51,10 +49,9 @@ def ask(
     # Files first: a mistyped name should not wait for a download.
     files = list(map(media.open, words))
     pair = model.load()
-    params = sampling.params(pair.model, max_tokens)
+    params = sampling.params(pair.model, max_tokens, thinking=thinking)
     question = _default_question(files) if question is None else question
-    request = pair._question(files, question, params, system, thinking)
-    print_reply(Reply.start(pair.model.create_engine(), request), as_json)
+    print_reply(pair.stream(files, question, params, system=system, thinking=thinking), as_json)
 
 
 def _default_question(media: list[Media]) -> str:

@@ -34,7 +34,7 @@ Ctrl-C stops a reply. Start a message with // to send a leading slash."""
 def chat(
     *,
     model: options.ModelFlags,
-    max_tokens: options.MaxTokensOption = DEFAULT_MAX_TOKENS,
+    max_tokens: options.MaxTokensOption = None,
     sampling: options.SamplingFlags,
     system: options.SystemOption = "",
     thinking: options.ThinkingOption = False,
@@ -43,7 +43,7 @@ def chat(
 ) -> None:
     """Talk with the model. Add files with /image, /video and /document."""
     pair = model.load()
-    conversation = pair.create_chat(system, max_tokens, thinking=thinking)
+    conversation = pair.create_chat(system, max_tokens or DEFAULT_MAX_TOKENS, thinking=thinking)
     state = _State(pair, conversation, media)
     note(f"{pair.model.file.path.stem} on {pair.model.kernels.describe()}\n{_HELP}")
     for line in _lines():
@@ -53,7 +53,8 @@ def chat(
                 state.run(line)
             else:
                 state.chat.add_user(line.removeprefix("/"))
-                print_reply(state.chat.respond(sampling.params(pair.model)), as_json)
+                params = sampling.params(pair.model, thinking=state.chat.thinking, greedy=False)
+                print_reply(state.chat.respond(params), as_json)
         except VischatError as error:
             note(f"error: {error}")
         except KeyboardInterrupt:

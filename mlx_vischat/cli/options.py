@@ -89,8 +89,18 @@ DtypeOption = Annotated[
     Literal["half", "float16", "bfloat16", "float32"] | None,
     Option(help="Precision.", show_default="half on Metal"),
 ]
-MaxTokensOption = Annotated[int, Option(min=1, help="The longest reply, in tokens.")]
-TemperatureOption = Annotated[float, Option(min=0, help="0 always takes the likeliest token.")]
+MaxTokensOption = Annotated[
+    int | None,
+    Option(min=1, help="The longest reply, in tokens.", show_default="512, after any reasoning"),
+]
+TemperatureOption = Annotated[
+    float | None,
+    Option(
+        min=0,
+        help="0 always takes the likeliest token.",
+        show_default="the model's in chat, serve and with --thinking; otherwise 0",
+    ),
+]
 SeedOption = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 SystemOption = Annotated[str, Option(help="A system prompt.", show_default=False)]
 ThinkingOption = Annotated[bool, Option("--thinking", help="Let the model reason first.")]
@@ -113,6 +123,9 @@ UnusedNumber = Annotated[float | None, Option(help="No effect on this command.")
 class ModelFlags:
     model: ModelOption = None
     mmproj: MmprojOption = None
+    min_image_tokens: Annotated[
+        int | None, Option(min=1, help="The fewest rows for a picture; a small one is enlarged.")
+    ] = None
     max_image_tokens: MaxImageTokensOption = None
     dtype: DtypeOption = None
     context: Annotated[
@@ -122,11 +135,16 @@ class ModelFlags:
         Path | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
     ] = None
 
+    def __post_init__(self) -> None:
+        if (self.min_image_tokens or 0) > (self.max_image_tokens or math.inf):
+            raise InvalidInputError("--min-image-tokens is above --max-image-tokens. Lower it.")
+
     def load(self) -> Pair:
         return load(
             self.model,
             self.mmproj,
             dtype=self.dtype,
+            min_image_tokens=self.min_image_tokens,
             max_image_tokens=self.max_image_tokens,
             context_length=self.context,
             chat_template=read_text_file(self.chat_template) if self.chat_template else None,
@@ -141,7 +159,7 @@ def _filter(text: str, **bounds: Any) -> Any:
 class SamplingFlags:
     """Each field is named after one of SamplingParams."""
 
-    temperature: TemperatureOption = 0.0
+    temperature: TemperatureOption = None
     top_k: Annotated[int | None, _filter("Keep this many tokens; 0 keeps all.", min=0)] = None
     top_p: Annotated[float | None, _filter("Keep this much probability.", min=0, max=1)] = None
     min_p: Annotated[
@@ -158,10 +176,14 @@ class SamplingFlags:
     def __post_init__(self) -> None:
         self.params()
 
-    def params(self, model: Model | None = None, max_tokens: int | None = None) -> SamplingParams:
-        """Given a model, its file fills in the options that were left out."""
+    def params(
+        self, model: Model | None = None, max_tokens: int | None = None, **mode: bool
+    ) -> SamplingParams:
+        """A model fills in the options that were left out, by `mode` as in `sampling_params`."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        return (model.sampling_params if model else SamplingParams)(**given, max_tokens=max_tokens)
+        return (model.sampling_params if model else SamplingParams)(
+            **given, **mode, max_tokens=max_tokens
+        )
 
 
 def _frames(text: str, **bounds: Any) -> Any:

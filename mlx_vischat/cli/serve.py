@@ -28,7 +28,9 @@ def _limit(text: str, lowest: int, **more: Any) -> Any:
 
 def serve(
     model: options.ModelFlags,
-    max_tokens: options.MaxTokensOption = Settings.max_tokens,
+    max_tokens: Annotated[
+        int, _limit("The longest answer, unless a request sets its own limit.", 1)
+    ] = Settings.max_tokens,
     temperature: options.TemperatureOption = Settings.temperature,
     seed: options.SeedOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",

@@ -128,7 +128,11 @@ class Decode(DecoderStage):
     def _reason_to_end(self) -> FinishReason | None:
         if self._stream.stopped:
             return "stop"
-        if len(self._completion.tokens) == self._sampler.params.max_tokens:
+        completion = self._completion
+        if (
+            self._sampler.params.tokens_left(len(completion.tokens), completion.reasoning_tokens)
+            <= 0
+        ):
             return "length"
         return "context" if len(self._completion.tokens) >= self._room else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +22,22 @@ _SUGGESTED = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+_GEMMA = {"temperature": 1.0, "top_k": 64, "top_p": 0.95}
+_QWEN = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
+_QWEN_THINKING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}
+# What the makers publish, by architecture: without thinking, and with it.
+_PUBLISHED: dict[str, tuple[Mapping[str, float], Mapping[str, float]]] = {
+    **dict.fromkeys(("gemma3", "gemma4"), (_GEMMA, _GEMMA)),
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), (_QWEN, _QWEN_THINKING)),
+}
+# llama.cpp's defaults, for a model that has no filter of its own.
+_FILTERS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
+# The output length that Qwen recommends. It ends reasoning that has begun to loop.
+MAX_REASONING_TOKENS = 32_768
+
+
+class DefaultLimit(int):
+    """A `max_tokens` that the caller did not choose. It counts the answer and not the reasoning."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +98,12 @@ class SamplingParams:
             check_schema(self.json_schema)
             object.__setattr__(self, "json_schema", copy.deepcopy(dict(self.json_schema)))
 
+    def tokens_left(self, tokens: int, reasoning_tokens: int) -> float:
+        """How many more tokens a reply of so many may have, if its reasoning ends now."""
+        if isinstance(self.max_tokens, DefaultLimit):
+            tokens -= min(reasoning_tokens, MAX_REASONING_TOKENS)
+        return (self.max_tokens or math.inf) - tokens
+
 
 def _checked_bias(given: object) -> dict[int, float]:
     if not isinstance(given, Mapping):
@@ -98,16 +121,20 @@ def _checked_bias(given: object) -> dict[int, float]:
     return checked
 
 
-def suggested_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that a file's `general.sampling.*` keys set. One out of range is left out."""
-    fields = {}
+def suggested_sampling(metadata: Mapping[str, Any], thinking: bool = False) -> dict[str, Any]:
+    """The fields that a file's `general.sampling.*` keys set, over its family's published ones.
+
+    A key that is out of range is left out.
+    """
+    published = _PUBLISHED.get(str(metadata.get("general.architecture")), ({}, {}))
+    fields: dict[str, Any] = dict(published[thinking])
     for key, name in _SUGGESTED.items():
         value = metadata.get(f"general.sampling.{key}")
         if isinstance(value, float):
             value = float(f"{value:.6g}")  # The file holds float32.
         with suppress(InvalidInputError):
             fields[name] = getattr(SamplingParams(**{name: value}), name)  # type: ignore[arg-type]
-    return fields
+    return fields if fields.keys() & _FILTERS.keys() else _FILTERS | fields
 
 
 def given_or_default(params: SamplingParams | None) -> SamplingParams:

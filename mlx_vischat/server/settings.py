@@ -32,7 +32,7 @@ class Settings:
     """None is the size of the model's files, as far as memory remains, within 32 MiB and 2 GiB."""
     max_tokens: int = 2048
     """This and the next two stand in for what a chat request leaves out."""
-    temperature: float = 0.0
+    temperature: float | None = None
     seed: int | None = None
 
     def __post_init__(self) -> None:

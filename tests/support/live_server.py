@@ -9,9 +9,9 @@ from mlx_vischat.server.settings import Settings
 
 
 @contextmanager
-def live_server(pair, **settings):
-    """Yields the base URL. The settings are the fields of `Settings`."""
-    with serving(Service(pair, Settings(**settings))) as url:
+def live_server(pair, temperature=0, **settings):
+    """Yields the base URL. The settings are the fields of `Settings`, but greedy by default."""
+    with serving(Service(pair, Settings(temperature=temperature, **settings))) as url:
         yield url
 
 

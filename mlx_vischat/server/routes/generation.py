@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from mlx_vischat.api.messages import Conversation
 from mlx_vischat.engine.events import Completion, Finished, Token
-from mlx_vischat.engine.params import MAX_BIAS
+from mlx_vischat.engine.params import MAX_BIAS, DefaultLimit
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.server.http.limits import check_media
@@ -108,6 +108,8 @@ class GenerateBody(Conversation):
             json_schema = json_schema or {"type": "object"}
         settings = service.settings
         params = service.pair.model.sampling_params(
+            thinking=bool(thinking_option),
+            greedy=False,
             temperature=settings.temperature if self.temperature is None else self.temperature,
             top_k=self.top_k and max(0, self.top_k),
             top_p=self.top_p,
@@ -120,7 +122,9 @@ class GenerateBody(Conversation):
             logit_bias=self.logit_bias,
             seed=settings.seed if self.seed is None else self.seed,
             stop=self.stop,
-            max_tokens=None if max_tokens == NO_LIMIT else max_tokens or settings.max_tokens,
+            max_tokens=None
+            if max_tokens == NO_LIMIT
+            else max_tokens or DefaultLimit(settings.max_tokens),
             json_schema=json_schema,
         )
         return self.request(params, service.pair.embedder, bool(thinking_option))
