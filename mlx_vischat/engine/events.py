@@ -23,6 +23,10 @@ class Usage:
     image_tokens: int = 0
     """Of the rows that were not cached."""
     completion_tokens: int = 0
+    drafted_tokens: int = field(default=0, compare=False)
+    """Guesses that the model checked. How many are made depends on the machine's speed."""
+    accepted_tokens: int = field(default=0, compare=False)
+    """The guesses that were right, and so became reply tokens without a pass of their own."""
 
 
 @dataclass

@@ -66,6 +66,8 @@ class SamplingParams:
     """Taken from a token's logit once for each time that the reply has it."""
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     """Added to these tokens' logits. -100 bans a token."""
+    prediction: str | None = field(default=None, repr=False)
+    """Text that the reply probably repeats, in whole or in parts. It only affects the speed."""
 
     def __post_init__(self) -> None:
         for name, lowest, highest in (
@@ -92,6 +94,8 @@ class SamplingParams:
             raise InvalidInputError(f"stop is {self.stop!r}. Give a string or a list of strings.")
         object.__setattr__(self, "stop", tuple(stop))
         checked_stops(stop)
+        if self.prediction is not None:
+            require_type("prediction", self.prediction, str)
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         if self.json_schema is not None:
