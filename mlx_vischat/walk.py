@@ -27,7 +27,11 @@ _PACKAGE_ENDINGS = (
 _SAMPLE_BYTES = 4096
 _PACKAGE_NOTE = "a macOS package"
 PLACEHOLDER = ".icloud"
-"""iCloud leaves .a.jpg.icloud in place of an a.jpg that it has taken off the disk."""
+"""Counts the files that iCloud has taken off the disk, since reading one would download it.
+
+From macOS 14 they are dataless files. Before that, .a.jpg.icloud stood in place of a.jpg.
+"""
+_SF_DATALESS = 0x40000000  # from macOS's sys/stat.h
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,14 @@ class Found:
     left_out: dict[Path, str] = field(default_factory=dict)  # reported, but not as failures
     passed_over: Counter[str] = field(default_factory=Counter)  # other files, by extension
     folders: list[Path] = field(default_factory=list)  # those that were searched
+
+    @property
+    def notes(self) -> list[str]:
+        """A sentence about each thing that was left out, though it may be wanted."""
+        notes = [f"left out: {path}: {why}." for path, why in self.left_out.items()]
+        if count := self.passed_over[PLACEHOLDER]:
+            notes.append(f"left out: {count:,} in iCloud. Choose Download Now in the Finder.")
+        return notes
 
 
 @dataclass(frozen=True)
@@ -229,11 +241,13 @@ class _Walk:
                     self.passed_over[path.suffix.lower()] += 1
 
     def _add_file(self, path: Path, real_folder: str) -> None:
-        if os.path.isfile(path):  # noqa: PTH113
+        if not os.path.isfile(path):  # noqa: PTH113
+            cause = "a broken link or a special file" if os.path.lexists(path) else "no such file"
+            self.problems[path] = f"{path}: {cause}. Check the path."
+        elif getattr(path.stat(), "st_flags", 0) & _SF_DATALESS:
+            self.passed_over[PLACEHOLDER] += 1
+        else:
             self.files.setdefault((real_folder, path.name), path)
-            return
-        cause = "a broken link or a special file" if os.path.lexists(path) else "no such file"
-        self.problems[path] = f"{path}: {cause}. Check the path."
 
 
 # Pictures that can't be decoded here, most of them cameras' raw files.
@@ -267,6 +281,16 @@ class Neighbours:
 
     def pictures(self, file: FoundFile) -> list[FoundFile]:
         return [other for other in self.of(file) if is_picture_name(other.path)]
+
+
+def is_sidecar(file: FoundFile, neighbours: Neighbours) -> bool:
+    """Whether the file is named after a media file beside it, as a.txt or a.jpg.txt is."""
+    owner = file.path.with_suffix("")
+    if file.path.suffix.lower() in MEDIA_EXTENSIONS:
+        return False
+    return bool(neighbours.of(file)) or (
+        owner.suffix.lower() in MEDIA_EXTENSIONS and owner.is_file()
+    )
 
 
 def _media_by_stem(folder: Path) -> dict[str, list[str]]:

@@ -19,7 +19,13 @@ CARDS_A_PAGE = 500
 
 _THUMBNAIL_SIDE = 360
 _SIGNATURE = '<meta name="generator" content="mlx-vischat contact sheet">'
-_FLAG_NOTES = {"truncated": "Hit the token limit", "loop": "Began to repeat itself"}
+FLAG_CAUSES = {
+    "truncated": "hit the token limit",
+    "loop": "began to repeat itself",
+    "changed": "the picture has changed since",
+    "differs": "differs from the PDF's own text",
+    "unparsable": "a page's answer made no sense",
+}
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif;
   --page: #f4f4f2; --card: #fff; --faint: #62625e; --flag: #8a5300; --fail: #b3261e }
@@ -111,7 +117,8 @@ def _head(cards: list[Card], total: int, pages: list[Path], page: Path) -> str:
 
 def _figure(picture: FoundFile, card: Card) -> str:
     kind = "failed" if card.error else "flagged" if card.flag else "fine"
-    note = card.error or _FLAG_NOTES.get(card.flag, card.flag)
+    note = card.error or FLAG_CAUSES.get(card.flag, card.flag)
+    note = note if card.error else note[:1].upper() + note[1:]
     return (
         f'<figure class="{kind}">{_thumbnail(picture)}<figcaption>'
         f'<p class="name" dir="auto">{escape(picture.relative)}</p>'

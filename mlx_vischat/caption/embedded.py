@@ -9,7 +9,7 @@ from typing import cast
 from PIL import ExifTags, Image, IptcImagePlugin
 from PIL.ImageFile import ImageFile
 
-from mlx_vischat.caption.outputs.xmp import read_property
+from mlx_vischat.caption.outputs.xmp import HIERARCHIES, read_property
 from mlx_vischat.errors import VischatError
 from mlx_vischat.media.files import MediaFile
 from mlx_vischat.media.image.decode import open_picture
@@ -26,10 +26,10 @@ _XMP_DATE = re.compile(rb"(?:DateTimeOriginal|DateCreated)\s*(?:>|=\s*[\"'])([\d
 
 
 def embedded_properties(path: Path) -> dict[str, list[str]]:
-    """The values for XMP's dc:title, dc:description and dc:subject, from XMP, IPTC or EXIF."""
+    """The values for XMP's title, description and keyword lists, from XMP, IPTC or EXIF."""
     found: dict[str, list[str]] = defaultdict(list)
     with suppress(VischatError), open_picture(MediaFile.of(path)) as image:
-        for name in _IPTC:
+        for name in (*_IPTC, *HIERARCHIES):
             for source in (_from_xmp, _from_iptc, _from_exif):
                 with suppress(Exception):  # Damaged metadata counts as none.
                     values = (value.strip() for value in source(image, name))
@@ -66,7 +66,9 @@ def _from_xmp(image: Image.Image, name: str) -> list[str]:
 
 
 def _from_iptc(image: Image.Image, name: str) -> list[str]:
-    value = (IptcImagePlugin.getiptcinfo(cast(ImageFile, image)) or {}).get(_IPTC[name], [])
+    value = (IptcImagePlugin.getiptcinfo(cast(ImageFile, image)) or {}).get(
+        _IPTC.get(name, (0, 0)), []
+    )
     return [decode_text(item, "") for item in (value if isinstance(value, list) else [value])]
 
 

@@ -40,7 +40,6 @@ class Described:
 class _Progress:
     subject: Subject
     pages: int
-    note: str
     answers: dict[int, Answer] = field(default_factory=dict)
     has_failed: bool = False
 
@@ -55,11 +54,11 @@ def describe(
         for subject in subjects:
             source = subject.path if subject.source is None else subject.source
             try:
-                items, note = _items(source, settings)
+                items = _items(source, settings)
             except VischatError as error:
-                yield _Progress(subject, 1, ""), 0, error
+                yield _Progress(subject, 1), 0, error
                 continue
-            progress = _Progress(subject, len(items), note)
+            progress = _Progress(subject, len(items))
             yield from ((progress, *page) for page in enumerate(items) if not progress.has_failed)
 
     def request(page: tuple[_Progress, int, Media | VischatError]) -> GenerateRequest:
@@ -75,8 +74,7 @@ def describe(
             progress.answers[page] = _answer(settings.wording, event.completion)
             if len(progress.answers) == progress.pages:
                 answers = [progress.answers[page] for page in range(progress.pages)]
-                described = finished(settings.wording, progress.subject, answers)
-                yield replace(described, note=progress.note)
+                yield finished(settings.wording, progress.subject, answers)
 
 
 def _before_loop(wording: Wording, text: str) -> str | None:
@@ -116,17 +114,12 @@ def _in_columns(wording: Wording, subject: Subject, reply: str) -> Described:
     return Described(subject, Caption(texts))
 
 
-def _items(source: Any, settings: RunSettings) -> tuple[list[Media], str]:
-    """What to show the model, one item a request, and a note if pages are left unused."""
+def _items(source: Any, settings: RunSettings) -> list[Media]:
+    """What to show the model, one item a request."""
     media = open_media(source, settings.media)
-    if not isinstance(media, Pages):
-        return [media], ""
-    if settings.wording.verbatim:
-        return [media[index : index + 1] for index in range(len(media))], ""
-    if settings.media.pages is not None or len(media) == 1:
-        return [media], ""
-    way_out = "Choose --pages, or --preset transcription for all"
-    return [media[:1]], f"only the first of its {len(media):,} pages was used. {way_out}"
+    if isinstance(media, Pages) and settings.wording.verbatim:
+        return [media[index : index + 1] for index in range(len(media))]
+    return [media]
 
 
 def _request(pair: Pair, settings: RunSettings, subject: Subject, item: Any) -> GenerateRequest:
@@ -154,7 +147,10 @@ def _cause(subject: Subject, failed: Failed) -> str:
     if isinstance(error := failed.error, ImageError):
         return str(error)
     if isinstance(error, ContextOverflowError | MemoryLimitError):
-        return _about(subject, f"{str(error).rstrip('.')}. A lower --max-image-tokens may help.")
+        return _about(
+            subject,
+            f"{str(error).rstrip('.')}. A lower --max-image-tokens or fewer --pages may help.",
+        )
     if failed.had_started and isinstance(error, VischatError):
         return _about(subject, str(error))
     raise error

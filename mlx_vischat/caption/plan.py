@@ -35,6 +35,10 @@ from mlx_vischat.walk import (
 )
 
 Action = Literal["caption", "restore", "skip"]
+_CHANGED_NOTE = (
+    "the picture has changed since it was captioned, so its caption may be another's. "
+    "Correct that, or add --redo flagged"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,7 @@ class Task:
     begins: bool
     """Whether the journal has something to note before the work starts."""
     old: V1Entry | None
+    note: str
 
 
 class RunPlan:
@@ -127,7 +132,12 @@ class RunPlan:
             cell.stored_text and not cell.store.merges(cell.column) for cell in changing
         )
         action: Action = "caption" if waiting else "restore" if targets else "skip"
-        return Task(picture, stamp, action, targets, replaces, seen, begins, old)
+        # A sidecar that holds other text may have been renamed along with its picture.
+        kept = (
+            c for c in cells if c not in waiting and (c.store in self.tables or not c.is_edited)
+        )
+        note = _CHANGED_NOTE * any(cell.text and cell.picture_has_changed for cell in kept)
+        return Task(picture, stamp, action, targets, replaces, seen, begins, old, note)
 
     def _old_entry(self, picture: FoundFile, stamp: str) -> V1Entry | None:
         settings = self.settings

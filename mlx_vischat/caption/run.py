@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,9 +29,10 @@ class CaptionResult:
     """What became of one picture.
 
     `status` is "captioned", "restored" (written without the model), "skipped" or "failed".
-    `text` is the model's caption, or else the one that is stored, and `flag` is "truncated", "loop"
-    or empty. `columns` has the values of a schema or a catalogue. `note` is what a person should
-    know although nothing failed, such as that two outputs disagree.
+    `text` is the model's caption, or else the one that is stored, and `flag` says why it needs a
+    look, such as "truncated". `columns` has the values of a schema or a catalogue. `note` is what
+    a person should know although nothing failed, such as that two outputs disagree. `backup` is the
+    file that keeps the text of a person's that was replaced.
     """
 
     path: Path
@@ -41,6 +42,7 @@ class CaptionResult:
     error: str = ""
     note: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    backup: str = ""
 
 
 def run_plan(plan: RunPlan, describe: Describe) -> Generator[CaptionResult, None, None]:
@@ -65,7 +67,7 @@ def skipped_result(plan: RunPlan, task: Task) -> CaptionResult:
         notes = rule.apply(cells, plan.settings, None).notes
     except OutputError as error:
         return CaptionResult(task.picture.path, "failed", error=str(error))
-    return _stored(plan, cells, "skipped", notes)
+    return _stored(plan, cells, "skipped", [task.note, *notes])
 
 
 def _results(
@@ -129,13 +131,14 @@ def _result(plan: RunPlan, write: Write) -> CaptionResult:
     path, caption = write.task.picture.path, write.caption
     if write.error:
         return CaptionResult(path, "failed", error=str(write.error))
-    notes = write.outcome.notes
+    notes, backup = [write.task.note, *write.outcome.notes], str(write.backup or "")
     if not (caption and write.outcome.took_caption):
-        return _stored(plan, write.cells, "restored" if write.has_written else "skipped", notes)
+        stored = _stored(plan, write.cells, "restored" if write.has_written else "skipped", notes)
+        return replace(stored, backup=backup)
     wording = plan.settings.wording
     columns = {c.name: c.to_json(caption.texts[c]) for c in wording.columns if c.name}
     text, note = caption.texts[wording.main_column], "; ".join(filter(None, [write.note, *notes]))
-    return CaptionResult(path, "captioned", text, caption.flag, note=note, columns=columns)
+    return CaptionResult(path, "captioned", text, caption.flag, "", note, columns, backup)
 
 
 def _stored(
@@ -145,8 +148,8 @@ def _stored(
     main = (cell.text for cell in filled if cell.column == plan.settings.wording.main_column)
     flag = next(filter(None, (cell.flag for cell in filled)), "")
     columns = {c.column.name: c.column.to_json(c.text) for c in filled if c.column.name}
-    path = cells[0].picture.path
-    return CaptionResult(path, status, next(main, ""), flag, note="; ".join(notes), columns=columns)
+    path, note = cells[0].picture.path, "; ".join(filter(None, notes))
+    return CaptionResult(path, status, next(main, ""), flag, note=note, columns=columns)
 
 
 def _card(plan: RunPlan, picture: FoundFile, notable: dict[Path, CaptionResult]) -> Card:

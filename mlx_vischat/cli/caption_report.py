@@ -10,13 +10,13 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict
 
+from mlx_vischat.caption.contact_sheet import FLAG_CAUSES
 from mlx_vischat.caption.plan import RunPlan, counted_by_type
 from mlx_vischat.caption.run import CaptionResult, skipped_result
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.cli.output import Pace, note, printable
 
 _MOST_LISTED = 20
-_FLAG_CAUSES = {"truncated": "hit the token limit", "loop": "began to repeat itself"}
 
 
 def print_left_out(plan: RunPlan) -> None:
@@ -84,6 +84,7 @@ class Report:
         self._counts = Counter(dict.fromkeys(("captioned", "restored", "skipped", "failed"), 0))
         self._notable: list[str] = []
         self._flags: set[str] = set()
+        self._backups: set[str] = set()
         self._shown = 0
         self._pace = Pace("picture")
 
@@ -119,11 +120,12 @@ class Report:
     def _show(self, result: CaptionResult) -> None:
         self._counts[result.status] += 1
         self._shown += 1
+        self._backups |= {result.backup} - {""}
         remarks = [f"failed: {result.error}"] if result.error else []
-        if result.flag and result.status != "skipped":
+        if result.flag and (result.status != "skipped" or result.note):
             self._counts["flagged"] += 1
             self._flags.add(result.flag)
-            remarks.append(f"flagged: {result.path}: {_FLAG_CAUSES.get(result.flag, result.flag)}.")
+            remarks.append(f"flagged: {result.path}: {FLAG_CAUSES.get(result.flag, result.flag)}.")
         if result.note:
             self._counts["with a note"] += 1
             remarks.append(f"note: {result.path}: {result.note}.")
@@ -141,6 +143,7 @@ class Report:
         # After a long run the first mention has scrolled away.
         if self._notable and self._counts.total() > _MOST_LISTED * 2:
             _note_some(sorted(self._notable), "to review")
+        _note_some(sorted(self._backups), "Your replaced captions are kept in")
         _note_passed_over(self._plan)
         note(f"{_tally(self._counts)}{self._pace.took}.")
 

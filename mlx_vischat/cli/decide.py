@@ -35,7 +35,7 @@ from mlx_vischat.media.files import (
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from mlx_vischat.media.open import MediaOptions, open_media
 from mlx_vischat.text.files import read_text_file
-from mlx_vischat.walk import find_files
+from mlx_vischat.walk import Neighbours, find_files, is_sidecar
 
 TEXT_EXTENSIONS = frozenset({".txt", ".md"})
 _ON_REQUEST = VIDEO_EXTENSIONS | PDF_EXTENSIONS
@@ -142,8 +142,8 @@ def _find(
     def is_wanted(path: Path) -> bool:
         return path in named or path.suffix.lower() not in _ON_REQUEST - included
 
-    for path, reason in found.left_out.items():
-        note(f"left out: {path}: {reason}.")
+    for remark in found.notes:
+        note(remark)
     passed_over = [file.path.suffix.lower() for file in found.files if not is_wanted(file.path)]
     for kind, noun in (("video", "clip"), ("pdf", "PDF")):
         if count := sum(map(passed_over.count, INCLUDABLE[kind])):
@@ -151,7 +151,13 @@ def _find(
     problems = [problem for path, problem in found.problems.items() if is_wanted(path)]
     for problem in problems:
         note(f"failed: {problem}")
-    files = [file.path for file in found.files if is_wanted(file.path) and file.path != schema]
+    chosen = [file for file in found.files if is_wanted(file.path) and file.path != schema]
+    if only != "text" and any(file.path.suffix.lower() not in TEXT_EXTENSIONS for file in chosen):
+        neighbours, count = Neighbours(), len(chosen)
+        chosen = [file for file in chosen if not is_sidecar(file, neighbours)]
+        if count := count - len(chosen):
+            note(f"left out: {count:,} caption{'s' * (count > 1)}. --only text takes them.")
+    files = [file.path for file in chosen]
     if not files:
         raise InvalidInputError(
             f"No {only or 'pictures or text'} found in {paths[0]}"

@@ -38,9 +38,24 @@ def decode_text(data: bytes, name: str, *, keep_line_ends: bool = False) -> str:
         raise InvalidInputError(
             f"{name}: not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8 text."
         )
+    if match.encoding == "cp1252" and (lines := _utf8_lines(data)):
+        raise InvalidInputError(
+            f"{name}, line {lines[0]}: this line is UTF-8 and others are not, so some accents "
+            "would be garbled. Retype those that look wrong, and save the file as UTF-8."
+        )
     # Files joined with `cat` carry a mark at the start of each part.
     text = re.sub("(?<![^\r\n])\ufeff+", "", text)
     return text if keep_line_ends else re.sub("\r\r\n|\r\n?", "\n", text)
+
+
+def _utf8_lines(data: bytes) -> list[int]:
+    """The numbers of the lines that are UTF-8 beyond ASCII, or have a Latin letter in it."""
+    return [
+        number
+        for number, line in enumerate(data.splitlines(), 1)
+        if re.search(rb"\xc3[\x80-\xbf]", line)
+        or (not line.isascii() and line.decode(errors="ignore").encode() == line)
+    ]
 
 
 # What a spreadsheet would run as a formula, or read as a number, a date or a truth value. Such a

@@ -244,3 +244,9 @@ def test_a_schema_file_gives_columns(vischat, tmp_path):
     assert [row["pet"] for row in rows_of(tmp_path / "c.csv")] == ["cat", "cat"]
     (tmp_path / "s.json").write_text("{\n'type'")
     assert "s.json, line 2: not JSON" in vischat("p", "--schema", "s.json")[2]
+
+
+def test_the_summary_names_the_file_of_replaced_captions(vischat, tmp_path):
+    (tmp_path / "p/a.txt").write_text("Mine.")
+    err = vischat("p", "--existing", "overwrite")[2]
+    assert f"kept in: {tmp_path}/p/.vischat-captions.replaced.jsonl" in err

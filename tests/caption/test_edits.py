@@ -80,7 +80,6 @@ def test_the_rerun_of_an_overwrite_keeps_later_edits(edited):
     assert (text("a.txt"), text("b.txt")) == (edited, "Mine too.")
     run(existing="overwrite")  # That one is over, so this one begins after the edits.
     assert (text("a.txt"), text("b.txt")) == ("About a.", "About b.")
-    assert sorted(snapshot(Path())) == ["a.png", "a.txt", "b.png", "b.txt"]
 
 
 def test_one_append_run_four_times_at_once_lands_once():
@@ -163,7 +162,7 @@ def test_a_csv_as_people_type_it(table, caption):
         result = run(csv="c.csv")["a.png"]
         assert (result.status, result.text) == ("skipped", caption)
     assert text("c.csv").count("a.png") == table.count("a.png")
-    assert text("c.csv").lower().count('"text"') == 1
+    assert text("c.csv").lower().replace("text_flag", "").count("text") == 1
 
 
 @pytest.mark.parametrize(

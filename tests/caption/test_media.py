@@ -81,8 +81,23 @@ def test_a_transcription_has_every_page_in_order(tiny, name):
     whole = captions(pair, ".", wording=TRANSCRIPTION, include=["pdf"], batch_size=2)[name]
     assert (whole.text, whole.note) == ("\n\n".join(each), "")
     assert len(set(each)) > 1
-    assert "only the first of its 3 pages" in captions(pair, name)[name].note
     assert "no page 4" in captions(pair, name, pages="4")[name].error
+
+
+def test_a_document_is_captioned_whole_or_refused(tiny):
+    pages = [printed_page("", (85, 110)).point(lambda _, v=v: v) for v in (0, 255, 90)]
+    Path("a.pdf").write_bytes(document(pages))
+    pair, wording = tiny("qwen3vl", max_image_tokens=24), vc.Wording(prompt="What is it?")
+    whole, first = (pair.ask(vc.load_pages("a.pdf", p), "What is it?", SHORT) for p in (None, 1))
+    expected = wording.tidied(whole, Subject(Path("a.pdf")), unfinished=True)
+    assert (captions(pair, "a.pdf", wording=wording)["a.pdf"].text, whole != first) == (
+        expected,
+        True,
+    )
+    assert expected
+    Path("b.pdf").write_bytes(document(pages * 400))
+    assert "context" in captions(pair, "b.pdf", wording=wording)["b.pdf"].error
+    assert not Path("b.txt").exists()
 
 
 @pytest.mark.real

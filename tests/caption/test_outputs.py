@@ -11,7 +11,7 @@ from mlx_vischat.text.files import read_text_file
 from support.captioning import ScriptedModel, make_pictures, rows_of, snapshot
 
 
-def test_a_run_adds_one_text_file_a_picture_and_nothing_else(tmp_path):
+def test_a_run_adds_one_text_file_a_picture_and_its_journal(tmp_path):
     make_pictures(tmp_path, "a.v2.JPG", "sub/猫.png", "kept.png", "blank.png")
     (tmp_path / "kept.txt").write_bytes("café".encode("cp1252"))
     (tmp_path / "blank.txt").write_bytes("\r\n".encode("utf-16"))
@@ -20,13 +20,18 @@ def test_a_run_adds_one_text_file_a_picture_and_nothing_else(tmp_path):
     captions = {
         name + ".txt": f"About {name.split('/')[-1]}.\n" for name in ("a.v2", "sub/猫", "blank")
     }
+    for folder in (tmp_path, tmp_path / "sub"):
+        (folder / ".vischat-captions.journal").unlink()
     assert snapshot(tmp_path) == before | {name: text.encode() for name, text in captions.items()}
 
 
 def test_an_output_folder_mirrors_the_tree(tmp_path):
     make_pictures(tmp_path, "in/x/a.png", "in/y/a.png")
     ScriptedModel().run(tmp_path / "in", output_dir=tmp_path / "out", extension="caption")
-    assert sorted(snapshot(tmp_path / "out")) == ["x/a.caption", "y/a.caption"]
+    assert sorted(name for name in snapshot(tmp_path / "out") if "/." not in name) == [
+        "x/a.caption",
+        "y/a.caption",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +161,7 @@ def test_a_csv_that_a_spreadsheet_saved_is_resumed(tmp_path):
         assert list(csv.reader(file, delimiter=";")) == [
             ["n", "file_name", "text", "n", "", "text_flag"],
             ["=1+1", "a.png", "x;\r\ny", "2", "extra", ""],
+            [""] * 6,
             ["", "b.png", "About b.", "", "", ""],
         ]
 

@@ -58,6 +58,16 @@ def test_files_as_people_save_them_give_the_same_result(decide, tmp_path):
         assert decide(*arguments) == clean
 
 
+@pytest.mark.parametrize("paths", [["."], ["a.png", "a.txt", "a.png.txt", "b.txt"]])
+def test_a_pictures_caption_is_no_separate_item(decide, tmp_path, paths):
+    for name in ("a.txt", "a.png.txt"):
+        (tmp_path / name).write_text("A caption.")
+    _, out, err = decide(*paths, *QUESTION, "--choices", "x,y", "--json")
+    assert [record["path"] for record in records(out)] == ["a.png", "b.txt"]
+    assert "2 captions" in err
+    assert len(records(decide("a.txt", *QUESTION, "--choices", "x,y", "--json")[1])) == 1
+
+
 def test_the_table(decide):
     code, out, _ = decide(".", *QUESTION, "--choices", "x, y,", "--only", "pictures")
     header, row = (line.split() for line in out.splitlines())

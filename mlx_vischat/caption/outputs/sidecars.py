@@ -13,7 +13,6 @@ from mlx_vischat.caption.outputs import xmp
 from mlx_vischat.caption.outputs.store import Change, Store, decode_output
 from mlx_vischat.errors import OutputError
 from mlx_vischat.media.files import VIDEO_EXTENSIONS
-from mlx_vischat.text.reply.tidy import plain_text
 from mlx_vischat.walk import MEDIA_EXTENSIONS, FoundFile, Neighbours, is_picture_name
 
 
@@ -100,14 +99,11 @@ class XmpSidecars(Sidecars):
         if not data and path.stem != picture.path.name:
             data = xmp.empty_sidecar_for(picture.path.suffix.removeprefix("."))
         for change in changes:
-            text, name = plain_text(change.new), str(path)
             if self.merges(change.column):
-                # A sidecar's keywords hide the picture's own, so those go in too.
-                old = self._values(data, picture, change.column, name)
-                data = xmp.with_keywords(data, list(map(plain_text, old)), name)
-                data = xmp.with_keywords(data, split_tags(without_tags(text, change.old)), name)
+                new = split_tags(without_tags(change.new, change.old))
+                data = xmp.with_keywords(data, new, str(path), self._embedded(picture.path))
             else:
-                data = xmp.with_text(data, self._keys[change.column], text, name)
+                data = xmp.with_text(data, self._keys[change.column], change.new, str(path))
         return data
 
     def _values(self, data: bytes, picture: FoundFile, column: Column, name: str) -> list[str]:

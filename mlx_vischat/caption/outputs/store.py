@@ -44,6 +44,10 @@ class Store(ABC):
     def read_flag(self, picture: FoundFile) -> str:
         return ""
 
+    def lacks_flag(self, picture: FoundFile, column: Column) -> bool:
+        """Whether the output has a place for this column's flag, and that is empty."""
+        return False
+
     def label_of(self, column: Column) -> str:
         """What the journal calls the place where this column is stored."""
         return self.label

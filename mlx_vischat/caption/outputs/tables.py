@@ -22,6 +22,7 @@ from mlx_vischat.errors import OutputError
 from mlx_vischat.text.files import guard_cell, unguard_cell
 from mlx_vischat.walk import FoundFile, absolute
 
+_FLAGS = ("", "truncated", "loop", "changed", "differs", "unparsable")
 Content = TypeVar("Content")
 
 
@@ -29,6 +30,8 @@ Content = TypeVar("Content")
 class Row(Generic[Content]):
     name: str
     content: Content
+    source: str = ""
+    """A CSV row as the file has it, until it is changed."""
 
 
 class TableStore(Store, Generic[Content]):
@@ -57,7 +60,9 @@ class TableStore(Store, Generic[Content]):
     def refresh(self) -> None:
         data = read_if_present(self.path)
         if data != self._data:
-            self._rows = self._parse(data)
+            text = decode_output(data, self.path, keep_line_ends=True)
+            self._is_8_bit = not data.isascii() and text.encode("cp1252", "replace") == data
+            self._rows = self._parse(text)
             self._index: dict[str, list[Row[Content]]] = defaultdict(list)
             for row in self._rows:
                 self._index[self._key(row.name)].append(row)
@@ -69,7 +74,12 @@ class TableStore(Store, Generic[Content]):
 
     def read_flag(self, picture: FoundFile) -> str:
         row = self._row_of(picture, TEXT) if TEXT in self.columns else None
-        return self._get(row, self._flag).strip() if row else ""
+        flag = self._get(row, self._flag).strip() if row else ""
+        return flag if flag in _FLAGS else ""
+
+    def lacks_flag(self, picture: FoundFile, column: Column) -> bool:
+        row = self._row_of(picture, TEXT) if column == TEXT else None
+        return row is not None and not self._get(row, self._flag).strip()
 
     def rows_without_a_file(self) -> list[str]:
         """The names in rows whose picture was deleted or renamed."""
@@ -90,12 +100,24 @@ class TableStore(Store, Generic[Content]):
                 self._rows.append(row := self._new_row(self.name_of(change.picture)))
                 self._index[self._key(row.name)].append(row)
             self._set(row, self._titled(change.column), change.new)
-            if change.column == TEXT:
+            # Anything but a flag in that column is a person's note.
+            if change.column == TEXT and self._get(row, self._flag).strip() in _FLAGS:
                 self._set(row, self._flag, change.flag)
         if names == sorted(names):  # A sorted table stays sorted, and any other keeps its order.
             self._rows.sort(key=lambda row: row.name)
-        self._data = self._format().encode(errors="backslashreplace")
+        self._data = self._encoded(self._format())
         return self._data
+
+    def _encoded(self, text: str) -> bytes:
+        """An 8-bit file stays one. If it is not really Windows-1252, converting would garble it."""
+        if not self._is_8_bit:
+            return text.encode(errors="backslashreplace")
+        try:
+            return text.removeprefix("\ufeff").encode("cp1252")
+        except UnicodeEncodeError as error:
+            raise OutputError(
+                f"{self.path}: its encoding has no '{error.object[error.start]}'. Save it as UTF-8."
+            ) from None
 
     def _titled(self, column: Column) -> Column:
         return self._text if column == TEXT else column
@@ -137,7 +159,7 @@ class TableStore(Store, Generic[Content]):
         )
 
     @abstractmethod
-    def _parse(self, data: bytes) -> list[Row[Content]]: ...
+    def _parse(self, text: str) -> list[Row[Content]]: ...
 
     @abstractmethod
     def _format(self) -> str: ...
@@ -172,10 +194,10 @@ _BETWEEN_VALUES = re.compile(r"\s*[{,:]?\s*")
 class JsonlTable(TableStore[str]):
     """Each row is kept as its line, and a change is spliced in, so no number is rewritten."""
 
-    def _parse(self, data: bytes) -> list[Row[str]]:
+    def _parse(self, text: str) -> list[Row[str]]:
         self._keys: dict[str, Any] = {}
         rows = []
-        for number, line in enumerate(decode_output(data, self.path).split("\n"), 1):
+        for number, line in enumerate(re.split("\r*\n|\r", text), 1):
             if not (line := line.strip()):
                 continue
             try:
@@ -251,12 +273,11 @@ _NUMBER_OR_TRUTH = re.compile(r"-?\d[\d.e+-]*|true|false", re.IGNORECASE)
 
 
 class CsvTable(TableStore[list[str]]):
-    """Saved as UTF-8 with the byte order mark that Excel needs. Delimiter and title lines stay."""
+    """UTF-8 is saved with the byte order mark that Excel needs. Other rows stay as they are."""
 
-    def _parse(self, data: bytes) -> list[Row[list[str]]]:
+    def _parse(self, text: str) -> list[Row[list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-        text = decode_output(data, self.path, keep_line_ends=True)
-        lines = list(io.StringIO(text if text.strip() else NAME_COLUMN, newline=""))
+        lines = list(io.StringIO(text if text.strip() else f'"{NAME_COLUMN}"', newline=""))
         top = self._find_header(lines)
         self._title_lines = "".join(lines[:top])
         self._indexes: dict[str, int | None] = {}
@@ -264,11 +285,20 @@ class CsvTable(TableStore[list[str]]):
         reader = csv.reader(
             lines[top:], delimiter=self._delimiter, skipinitialspace=is_spaced, strict=True
         )
+        rows: list[Row[list[str]]] = []
+        end = top
         try:
-            self._header = next(reader)
-            return [self._row(cells) for cells in reader if any(map(str.strip, cells))]
+            for cells in reader:
+                source = "".join(lines[end : (end := top + reader.line_num)])
+                if rows:
+                    self._check(cells, source)
+                else:
+                    self._header = list(cells)
+                rows.append(Row(unguard_cell(self._cell(cells, NAME_COLUMN)), cells, source))
         except csv.Error as error:
             raise self._refuse(top + reader.line_num, str(error)) from None
+        self._first, *rows = rows
+        return rows
 
     def _find_header(self, lines: list[str]) -> int:
         """The index of the header's line, which also sets the delimiter."""
@@ -278,17 +308,29 @@ class CsvTable(TableStore[list[str]]):
                 return number
         raise self._refuse(1, f"no '{NAME_COLUMN}' column")
 
-    def _row(self, cells: list[str]) -> Row[list[str]]:
-        width = len(self._header)
-        if any(map(str.strip, cells[width:])):
-            raise csv.Error("more cells than columns; put the text that has commas in quotes")
-        return Row(unguard_cell(self._cell(cells, NAME_COLUMN)), cells[:width])
+    def _check(self, cells: list[str], source: str) -> None:
+        way_out = "put the text that has commas in quotes"
+        if any(map(str.strip, cells[len(self._header) :])):
+            raise csv.Error(f"more cells than columns; {way_out}")
+        for column in self.columns:
+            index = self._column_index(self._titled(column).name)
+            text, after = [*cells[index:], "", ""][:2] if index is not None else ("", "")
+            is_typed = f"{text}{self._delimiter}{after}" in source
+            if text and is_typed and after.startswith(" ") and after.strip():
+                raise csv.Error(f"'{after.strip()}' may be part of the cell before it; {way_out}")
 
     def _format(self) -> str:
         text, width = io.StringIO(), len(self._header)
         writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerow(self._header)
-        writer.writerows(row.content + [""] * (width - len(row.content)) for row in self._rows)
+        titles = ['"' + title.replace('"', '""') + '"' for title in self._header]
+        for row in (self._first, *self._rows):
+            if not row.source:
+                writer.writerow(row.content[:width] + [""] * (width - len(row.content)))
+                continue
+            line = row.source.rstrip("\r\n")
+            added = (titles if row is self._first else [""] * width)[len(row.content) :]
+            text.write(self._delimiter.join([line, *added]) if line else "")
+            text.write(row.source[len(line) :] or "\r\n")
         return "\ufeff" + self._title_lines + text.getvalue()
 
     def _new_row(self, name: str) -> Row[list[str]]:
@@ -305,6 +347,7 @@ class CsvTable(TableStore[list[str]]):
         if (index := self._column_index(column.name)) is None:
             self._indexes[column.name] = index = len(self._header)
             self._header.append(guard_cell(column.name))
+        row.source = ""
         row.content += [""] * (index + 1 - len(row.content))
         is_typed = column.kind == "json" and _NUMBER_OR_TRUTH.fullmatch(text)
         row.content[index] = text if is_typed else guard_cell(text)

@@ -1,20 +1,27 @@
 """Read a picture's text in each output, together with the journal's entry for it."""
 
+import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache, lru_cache, partial
+from pathlib import Path, PurePath
 
 from mlx_vischat.atomic import digest
 from mlx_vischat.caption.columns import Column
+from mlx_vischat.caption.outputs.sidecars import Sidecars
 from mlx_vischat.caption.outputs.store import Store
 from mlx_vischat.caption.outputs.tables import relative_path
 from mlx_vischat.caption.resume.journal import Entry, Journal, Key
-from mlx_vischat.walk import FoundFile, fingerprint
+from mlx_vischat.errors import OutputError
+from mlx_vischat.walk import FoundFile, fingerprint, stamp_of
 
+CHANGED = "changed"
+"""The flag of a caption that was written when the picture was another."""
 _PICTURE_SAMPLES = 8
+_JPEG_TAIL_BYTES = 16_384
 
 
 @dataclass(eq=False)
@@ -76,13 +83,14 @@ class Cells:
         self.journals: dict[str, Journal] = {}
         self._real = cache(os.path.realpath)
         self._by_text: dict[tuple[str, str], Entry] = {}
+        self._by_stem: dict[tuple[str, str, str], set[Key]] = defaultdict(set)
         for folder in folders:
             self.journal_in(folder)
 
     def journal_in(self, folder: Path) -> Journal:
         real = self._real(folder)
         if real not in self.journals:
-            self.journals[real] = Journal(Path(real), self._index)
+            self.journals[real] = Journal(Path(real), partial(self._index, real))
         return self.journals[real]
 
     def read(self, picture: FoundFile, stamp: str) -> list[Cell]:
@@ -95,12 +103,9 @@ class Cells:
                 stored = journal.get(key, text)
                 entry = self._entry_for(key, text, stored or Entry(), stamp)
                 cell = Cell(picture, store, column, path, journal, key, text, stored, text, entry)
-                if entry.stamp not in ("", stamp):
-                    content = picture_content(picture.path, stamp)
-                    cell.picture_has_changed = content != entry.content
-                    reply_job = "" if cell.picture_has_changed else entry.reply_job
-                    entry = replace(entry, content=content, reply_job=reply_job)
-                cell.entry = replace(entry, stamp=stamp)
+                if text and cell.is_edited and isinstance(store, Sidecars):
+                    cell.entry = self._entry_of_namesake(cell, stamp) or entry
+                _notice_change(cell, stamp)
                 cells.append(cell)
         return cells
 
@@ -112,7 +117,9 @@ class Cells:
                 key = Key(store.label_of(column), relative_path(picture.path, folder))
                 yield self.journal_in(folder), key
 
-    def _index(self, key: Key, entry: Entry) -> None:
+    def _index(self, folder: str, key: Key, entry: Entry) -> None:
+        if key.output.startswith("."):  # a sidecar's extension
+            self._by_stem[folder, key.output, PurePath(key.picture).stem].add(key)
         if entry.additions or entry.flag:
             self._by_text[key.output, entry.text] = entry
 
@@ -124,13 +131,62 @@ class Cells:
         # The model may well give two pictures one caption.
         if text == known.reply and known.stamp.split(":")[0] != stamp.split(":")[0]:
             return stored
-        jobs = {**stored.jobs, **known.additions}
-        return replace(known, jobs=jobs, stamp=stored.stamp, content=stored.content)
+        return replace(known, jobs={**stored.jobs, **known.additions}, stamp="", content="")
+
+    def _entry_of_namesake(self, cell: Cell, stamp: str) -> Entry | None:
+        """The entry of another picture that this sidecar was written for.
+
+        Raises OutputError if that picture is still there, as under a second root.
+        """
+        picture, folder = cell.picture, cell.journal.folder
+        for key in self._by_stem.get((str(folder), cell.key.output, picture.path.stem), set()) - {
+            cell.key
+        }:
+            entry, other = (
+                cell.journal.get(key, cell.text),
+                Path(os.path.normpath(folder / key.picture)),
+            )
+            beside = FoundFile(
+                picture.path.with_name(other.name),
+                str(PurePath(picture.relative).with_name(other.name)),
+            )
+            if not entry or not entry.text or cell.store.path_for(beside) != cell.path:
+                continue
+            if cell.stored_entry and entry.text != digest(cell.text):
+                continue
+            is_this_one = _is_same(entry.content, picture_content(picture.path, stamp))
+            if not is_this_one and stamp_of(other):
+                raise OutputError(
+                    f"{picture.path}: {cell.path} is the caption of {other}. Use another "
+                    "--output-dir, or a --root above both pictures."
+                )
+            return entry
+        return None
+
+
+def _notice_change(cell: Cell, stamp: str) -> None:
+    """Bring the entry up to date with the picture, and flag a caption that is another's now."""
+    entry = cell.entry
+    if entry.stamp not in ("", stamp):
+        content = picture_content(cell.picture.path, stamp)
+        if not _is_same(content, entry.content):
+            cell.picture_has_changed = True
+            entry = replace(entry, reply_job="", flag=entry.flag if cell.is_edited else CHANGED)
+        entry = replace(entry, content=content)
+    cell.entry = replace(entry, stamp=stamp)
+
+
+def _is_same(content: str, other: str) -> bool:
+    return not set(content.split()).isdisjoint(other.split())
 
 
 @lru_cache(1)
 def picture_content(path: Path, _stamp: str) -> str:
-    """A picture's fingerprint. Empty if it can't be read."""
-    with suppress(OSError):
-        return fingerprint([path], _PICTURE_SAMPLES)
+    """A picture's fingerprints. A JPEG's end has one too, which editing its metadata keeps."""
+    with suppress(OSError), path.open("rb") as file:
+        whole = fingerprint([path], _PICTURE_SAMPLES)
+        if file.read(2) != b"\xff\xd8":
+            return whole
+        file.seek(-min(file.seek(0, os.SEEK_END), _JPEG_TAIL_BYTES), os.SEEK_END)
+        return f"{whole} {hashlib.sha256(file.read()).hexdigest()[:12]}"
     return ""

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from mlx_vischat.errors import OutputError
 
 VERSION = 2
 NAME = ".vischat-captions.journal"
+REPLACED_NAME = ".vischat-captions.replaced.jsonl"
 DONE = "done"
 ADDITION = "+"
 """What the name of an appending or prepending job starts with."""
@@ -41,7 +43,7 @@ class Entry:
     stamp: str = ""
     """The picture's size and time."""
     content: str = ""
-    """The picture's fingerprint."""
+    """The picture's fingerprints, with spaces between them."""
     text: str = ""
     """A digest of the text as a run last left it. Any other text has been edited since."""
     own: bool = False
@@ -92,6 +94,18 @@ class Journal:
     def record(self, entries: Mapping[Key, Entry | None], durable: bool = False) -> None:
         """None forgets a key."""
         self._append([_line(key, entry) for key, entry in entries.items()], durable)
+
+    def keep_replaced(self, key: Key, text: str) -> Path:
+        """Add a person's text to the file beside the journal, before it is replaced."""
+        path, when = self.folder / REPLACED_NAME, datetime.now(UTC).isoformat(timespec="seconds")
+        line = json.dumps({**key._asdict(), "text": text, "replaced": when}, ensure_ascii=False)
+        with writing(path), path.open("ab+") as file:
+            file.seek(max(file.tell() - 1, 0))
+            is_cut_short = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * is_cut_short + line.encode(errors="backslashreplace") + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        return path
 
     @property
     def has_dead_lines(self) -> bool:

@@ -17,7 +17,7 @@ from mlx_vischat.caption.columns import (
     unique_tags,
     without_tags,
 )
-from mlx_vischat.caption.resume.cells import Cell
+from mlx_vischat.caption.resume.cells import CHANGED, Cell
 from mlx_vischat.caption.resume.journal import ADDITION, DONE
 from mlx_vischat.caption.resume.journal_v1 import V1Entry
 from mlx_vischat.caption.settings import RunSettings
@@ -113,6 +113,9 @@ def apply(cells: Sequence[Cell], settings: RunSettings, caption: Caption | None)
             _merge_keywords(keywords[0], copies, settings)
         if len({_canonical(cell) for cell in copies if cell.text}) > 1:
             outcome.notes.append(_disagreement(copies))
+    for cell in cells:  # A table shows the flag too.
+        if cell.flag == CHANGED and cell.store.lacks_flag(cell.picture, cell.column):
+            cell.is_written = True
     unknown = (cell for cell in cells if cell.text and cell.flag and not cell.entry.reply)
     if settings.mode == "redo" and any(unknown):
         outcome.notes.append(_UNKNOWN_FLAG)
@@ -259,8 +262,8 @@ def _is_merged(cell: Cell) -> bool:
 
 
 def _canonical(cell: Cell) -> str:
-    """The text, however a list or a number is spelled."""
-    return cell.column.from_json(cell.column.to_json(cell.text))
+    """The text, however a list, a number or a line end is spelled."""
+    return cell.column.from_json(cell.column.to_json(re.sub("\r\n?", "\n", cell.text)))
 
 
 def _disagreement(cells: Sequence[Cell]) -> str:

@@ -8,7 +8,6 @@ from itertools import groupby
 from pathlib import Path
 
 from mlx_vischat.atomic import ChangedError, DiskFullError, locked
-from mlx_vischat.caption.outputs.sidecars import TextSidecars
 from mlx_vischat.caption.outputs.store import Change
 from mlx_vischat.caption.outputs.tables import TableStore
 from mlx_vischat.caption.plan import RunPlan, Task, recovered_caption
@@ -31,6 +30,7 @@ class Write:
     cells: list[Cell] = field(default_factory=list)
     outcome: rule.Outcome = field(default_factory=rule.Outcome)
     has_written: bool = False
+    backup: Path | None = None
     error: OutputError | None = None
 
 
@@ -39,11 +39,6 @@ class Writer:
 
     def __init__(self, plan: RunPlan) -> None:
         self._plan, self._settings, self._cells = plan, plan.settings, plan.cells
-        wording, (first, *others) = plan.settings.wording, plan.stores
-        # Default captions in text files alone need no record, so such a folder stays clean.
-        self._is_plain = (
-            isinstance(first, TextSidecars) and not others and wording.preset == "short"
-        )
 
     def begin(self) -> None:
         """Record what the job may replace."""
@@ -99,7 +94,7 @@ class Writer:
                     entry, jobs=rule.remaining_jobs(entry.jobs, self._settings, has_failures)
                 )
                 if ended != entry:
-                    yield key, ended if self._needs_entry(ended) else None
+                    yield key, ended if ended.jobs or ended.text else None
 
     def journals_of(self, task: Task) -> set[Journal]:
         folders = (store.path_for(task.picture).parent for store in self._plan.stores)
@@ -138,8 +133,9 @@ class Writer:
         for write in writes:
             for cell in (cell for cell in write.cells if cell.is_written):
                 files[cell.path].append((write, cell))
-                if cell.stored_entry or self._needs_entry(cell.entry):
-                    announced[cell.journal][cell.key] = _entry_of(cell), cell.stored_text
+                announced[cell.journal][cell.key] = _entry_of(cell), cell.stored_text
+                if self._loses_text(cell):
+                    write.backup = cell.journal.keep_replaced(cell.key, cell.stored_text)
         for journal, entries in announced.items():
             journal.announce(entries)
         # Tables go first. They are likelier to fail, and then no sidecar has been changed.
@@ -161,15 +157,20 @@ class Writer:
         rest = [cell for write in writes if not write.error for cell in write.cells]
         self._record([cell for cell in rest if not cell.is_written and cell.needs_recording])
 
+    def _loses_text(self, cell: Cell) -> bool:
+        """Whether the write replaces text that is more than the model's last reply."""
+        old, reply = cell.stored_text, cell.stored_entry.reply if cell.stored_entry else ""
+        overwrites = self._settings.outputs.existing == "overwrite"
+        return (
+            overwrites and old not in ("", reply, cell.text) and not cell.store.merges(cell.column)
+        )
+
     def _record(self, cells: Iterable[Cell], durable: bool = False) -> None:
         entries: dict[Journal, dict[Key, Entry | None]] = defaultdict(dict)
         for cell in cells:
             entries[cell.journal][cell.key] = _entry_of(cell)
         for journal, changed in entries.items():
             journal.record(changed, durable)
-
-    def _needs_entry(self, entry: Entry) -> bool:
-        return bool(entry.jobs or entry.flag or (entry.text and not self._is_plain))
 
 
 def _change(cell: Cell) -> Change:
