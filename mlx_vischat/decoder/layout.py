@@ -10,11 +10,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_vischat.decoder.config import POSITION_AXES
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.decoder.state import CacheSlot, KeyValues, LayerState
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.mlx.attention import Visibility
-from mlx_vischat.kernels.mlx.rotary import Rotary
+from mlx_vischat.kernels.mlx.rotary import NO_AXIS, Rotary
 from mlx_vischat.kernels.specs import CacheView
 
 # Two sequences share a batch, padded to the longer, if longer <= 2 * shorter + this.
@@ -83,13 +84,19 @@ class Layout:
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """[axes, rows]."""
+        """[axes, rows]. If one segment has a fourth axis, the others are at 0 on it."""
         wanted = (one.output_rows if self.outputs_only else slice(None) for one in self.segments)
-        return np.hstack([s.positions[:, at] for s, at in zip(self.segments, wanted, strict=True)])
+        each = [s.positions[:, at] for s, at in zip(self.segments, wanted, strict=True)]
+        axes = max(map(len, each))
+        return np.hstack([p if len(p) == axes else np.pad(p, ((0, 1), (0, 0))) for p in each])
 
     def rotation(self, rotary: Rotary) -> Any:
         if rotary not in self._rotations:
-            self._rotations[rotary] = self.kernels.decoder_rotation(rotary, self.positions)
+            turning = rotary
+            if len(self.positions) > POSITION_AXES:
+                axes = np.where(rotary.axes == NO_AXIS, POSITION_AXES, rotary.axes)
+                turning = replace(rotary, axes=axes)
+            self._rotations[rotary] = self.kernels.decoder_rotation(turning, self.positions)
         return self._rotations[rotary]
 
     def output_rows(self, as_given: bool = False) -> list[int]:

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import accumulate, chain, dropwhile, islice
 from typing import Any
 
+from mlx_vischat.audio.embedder import Embedder
 from mlx_vischat.engine.job import Job, Resources, Steps
 from mlx_vischat.engine.media_encoder import Encode, Resized, naming
 from mlx_vischat.engine.requests import Attachment
@@ -29,7 +30,7 @@ _SHARE_FOR_PAGES = 0.8  # Advice leaves the rest for tile labels, the question a
 
 
 def encode_messages(
-    job: Job, messages: Sequence[Message], embedder: VisionEmbedder | None
+    job: Job, messages: Sequence[Message], embedder: Embedder | None
 ) -> Steps[list[Message]]:
     """The messages, with soft tokens in place of their attachments."""
     media = [part for message in messages for part in message.media]
@@ -64,7 +65,7 @@ def _swapped(parts: Sequence[Any], replacements: Iterator[list[SoftTokens]]) -> 
 def encode_attachments(
     job: Job,
     attachments: Sequence[Attachment],
-    embedder: VisionEmbedder | None,
+    embedder: Embedder | None,
     rows: int,
     text_rows: int,
 ) -> Steps[list[list[SoftTokens]]]:
@@ -82,7 +83,7 @@ def encode_attachments(
 
 
 def _opened(
-    attachment: Attachment, embedder: VisionEmbedder | None, resources: Resources
+    attachment: Attachment, embedder: Embedder | None, resources: Resources
 ) -> list[Attachment]:
     """The attachment with its source opened, or one for each page of a document."""
     with naming(attachment.name):
@@ -92,7 +93,7 @@ def _opened(
         if embedder is None:
             raise no_mmproj(attachment.name)
         media = attachment.open()
-        if not isinstance(media, Pages):
+        if not (isinstance(media, Pages) and isinstance(embedder, VisionEmbedder)):
             return [replace(attachment, source=media)]
         _check_fit(media, embedder, resources.context_length)
     return [replace(attachment, source=media[page : page + 1]) for page in range(len(media))]
@@ -115,7 +116,7 @@ def _check_fit(pages: Pages, embedder: VisionEmbedder, context: int) -> None:
 def _encode(
     job: Job,
     attachments: Sequence[Attachment],
-    embedder: VisionEmbedder | None,
+    embedder: Embedder | None,
     rows: int,
     text_rows: int,
 ) -> Steps[list[SoftTokens]]:

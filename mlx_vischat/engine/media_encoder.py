@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 
 from cachetools import LRUCache
 
+from mlx_vischat.audio.embedder import Embedder
 from mlx_vischat.engine.requests import Attachment
 from mlx_vischat.engine.scheduler import PendingWork, Work
 from mlx_vischat.engine.stages import Stage
@@ -20,7 +21,7 @@ from mlx_vischat.kernels.device import reporting_exhaustion
 from mlx_vischat.media.files import CANCELLED
 from mlx_vischat.media.open import file_of
 from mlx_vischat.media.video.clip import VisionVideo
-from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
+from mlx_vischat.vision.embedder import Prepared
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
 # Each worker may hold a picture at full size, so there are few.
@@ -34,7 +35,7 @@ _Result = TypeVar("_Result")
 
 
 class _Key(NamedTuple):
-    embedder: VisionEmbedder
+    embedder: Embedder
     version: int
     """Of the tower's weights."""
     digest: bytes
@@ -82,7 +83,7 @@ class MediaEncoder:
 
     def __init__(self, max_bytes: int, workers: int = DEFAULT_WORKERS) -> None:
         self.max_bytes, self.workers = max_bytes, workers
-        self._encoded = LRUCache[_Key | None, SoftTokens](max_bytes, lambda soft: soft.rows.nbytes)
+        self._encoded = LRUCache[_Key | None, SoftTokens](max_bytes, _nbytes)
         self._keys_of_files = LRUCache[object, tuple[_Key, list[str]]](_REMEMBERED_FILES)
         self._lock = Lock()
         self._pools = {
@@ -121,9 +122,7 @@ class MediaEncoder:
                 return
             results = dict(zip(batch.keys, encoded, strict=True))
             with self._lock:
-                self._encoded.update(
-                    r for r in results.items() if r[1].rows.nbytes <= self.max_bytes
-                )
+                self._encoded.update(r for r in results.items() if _nbytes(r[1]) <= self.max_bytes)
             for stage in everyone:
                 stage.results |= {m.key: results[m.key] for m in stage.media if m.key in results}
         except Exception as error:
@@ -155,11 +154,9 @@ class MediaEncoder:
             stage.batch = batch
         return batch
 
-    def read(
-        self, attachment: Attachment, embedder: VisionEmbedder, room: int
-    ) -> Resized | SoftTokens:
+    def read(self, attachment: Attachment, embedder: Embedder, room: int) -> Resized | SoftTokens:
         """Decode and resize, unless the soft tokens are cached. For a worker thread."""
-        media, max_rows, version = attachment.source, attachment.max_rows, embedder.tower.version
+        media, max_rows, version = attachment.source, attachment.max_rows, embedder.version
         # A client sends its media again with every turn. Known bytes are not decoded again.
         content = getattr(media, "cache_key", None)
         sent = embedder, version, content, max_rows, isinstance(media, VisionVideo) and room
@@ -178,6 +175,10 @@ class MediaEncoder:
             if content and file is not None:
                 self._keys_of_files[sent] = key, file.warnings
             return self._encoded.get(key) or Resized(key, prepared)
+
+
+def _nbytes(soft: SoftTokens) -> int:
+    return soft.rows.nbytes + (0 if soft.sound is None else soft.sound.rows.nbytes)
 
 
 @reporting_exhaustion()

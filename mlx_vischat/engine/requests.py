@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mlx_vischat.audio.embedder import Embedder
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import ImageError
@@ -22,7 +23,6 @@ from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.prompt.layout import Prompt, shared_length
 from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Message
-from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
 ROOT = -1
@@ -66,7 +66,7 @@ class EncodeRequest:
     """Turn an attachment into soft tokens. Ends with `Encoded`."""
 
     attachment: Attachment
-    embedder: VisionEmbedder | None
+    embedder: Embedder | None
     rows_before: int = 0
     """How much of the context is already taken."""
     text_rows: int = 0
@@ -79,7 +79,7 @@ class GenerateRequest:
 
     messages: Sequence[Message]
     params: SamplingParams = field(default_factory=SamplingParams)
-    embedder: VisionEmbedder | None = None
+    embedder: Embedder | None = None
     thinking: bool = False
     opening: str = ""
     """The start of the reply, for the model to go on from."""
@@ -172,7 +172,7 @@ class ScoreRequest:
     render: Callable[[Sequence[Message]], list[Part]]
     """Gives the prompt that the queries follow, from the messages with their media encoded."""
     queries: QueryTree
-    embedder: VisionEmbedder | None = None
+    embedder: Embedder | None = None
     follow_up: Callable[[Scores], Sequence[Query]] | None = None
     """Given the scores so far, the queries of the next round; none ends the request."""
     over_vocabulary: bool = False

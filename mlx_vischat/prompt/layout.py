@@ -107,6 +107,8 @@ class Run:
     attention: SpanAttention = SpanAttention.CAUSAL
     positions: np.ndarray | None = None
     """The positions that a picture or a clip carries. Without them, `grid` gives them."""
+    is_sound: np.ndarray | None = None
+    """Which rows are sound, if any are."""
 
     @classmethod
     def of_image(cls, image: SoftTokens, attention: SpanAttention) -> Run:
@@ -120,7 +122,10 @@ class Run:
     def cut(self, rows: slice) -> Run:
         values = None if self.values is None else self.values[rows]
         positions = None if self.positions is None else self.positions[:, rows]
-        return replace(self, tokens=self.tokens[rows], values=values, positions=positions)
+        is_sound = None if self.is_sound is None else self.is_sound[rows]
+        return replace(
+            self, tokens=self.tokens[rows], values=values, positions=positions, is_sound=is_sound
+        )
 
     def offsets(self) -> np.ndarray:
         """[axes, rows] positions, counted from the run's start."""
@@ -189,6 +194,12 @@ class Prompt:
         )
         tokens = mx.array(np.maximum(self.tokens, 0), mx.uint32)
         positions = self.positions + position
+        if decoder.config.architecture.mrope and any(r.is_sound is not None for r in self.runs):
+            # As in llama.cpp, sound also moves along M-RoPE's fourth axis, where all else is at 0.
+            is_sound = [
+                np.zeros(len(r), bool) if r.is_sound is None else r.is_sound for r in self.runs
+            ]
+            positions = np.vstack([positions, positions[0] * np.concatenate(is_sound)])
         return Segment(cache, tokens, positions, values, spans, wants_output=wants_output)
 
 

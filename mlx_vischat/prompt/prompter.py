@@ -12,6 +12,7 @@ import numpy as np
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.kernels.mlx.attention import SpanAttention
+from mlx_vischat.prompt import sound
 from mlx_vischat.prompt.layout import Prompt, Run, check_width, join_text, lay_out
 from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Fragment, Markup, MediaSlot, Message, Plain
@@ -111,14 +112,19 @@ class Prompter:
             elif isinstance(fragment.media, _SampledTokens):
                 pieces.append(list(fragment.media))
             else:
-                media = self.checked_image(fragment.media)
-                pieces += media_pieces(self.family(media.family).markers, self.tokenizer, media)
+                pieces += self._pieces(self.checked_image(fragment.media))
         parts = self._tokenised(pieces)
         bos = self.tokenizer.bos_id
         written = parts and isinstance(parts[0], list) and parts[0][0] == bos
         if starts_prompt and self.tokenizer.adds_bos and bos is not None and not written:
             return join_text([[bos], *parts])
         return parts
+
+    def _pieces(self, media: SoftTokens) -> sound.Pieces:
+        if media.seconds is not None:
+            return sound.sound_pieces(media)
+        markers = self.family(media.family).markers
+        return sound.with_track(media_pieces(markers, self.tokenizer, media), media)
 
     def _tokenised(self, pieces: Sequence[Markup | Plain | Part]) -> list[Part]:
         parts: list[Part] = []
@@ -129,7 +135,8 @@ class Prompter:
 
     def prompt(self, parts: Sequence[Part], bidirectional: bool | None = None) -> Prompt:
         """Lay the parts out, with the text between a picture's tiles or a clip's frames."""
-        runs = []
+        runs: list[Run] = []
+        clips_with_sound = []
         for given in parts:
             if not isinstance(given, SoftTokens):
                 runs.append(Run(self.checked_tokens(given)))
@@ -137,14 +144,18 @@ class Prompter:
             attention = self.span_attention(bidirectional, given.family)
             markers = self.family(given.family).markers
             if self.checked_image(given).is_stamped:
-                inner = self._tokenised(media_pieces(markers, self.tokenizer, given))
+                inner = self._tokenised(self._pieces(given))
             else:
                 inner = markers.inner(self.tokenizer, given)
             for part in inner:
-                if isinstance(part, SoftTokens):
+                if not isinstance(part, SoftTokens):
+                    runs.append(Run(np.array(part)))
+                elif part.seconds is None and part.sound is None:
                     runs.append(Run.of_image(part, attention))
                 else:
-                    runs.append(Run(np.array(part)))
+                    clips_with_sound += [(len(runs), part)] * (part.sound is not None)
+                    runs.append(sound.sound_run(part))
+        sound.share_marker_positions(runs, clips_with_sound)
         return lay_out(runs)
 
     def span_attention(self, bidirectional: bool | None, family_name: str = "") -> SpanAttention:
@@ -187,6 +198,11 @@ class Prompter:
                 f"An image must be a SoftTokens, not a {type(image).__name__}. "
                 "Use embedder.encode_image first."
             )
+        if image.sound is not None:
+            sound.check_sound(image.sound, self.config)
+        if image.seconds is not None:
+            sound.check_sound(image, self.config)
+            return image
         check_width(image.rows.shape[1], self.config, allow_narrow=True)
         self.check_grid(image.grid)
         if image.family and all(family.name != image.family for family in self._families):
@@ -204,6 +220,8 @@ class Prompter:
 
     def check_whole_picture(self, image: SoftTokens) -> None:
         """A chat refuses rows that lack their grid, tiles or deepstack slices."""
+        if image.seconds is not None:
+            return sound.check_sound(image, self.config)
         check_width(image.rows.shape[1], self.config, allow_narrow=False)
         self.checked_image(image)
         if (

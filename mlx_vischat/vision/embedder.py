@@ -11,14 +11,15 @@ from typing import TypeVar
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.errors import MemoryLimitError, require_count
+from mlx_vischat.errors import InvalidInputError, MemoryLimitError, require_count
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import reporting_exhaustion, require_own_process, set_memory_limits
-from mlx_vischat.media.files import FileSource
+from mlx_vischat.media.files import FileSource, MediaFile
 from mlx_vischat.media.image.decode import ImageSource, load_image_rgb
 from mlx_vischat.media.image.geometry import NO_TILES, Grid
-from mlx_vischat.media.open import open_media
+from mlx_vischat.media.open import Media, open_media
 from mlx_vischat.media.pages import PAGE_SIDE, Pages
+from mlx_vischat.media.sound import Audio
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.clips import ClipSizing
 from mlx_vischat.vision.families import family_of_mmproj
@@ -34,13 +35,18 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A picture or a clip, resized for one tower. It will become `rows` rows."""
+    """A picture, a clip or a sound, made ready for its tower. It will become `rows` rows."""
 
     views: tuple[np.ndarray, ...] = field(repr=False)
-    """uint8 [height, width, 3] in prompt order. A pair of frames has 6 channels."""
+    """uint8 [height, width, 3] in prompt order. A pair of frames has 6 channels. A sound has its
+    front end's pieces."""
     rows: int
     tile_grid: Grid = NO_TILES
     timeline: Timeline | None = field(default=None, repr=False)
+    seconds: float | None = None
+    sound: Prepared | None = None
+    is_muted: bool = False
+    """These three are as in `SoftTokens`."""
     view_digests: tuple[bytes, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -49,7 +55,8 @@ class Prepared:
     @property
     def digest(self) -> bytes:
         """A hash of everything that decides its soft tokens, for use as a cache key."""
-        layout = repr((self.tile_grid, self.timeline)).encode()
+        layout = repr((self.tile_grid, self.timeline, self.seconds, self.is_muted)).encode()
+        layout += self.sound.digest if self.sound else b""
         return hashlib.sha256(b"".join([layout, *self.view_digests])).digest()
 
 
@@ -69,6 +76,11 @@ class VisionEmbedder:
 
     def __repr__(self) -> str:
         return f"VisionEmbedder({self.file.path.name!r}, family={self.family!r})"
+
+    @property
+    def version(self) -> int:
+        """It rises whenever the weights are changed."""
+        return self.tower.version
 
     def encode_image(self, image: ImageSource, *, trace: Trace | None = None) -> SoftTokens:
         """The soft tokens of anything that `load_image_rgb` takes. Raises ImageError.
@@ -94,7 +106,7 @@ class VisionEmbedder:
 
     def prepare(
         self,
-        image: ImageSource | VisionVideo | Pages,
+        image: ImageSource | Media,
         max_rows: int | None = None,
         room: int | None = None,
     ) -> Prepared:
@@ -111,9 +123,10 @@ class VisionEmbedder:
             source = (
                 source.with_default_side(self.page_side)[0] if len(source) == 1 else source.file
             )
+        if isinstance(source, Audio):
+            return self._prepare_sound(source, room)
         if isinstance(source, VisionVideo):
-            frames, timeline = self._clips.prepare(source, max_rows, room)
-            return Prepared(tuple(frames), self._count_rows(frames), timeline=timeline)
+            return self._prepare_clip(source, max_rows, room)
         picture, sizing = load_image_rgb(source), self.sizing
         if max_rows is not None and self.count_tokens(picture.width, picture.height) > max_rows:
             least = self._limits.least and min(self._limits.least, max_rows)
@@ -137,20 +150,22 @@ class VisionEmbedder:
         self, pictures: Sequence[Prepared], *, trace: Trace | None = None
     ) -> list[SoftTokens]:
         """The soft tokens of each result of `prepare`. Raises MemoryLimitError."""
-        if trace is None:
-            return finish(self.encode_steps(pictures))
-        return [
-            self._soft_tokens(one, [self.tower(view[None], trace)[0] for view in one.views])
-            for one in pictures
-        ]
+        return finish(self.encode_steps(pictures, trace))
 
-    def encode_steps(self, media: Sequence[Prepared]) -> Steps[list[SoftTokens]]:
+    def encode_steps(
+        self, media: Sequence[Prepared], trace: Trace | None = None
+    ) -> Steps[list[SoftTokens]]:
         """`encode_prepared` as a generator that yields after each layer of the tower.
 
         Views of one size share passes, within the tower's memory budget. Equal views, such as
         blank tiles or the frames of a still scene, are encoded once.
         """
         require_own_process()
+        if trace is not None:
+            return [
+                self._soft_tokens(one, [self.tower(view[None], trace)[0] for view in one.views])
+                for one in media
+            ]
         views = {
             digest: view
             for one in media
@@ -165,6 +180,23 @@ class VisionEmbedder:
             self._soft_tokens(one, [encoded[digest] for digest in one.view_digests])
             for one in media
         ]
+
+    def _prepare_clip(self, video: VisionVideo, max_rows: int | None, room: int | None) -> Prepared:
+        sound = None if video.sound is None else self._prepare_track(video.sound, room)
+        if isinstance(sound, str):
+            (video.file or MediaFile("The clip", b"")).warn(f"its sound was left out, as {sound}.")
+            sound = None
+        heard = sound.rows if sound else 0
+        frames, timeline = self._clips.prepare(video, max_rows, room and room - heard)
+        rows, is_muted = self._count_rows(frames) + heard, video.has_sound and sound is None
+        return Prepared(tuple(frames), rows, timeline=timeline, sound=sound, is_muted=is_muted)
+
+    def _prepare_track(self, track: Audio, room: int | None) -> Prepared | str:
+        """A clip's sound, or why it is left out."""
+        return "this model can't hear"
+
+    def _prepare_sound(self, sound: Audio, room: int | None) -> Prepared:
+        raise cannot_hear(sound.name)
 
     def _batches(self, views: dict[bytes, np.ndarray]) -> list[list[bytes]]:
         """The views of each pass. A view too large for a pass runs alone."""
@@ -203,7 +235,15 @@ class VisionEmbedder:
             media.tile_grid if self._family.is_tiled and media.timeline is None else None,
             self.family,
             media.timeline,
+            is_muted=media.is_muted,
         )
+
+
+def cannot_hear(subject: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{subject}: this model can't hear. Use one that can: gemma4-e2b, gemma4-e4b, gemma4-12b, "
+        "Qwen2.5-Omni, Qwen3-Omni or Qwen3-ASR."
+    )
 
 
 def _digest(view: np.ndarray) -> bytes:

@@ -1,4 +1,4 @@
-"""An encoded picture or clip: rows that a decoder reads in place of token embeddings."""
+"""An encoded picture, clip or sound: rows that a decoder reads in place of token embeddings."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import operator
 import os
 import zipfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +18,7 @@ import numpy as np
 from mlx_vischat.atomic import replacing
 from mlx_vischat.errors import InvalidInputError
 
-FORMAT_VERSION = 2  # A picture is version 1, and a clip, which adds its timeline, version 2.
+FORMAT_VERSION = 3  # A picture is version 1, a clip version 2, and whatever tells of sound, 3.
 NO_GRID = (0, 0)
 
 
@@ -35,7 +35,7 @@ class Timeline:
 
 @dataclass(frozen=True, eq=False)
 class SoftTokens:
-    """A picture or a clip as a decoder reads it, from `encode_image` or `encode_video`.
+    """Media as a decoder reads them, from `encode_image`, `encode_video` or `encode_audio`.
 
     Give it to a chat in place of the picture, or `save` it to encode a picture only once.
     Raises InvalidInputError if the rows are not finite or do not fit the other fields.
@@ -50,6 +50,12 @@ class SoftTokens:
     family: str = ""
     timeline: Timeline | None = None
     """Set if this is a clip."""
+    seconds: float | None = None
+    """Set if this is a sound: its length."""
+    sound: SoftTokens | None = None
+    """A clip's track. Its rows are not among `rows`, but `len` counts them."""
+    is_muted: bool = False
+    """Whether this is a clip whose track was left out. The prompt then says so."""
 
     def __post_init__(self) -> None:
         rows = checked_rows(self.rows)
@@ -70,7 +76,7 @@ class SoftTokens:
         object.__setattr__(self, "grid", checked_grid(self.grid, on_grid))
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.rows) + (0 if self.sound is None else len(self.sound))
 
     def __repr__(self) -> str:
         facts = [f"{len(self)} rows of {self.rows.shape[1]}", self.family]
@@ -80,6 +86,8 @@ class SoftTokens:
             facts.append(f"tile_grid={self.tile_grid}")
         if self.timeline is not None:
             facts.append(f"{self._view_count} views of a {self.timeline.duration:g} s clip")
+        if (heard := self.sound or self).seconds is not None:
+            facts.append(f"{heard.seconds:g} s of sound")
         return f"SoftTokens({', '.join(filter(None, facts))})"
 
     @property
@@ -90,7 +98,7 @@ class SoftTokens:
     @property
     def is_picture(self) -> bool:
         """Whether a chat template gets this as a picture part."""
-        return self.timeline is None
+        return self.timeline is None and self.seconds is None
 
     @property
     def is_stamped(self) -> bool:
@@ -100,10 +108,12 @@ class SoftTokens:
     @cached_property
     def views(self) -> tuple[SoftTokens, ...]:
         """One for each tile and one for the overview, or one for each frame or pair of frames."""
-        size = len(self) // self._view_count
+        size = len(self.rows) // self._view_count
         return tuple(
-            replace(self, rows=self.rows[start : start + size], tile_grid=None, timeline=None)
-            for start in range(0, len(self), size)
+            SoftTokens(
+                self.rows[start : start + size], self.grid, None, self.family, seconds=self.seconds
+            )
+            for start in range(0, len(self.rows), size)
         )
 
     @property
@@ -113,8 +123,8 @@ class SoftTokens:
         Stamps or tile labels, which a prompt puts between the views, are not counted.
         """
         if self.timeline is None or self.grid == NO_GRID:
-            return grid_positions(len(self), self.grid)
-        view = grid_positions(len(self) // self._view_count, self.grid)
+            return grid_positions(len(self.rows), self.grid)
+        view = grid_positions(len(self.rows) // self._view_count, self.grid)
         if self.timeline.positions is None:
             return np.hstack([view + index * max(self.grid) for index in range(self._view_count)])
         return np.hstack([view + np.array([[time], [0], [0]]) for time in self.timeline.positions])
@@ -122,7 +132,15 @@ class SoftTokens:
     @cached_property
     def digest(self) -> bytes:
         """A hash of the content, for use as a cache key."""
-        layout = (self.rows.shape, self.grid, self.tile_grid, self.timeline)
+        layout = (
+            self.rows.shape,
+            self.grid,
+            self.tile_grid,
+            self.timeline,
+            self.seconds,
+            self.is_muted,
+            self.sound and self.sound.digest,
+        )
         content = hashlib.sha256(repr(layout).encode())
         content.update(np.ascontiguousarray(self.rows).data)
         return content.digest()
@@ -143,9 +161,15 @@ class SoftTokens:
             "tile_grid": self.tile_grid,
             "family": self.family,
         }
+        arrays: dict[str, Any] = {"rows": np.asarray(self.rows)}
         if self.timeline is not None:
-            about |= {"version": FORMAT_VERSION, "timeline": asdict(self.timeline)}
-        np.savez(file, rows=np.asarray(self.rows), soft_tokens=json.dumps(about))
+            about |= {"version": 2, "timeline": asdict(self.timeline)}
+        if self.seconds is not None or self.is_muted:
+            about |= {"version": 3, "seconds": self.seconds, "is_muted": self.is_muted}
+        if (sound := self.sound) is not None:
+            about |= {"version": 3, "sound": {"family": sound.family, "seconds": sound.seconds}}
+            arrays["sound_rows"] = np.asarray(sound.rows)
+        np.savez(file, soft_tokens=json.dumps(about), **arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> SoftTokens:
@@ -155,9 +179,18 @@ class SoftTokens:
             with np.lib.npyio.NpzFile(path) as archive:  # type: ignore[arg-type]
                 about = json.loads(str(archive["soft_tokens"]))
                 if (version := about["version"]) <= FORMAT_VERSION:
-                    timeline = _timeline(**about["timeline"]) if version > 1 else None
-                    rows = checked_rows(archive["rows"])
-                    return cls(rows, about["grid"], about["tile_grid"], about["family"], timeline)
+                    timeline = _timeline(**about["timeline"]) if "timeline" in about else None
+                    track = about.get("sound") and cls(archive["sound_rows"], **about["sound"])
+                    return cls(
+                        checked_rows(archive["rows"]),
+                        about["grid"],
+                        about["tile_grid"],
+                        about["family"],
+                        timeline,
+                        None if about.get("seconds") is None else float(about["seconds"]),
+                        track,
+                        bool(about.get("is_muted")),
+                    )
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise InvalidInputError(
                 f"{name} does not hold soft tokens ({error}). Give a file from SoftTokens.save."

@@ -1,0 +1,1 @@
+"""The audio towers, and their front ends: from sound to soft tokens."""
