@@ -64,6 +64,14 @@ def decide(
         str | None,
         typer.Option(metavar="A,B,C", help="The question's answers.", show_default="true or false"),
     ] = None,
+    catch_all: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CHOICE",
+            help='The one of --choices that means "none of the others".',
+            show_default="English ones, such as other",
+        ),
+    ] = None,
     instructions: Annotated[
         str,
         typer.Option(
@@ -92,7 +100,7 @@ def decide(
     """Answer fixed questions about pictures, clips, documents and text, with probabilities."""
     if as_json and output_format not in (None, "jsonl"):
         raise typer.BadParameter(f"--json and --format {output_format} differ. Give only one.")
-    request = DecisionRequest(_fields(schema, question, choices), (), instructions, mode)
+    request = DecisionRequest(_fields(schema, question, choices, catch_all), (), instructions, mode)
     files, failures = _find(paths, only, included_extensions(include), schema)
     pair = model.load()
     run = DecisionRun(pair.model, pair.embedder, request)
@@ -109,8 +117,10 @@ def decide(
         raise typer.Exit(1)
 
 
-def _fields(schema: Path | None, question: str | None, choices: str | None) -> tuple[Field, ...]:
-    if schema is not None and question is None and choices is None:
+def _fields(
+    schema: Path | None, question: str | None, choices: str | None, catch_all: str | None
+) -> tuple[Field, ...]:
+    if schema is not None and (question, choices, catch_all) == (None, None, None):
         given = options.read_schema(schema)
         try:
             return parse_schema(given)
@@ -125,9 +135,13 @@ def _fields(schema: Path | None, question: str | None, choices: str | None) -> t
             raise typer.BadParameter("--choices needs at least two, with commas between: A,B,C.")
         spec = {"choices": values}
     try:
-        return parse_schema({"answer": {**spec, "description": question}})
+        return parse_schema({"answer": {**spec, "description": question, "catch_all": catch_all}})
     except InvalidInputError as error:
-        raise typer.BadParameter(str(error).replace("schema.answer.", "--", 1)) from None
+        raise typer.BadParameter(
+            str(error)
+            .replace("schema.answer.catch_all", "--catch-all")
+            .replace("schema.answer.", "--", 1)
+        ) from None
 
 
 def _find(

@@ -33,7 +33,8 @@ Node = Fork | int
 class Trie:
     root: Node
     catch_alls: Sequence[int] = ()
-    """As in `Form`."""
+    weight: float = 1
+    """These two are as in `Form`."""
 
 
 def build_trie(stem: Tokens, replies: Mapping[Tokens, int]) -> Node:
@@ -99,7 +100,7 @@ def tree_answer(field: Field, tries: Sequence[Trie], scores: Scores) -> dict[str
 
 
 def _combined(field: Field, tries: Sequence[Trie], scores: Scores) -> tuple[np.ndarray, int]:
-    """The geometric mean of the forms' probabilities, scaled to add up to 1, and the forks used.
+    """The weighted geometric mean of the forms' probabilities, normalised, and the forks used.
 
     A form that the model can't follow spreads its probability evenly, and so changes little.
     """
@@ -116,7 +117,7 @@ def _combined(field: Field, tries: Sequence[Trie], scores: Scores) -> tuple[np.n
     for form, trie in enumerate(tries):
         # A model that sees no list never says "other", so a low score there means nothing.
         logs[form, list(trie.catch_alls)] = logs[form].max()
-    mean = logs.mean(axis=0)
+    mean = np.average(logs, axis=0, weights=[trie.weight for trie in tries])
     return np.exp(mean - np.logaddexp.reduce(mean)), forks
 
 

@@ -53,7 +53,7 @@ class Prompts:
         self._placeholder_rows = len(asked) - start
         self.tries: list[list[Trie]] = [
             [
-                Trie(build_trie(stem[start:], replies), form.catch_alls)
+                Trie(build_trie(stem[start:], replies), form.catch_alls, form.weight)
                 for form, stem, replies in forms
             ]
             for forms in tokenised

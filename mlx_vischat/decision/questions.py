@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from string import ascii_uppercase as LETTERS
 from typing import Any
@@ -16,6 +16,9 @@ Tokenise = Callable[[str], Sized]
 """Gives the tokens of a chat that ends with this reply."""
 
 _ASKS_FOR_A_COUNT = re.compile(r"\b(how many|number of|count)\b", re.IGNORECASE)
+_MOST_ROTATIONS = 6
+# All lettered forms together, against 1 for the form with no list.
+_LETTERED_WEIGHT = 2
 _BOOLEAN_WORDS = {"true": "Yes", "false": "No"}
 _CATCH_ALL = re.compile(
     r"(an)?others?\b.*|.+ else|(none|neither|nothing)\b.*|not? .+"
@@ -34,6 +37,8 @@ class Form:
     """Lists with a reply for each value. Where two replies are alike, the earlier list wins."""
     catch_alls: Sequence[int] = ()
     """Values such as "other", which a model would not say in reply to this question."""
+    weight: float = 1
+    """Its share in the field's answer, against those of the other forms."""
 
 
 def conversation(instructions: str, content: Sequence[Any], question: str) -> list[Message]:
@@ -58,12 +63,27 @@ def forms_of(field: Field, tokenise: Tokenise) -> list[Form]:
     if sorted(word.lower() for word in words) == ["no", "yes"]:
         spellings.append([word.lower() for word in words])
         return [Form(f"{question}\nAnswer yes or no.", spellings)]
-    unlisted = _unlisted(question, spellings, tokenise)
+    unlisted = replace(_unlisted(question, spellings, tokenise), catch_alls=_catch_alls(field))
+    # Sorted, so that the order in which the choices were given has no effect.
+    order = list(range(len(words)))
+    if not field.is_numeric:
+        order.sort(key=lambda index: (words[index].casefold(), words[index]))
     if len(words) > len(LETTERS):
-        return [Form(f"{question} Answer with one of: {', '.join(words)}.", spellings), unlisted]
-    # Listing the choices in both directions cancels a bias towards early or late letters.
-    order = range(len(words))
-    return [_lettered(question, words, order), _lettered(question, words, order[::-1]), unlisted]
+        listed = ", ".join(words[index] for index in order)
+        return [Form(f"{question} Answer with one of: {listed}.", spellings), unlisted]
+    # With each choice at each letter once, a bias towards some letters cancels out.
+    count = min(len(order), _MOST_ROTATIONS)
+    starts = (len(order) * rotation // count for rotation in range(count))
+    lettered = (_lettered(question, words, order[start:] + order[:start]) for start in starts)
+    return [*(replace(form, weight=_LETTERED_WEIGHT / count) for form in lettered), unlisted]
+
+
+def _catch_alls(field: Field) -> list[int]:
+    """The choices that the schema marks, or else those that are catch-alls in English."""
+    if field.catch_alls is not None:
+        return [field.labels.index(label) for label in field.catch_alls]
+    spaced = (label.replace("_", " ") for label in field.labels)
+    return [index for index, label in enumerate(spaced) if _CATCH_ALL.fullmatch(label)]
 
 
 def _question(field: Field) -> str:
@@ -92,8 +112,7 @@ def _unlisted(question: str, spellings: Sequence[Sequence[str]], tokenise: Token
     lower = [word.lower() for word in spellings[0]]
     distinct = (words for words in (lower, *spellings) if len(set(words)) == len(words))
     best = min(distinct, key=lambda words: sum(len(tokenise(word)) for word in words))
-    catch_alls = [i for i, word in enumerate(lower) if _CATCH_ALL.fullmatch(word.replace("_", " "))]
-    return Form(f"{question}\nGive a very brief answer.", [best], catch_alls)
+    return Form(f"{question}\nGive a very brief answer.", [best])
 
 
 def _number_form(question: str, labels: Sequence[str]) -> Form:

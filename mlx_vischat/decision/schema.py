@@ -36,6 +36,8 @@ class Field:
     aggregate: Aggregate = "mode"
     is_range: bool = False
     """Whether the schema gave its numbers by their ends, and not one by one."""
+    catch_alls: tuple[str, ...] | None = None
+    """The labels that stand for "none of the others", if the schema says which."""
 
     @property
     def is_numeric(self) -> bool:
@@ -63,6 +65,7 @@ Number = Annotated[float, pydantic.Field(gt=-(10**MAX_DIGITS), lt=10**MAX_DIGITS
 Step = Annotated[float, pydantic.Field(gt=0, lt=10**MAX_DIGITS)]
 _Listed = Annotated[str, pydantic.Field(max_length=MAX_LABEL_LENGTH)] | bool | Number
 Choices = Annotated[list[_Listed], pydantic.Field(min_length=1, max_length=MAX_VALUES)]
+_CatchAll = str | Annotated[list[str], pydantic.Field(max_length=MAX_VALUES)]
 
 
 class FieldSpec(Strict):
@@ -81,6 +84,10 @@ class FieldSpec(Strict):
     multipleOf: Step | None = None
     aggregate: Aggregate | None = None
     x_aggregate: Aggregate | None = pydantic.Field(None, alias="x-aggregate")
+    catch_all: _CatchAll | None = pydantic.Field(
+        None, description='The choice that means "none of the others", or a list of such.'
+    )
+    x_catch_all: _CatchAll | None = pydantic.Field(None, alias="x-catch-all")
 
     @model_validator(mode="before")
     @classmethod
@@ -106,6 +113,7 @@ class FieldSpec(Strict):
             ("choices", "enum"),
             ("step", "multipleOf"),
             ("aggregate", "x_aggregate"),
+            ("catch_all", "x_catch_all"),
         ):
             if len({repr(getattr(self, key)) for key in (first, second)} - {"None"}) > 1:
                 raise InvalidInputError(
@@ -126,12 +134,25 @@ class FieldSpec(Strict):
                 "or list the allowed values as choices."
             )
         aggregate = self.aggregate or self.x_aggregate or "mode"
-        field = Field(name, kind, labels, self.description.strip(), aggregate, is_range)
+        catch_alls = self._catch_alls(entry, labels if kind == "enum" else ())
+        field = Field(name, kind, labels, self.description.strip(), aggregate, is_range, catch_alls)
         for_numbers = [key for key in _RANGE_KEYS if getattr(self, key) is not None]
         for_numbers += [] if aggregate == "mode" else ["aggregate"]
         if for_numbers and not field.is_numeric:
             raise InvalidInputError(f"{entry}.{for_numbers[0]} is only for numbers. Leave it out.")
         return field
+
+    def _catch_alls(self, entry: str, labels: tuple[str, ...]) -> tuple[str, ...] | None:
+        if (given := self.x_catch_all if self.catch_all is None else self.catch_all) is None:
+            return None
+        marked = (given,) if isinstance(given, str) else tuple(given)
+        for label in marked:
+            if label not in labels:
+                raise InvalidInputError(
+                    f"{entry}.catch_all is {reprlib.repr(label)}, which is not one of the choices. "
+                    "Add it to them."
+                )
+        return marked
 
     def _listed(self, entry: str) -> tuple[FieldType, tuple[str, ...]]:
         key = "enum" if self.enum else "choices" if self.choices else "const"

@@ -63,6 +63,30 @@ def test_a_catch_all_takes_the_photographs_that_no_other_choice_fits(pair, photo
 
 
 @pytest.mark.real
+def test_a_marked_catch_all_wins_in_another_language(pair, photos):
+    field = {"enum": ["cat", "dog", "autre"], "description": "Which animal is it?"}
+    marked, unmarked = (
+        pair.decide({"x": field | marks}, images=photos[2])["fields"]["x"]["probabilities"]["autre"]
+        for marks in ({"catch_all": "autre"}, {})
+    )
+    print(f"marked {marked:.2f}, unmarked {unmarked:.2f}")
+    assert marked > max(unmarked, 0.5)
+
+
+@pytest.mark.real
+def test_any_order_of_the_choices_gives_the_same_answer(pair, photos):
+    colours = ["white", "brown", "blue", "green", "pink"]
+    orders = [colours[start:] + colours[:start] for start in range(5)] + [colours[::-1]]
+    schema = {
+        f"colour{number}": {"enum": order, "description": "What colour is the animal?"}
+        for number, order in enumerate(orders)
+    }
+    first, *others = pair.decide(schema, images=photos[0])["fields"].values()
+    assert first["value"] == "brown"
+    assert all(one["probabilities"] == pytest.approx(first["probabilities"]) for one in others)
+
+
+@pytest.mark.real
 def test_text_samples_beat_a_constant_answer(pair):
     samples, schema = SAMPLES["samples"], SAMPLES["schema"]
     texts = [sample["text"] for sample in samples]

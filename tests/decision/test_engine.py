@@ -65,6 +65,17 @@ def test_the_prefix_is_cached_across_requests(pair):
     )
 
 
+@pytest.mark.parametrize("count", [3, 8, 27])
+def test_the_order_of_the_choices_changes_nothing(pair, count):
+    choices = ["Other", "other", *(f"c{number}" for number in range(count - 2))]
+    first, second = (
+        pair.decide({"x": {"choices": order}}, "a")["fields"]["x"]
+        for order in (choices, choices[2:] + choices[1::-1])
+    )
+    assert first["value"] == second["value"]
+    assert first["probabilities"] == pytest.approx(second["probabilities"], rel=1e-4)
+
+
 def test_greedy_gives_its_value_the_trees_probability(pair):
     schema = SCHEMA | {"n": {"type": "integer", "minimum": 100, "maximum": 199, "step": 3}}
     tree, greedy, auto = (
@@ -130,7 +141,7 @@ def test_text_needs_no_embedder(pair):
     assert not pair.embedder.mock_calls
     text_only = vc.Pair(pair.model)
     assert cat_shares(text_only.decide_batch(SCHEMA, ["a"])) == pytest.approx(expected)
-    with pytest.raises(vc.InvalidInputError, match=r"images\[1\] is a picture.*no mmproj"):
+    with pytest.raises(vc.InvalidInputError, match=r"images\[1\] .*no mmproj"):
         text_only.decide_batch(SCHEMA, ["a", "b"], [None, picture()])
 
 

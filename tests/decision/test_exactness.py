@@ -29,11 +29,12 @@ def scored_alone(pair, schema, content):
         return pair.model.prompter.render([Message("user", ["?"])], opening=reply)[0]
 
     for field in fields:
-        forms = [
-            _form_alone(pair.model, conversation("", content, form.question), form)
-            for form in forms_of(field, tokenise)
+        forms = forms_of(field, tokenise)
+        powers = [
+            _form_alone(pair.model, conversation("", content, form.question), form) ** form.weight
+            for form in forms
         ]
-        mean = np.prod(forms, axis=0) ** (1 / len(forms))
+        mean = np.prod(powers, axis=0) ** (1 / sum(form.weight for form in forms))
         expected[field.name] = dict(zip(field.labels, mean / mean.sum(), strict=True))
     return expected
 

@@ -4,6 +4,7 @@ import pytest
 
 from mlx_vischat.decision.questions import conversation, forms_of
 from mlx_vischat.decision.request import parse_schema
+from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.message import Message
 
 
@@ -11,11 +12,11 @@ def forms(spec, name="x", tokenise=str.split):
     return forms_of(parse_schema({name: spec})[0], tokenise)
 
 
-def test_choices_are_lettered_in_both_orders_and_asked_with_no_list():
-    forwards, backwards, unlisted = forms({"enum": ["cat", "dog"], "description": "Which?"})
-    assert forwards.question == "Which?\nA. cat\nB. dog\nAnswer with the letter."
-    assert backwards.question == "Which?\nA. dog\nB. cat\nAnswer with the letter."
-    assert backwards.spellings == [["B", "A"], ["Answer: B", "Answer: A"]]
+def test_choices_are_lettered_in_each_rotation_and_asked_with_no_list():
+    first, second, unlisted = forms({"enum": ["cat", "dog"], "description": "Which?"})
+    assert first.question == "Which?\nA. cat\nB. dog\nAnswer with the letter."
+    assert second.question == "Which?\nA. dog\nB. cat\nAnswer with the letter."
+    assert second.spellings == [["B", "A"], ["Answer: B", "Answer: A"]]
     assert unlisted.question == "Which?\nGive a very brief answer."
     assert unlisted.spellings == [["cat", "dog"]]
 
@@ -51,9 +52,32 @@ def test_only_the_form_with_no_list_sets_catch_alls_apart():
     assert not any(form.catch_alls for form in lettered)
 
 
+@pytest.mark.parametrize(
+    ("marks", "catch_alls"),
+    [
+        ({"catch_all": "autre"}, [1]),
+        ({"x-catch-all": ["autre", "chat"]}, [1, 0]),
+        ({"catch_all": []}, []),
+    ],
+)
+def test_marked_catch_alls_replace_the_english_ones(marks, catch_alls):
+    assert forms({"enum": ["chat", "autre", "no parking"], **marks})[-1].catch_alls == catch_alls
+
+
+def test_a_catch_all_must_be_a_choice():
+    with pytest.raises(InvalidInputError, match="catch_all is 'autre', which is not one"):
+        forms({"enum": ["chat", "chien"], "catch_all": "autre"})
+
+
+def test_every_choice_gets_every_letter_once():
+    *lettered, _ = forms({"enum": ["red", "brown", "white", "black", "grey"]})
+    letters = zip(*(form.spellings[0] for form in lettered), strict=True)
+    assert [sorted(own) for own in letters] == [list("ABCDE")] * 5
+
+
 def test_more_choices_than_letters_are_listed():
     listed, _ = forms({"enum": [f"c{number}" for number in range(27)], "description": "Which?"})
-    assert listed.question.startswith("Which? Answer with one of: c0, c1, ")
+    assert listed.question.startswith("Which? Answer with one of: c0, c1, c10, ")
 
 
 @pytest.mark.parametrize(
