@@ -18,11 +18,12 @@ except ImportError as error:
     raise ImportError(_NEEDS_MLX, name="mlx") from error
 
 from mlx_vischat.api.chat import Chat, ChatRenderer, create_chat, create_chat_renderer
-from mlx_vischat.api.loading import load, load_model, load_vision_embedder
+from mlx_vischat.api.loading import load, load_audio_embedder, load_model, load_vision_embedder
 from mlx_vischat.api.model import ForwardOutput, Model
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.api.reply import Reply, Score
 from mlx_vischat.api.session import Session
+from mlx_vischat.audio.embedder import AudioEmbedder
 from mlx_vischat.caption.api import Captioner, caption_pictures
 from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.run import CaptionResult
@@ -46,6 +47,7 @@ from mlx_vischat.errors import (
 from mlx_vischat.hub.resolve import DEFAULT_MODEL
 from mlx_vischat.media.image.decode import VisionImage, load_image_rgb
 from mlx_vischat.media.pages import load_pages
+from mlx_vischat.media.sound import Audio, load_audio
 from mlx_vischat.media.video.clip import VisionVideo, load_video
 from mlx_vischat.prompt.layout import Rows, concat_rows
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
@@ -58,6 +60,8 @@ __version__ = version("mlx-vischat")
 __all__ = [
     "DEFAULT_MODEL",
     "MEDIA_MARKER",
+    "Audio",
+    "AudioEmbedder",
     "CaptionResult",
     "Captioner",
     "Chat",
@@ -95,6 +99,8 @@ __all__ = [
     "create_chat",
     "create_chat_renderer",
     "load",
+    "load_audio",
+    "load_audio_embedder",
     "load_image_rgb",
     "load_model",
     "load_pages",

@@ -13,6 +13,7 @@ from mlx_vischat.api.model import Model
 from mlx_vischat.api.reply import Reply
 from mlx_vischat.api.session import Session
 from mlx_vischat.api.transcript import SavedChat, Transcript, read_chat, write_chat
+from mlx_vischat.audio.embedder import AudioEmbedder, Embedder
 from mlx_vischat.engine.events import Encoded, Failed
 from mlx_vischat.engine.params import DefaultLimit, SamplingParams, given_or_default
 from mlx_vischat.engine.requests import Attachment, EncodeRequest, GenerateRequest
@@ -29,6 +30,7 @@ from mlx_vischat.hub.pairing import check_pair
 from mlx_vischat.media.files import FileSource
 from mlx_vischat.media.image.decode import ImageSource, load_image_rgb
 from mlx_vischat.media.open import Media, open_media
+from mlx_vischat.media.sound import Audio, load_audio
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.text.message import Message
 from mlx_vischat.vision.embedder import VisionEmbedder
@@ -52,14 +54,15 @@ class Chat:
     def __init__(
         self,
         model: Model,
-        embedder: VisionEmbedder | None,
+        embedder: Embedder | None,
         system: str,
         max_tokens: int | None,
         thinking: bool,
     ) -> None:
         require_type("model", model, Model)
         if embedder is not None:
-            require_type("embedder", embedder, VisionEmbedder)
+            if not isinstance(embedder, AudioEmbedder):
+                require_type("embedder", embedder, VisionEmbedder)
             check_pair(model.file, embedder.file)
         self.model, self.embedder = model, embedder
         if max_tokens is not None:
@@ -110,8 +113,16 @@ class Chat:
         """
         self.add_user_media(open_media(video, as_clip=True))
 
+    def add_user_audio(self, sound: Audio | FileSource) -> None:
+        """Encode a sound now, and add it to the open turn.
+
+        `sound` is an Audio, or whatever `load_audio` takes. Raises InvalidInputError if the model
+        can't hear, and otherwise as `add_user_image` does.
+        """
+        self.add_user_media(sound if isinstance(sound, Audio) else load_audio(sound))
+
     def add_user_media(self, source: ImageSource | Media) -> None:
-        """Encode a picture, a clip or all of a document's pages now, and add them to the open turn.
+        """Encode a picture, a clip, a sound or a document's pages now, and add it to the open turn.
 
         The content tells which it is. Raises as `add_user_image` does, and then adds nothing.
         """
@@ -238,7 +249,7 @@ def reply_params(
 
 def create_chat(
     model: Model,
-    embedder: VisionEmbedder | None = None,
+    embedder: Embedder | None = None,
     system: str = "",
     max_tokens: int | None = DEFAULT_MAX_TOKENS,
     *,
@@ -252,7 +263,7 @@ def create_chat(
     return Chat(model, embedder, system, max_tokens, thinking)
 
 
-def load_chat(path: str | os.PathLike[str], model: Model, embedder: VisionEmbedder | None) -> Chat:
+def load_chat(path: str | os.PathLike[str], model: Model, embedder: Embedder | None) -> Chat:
     saved = read_chat(path, model)
     limit = DEFAULT_MAX_TOKENS if saved.max_tokens == DEFAULT_MAX_TOKENS else saved.max_tokens
     chat = Chat(model, embedder, saved.system, limit, saved.thinking)

@@ -6,13 +6,14 @@ import os
 
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.pair import Pair
+from mlx_vischat.audio.embedder import AudioEmbedder, open_embedder, open_vision_embedder
+from mlx_vischat.audio.families import check_supported
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import InvalidInputError, require_count
 from mlx_vischat.hub.fit import check_memory
 from mlx_vischat.hub.resolve import resolve_decoder, resolve_mmproj, resolve_pair
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.vision.embedder import VisionEmbedder
-from mlx_vischat.vision.families import family_of_mmproj
 from mlx_vischat.vision.tower import TokenLimits
 from mlx_vischat.weights.gguf_file import GGUFFile
 
@@ -46,10 +47,10 @@ def load(
     # Refuse what can be refused before any weight is read.
     read_config(decoder)
     for projector in projectors:
-        family_of_mmproj(projector)
+        check_supported(projector)
     check_memory(files, chosen, _count("context_length", context_length))
     loaded = Model(decoder, chosen, context_length, chat_template)
-    return Pair(loaded, *(VisionEmbedder(projector, chosen, limits) for projector in projectors))
+    return Pair(loaded, *(open_embedder(projector, chosen, limits) for projector in projectors))
 
 
 def load_model(
@@ -78,7 +79,15 @@ def load_vision_embedder(
     """Load an mmproj alone, and return the VisionEmbedder. See `load` for arguments and errors."""
     chosen = select_kernels(kernels, dtype)
     limits = _token_limits(min_image_tokens, max_image_tokens)
-    return VisionEmbedder(GGUFFile(resolve_mmproj(mmproj, chosen)), chosen, limits)
+    return open_vision_embedder(GGUFFile(resolve_mmproj(mmproj, chosen)), chosen, limits)
+
+
+def load_audio_embedder(
+    mmproj: str | os.PathLike[str], *, dtype: object = None, kernels: str | None = None
+) -> AudioEmbedder:
+    """Open an mmproj's audio tower alone. See `load` for the arguments and errors."""
+    chosen = select_kernels(kernels, dtype)
+    return AudioEmbedder(GGUFFile(resolve_mmproj(mmproj, chosen)), chosen)
 
 
 def _token_limits(least: int | None, most: int | None) -> TokenLimits:

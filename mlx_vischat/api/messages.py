@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
+from mlx_vischat.audio.embedder import Embedder
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ImageError, InvalidInputError
@@ -18,7 +19,6 @@ from mlx_vischat.text.constraints.rules import Deadline
 from mlx_vischat.text.constraints.tools import MAX_TOOLS, Tool, ToolUse
 from mlx_vischat.text.message import Message, ToolCall, ToolResult
 from mlx_vischat.validation import Strict, validated
-from mlx_vischat.vision.embedder import VisionEmbedder
 
 MAX_MESSAGES, MAX_PARTS = 4096, 4096
 # What OpenAI counts for a picture in low detail.
@@ -44,7 +44,7 @@ class Conversation(Strict):
         raise NotImplementedError
 
     def request(
-        self, params: SamplingParams, embedder: VisionEmbedder | None, thinking: bool
+        self, params: SamplingParams, embedder: Embedder | None, thinking: bool
     ) -> GenerateRequest:
         """If the last message is the assistant's, the reply goes on from its text."""
         messages, opening = self.history(), ""
@@ -101,11 +101,25 @@ class VideoUrlPart(MessagePart):
         return inline_attachment(self.video_url, f"{name}.video_url", is_clip=True)
 
 
+class InlineSound(Strict):
+    hints = frozenset({"format"})
+
+    data: str = Field(description="A recording as base64. Its content tells its format.")
+
+
+class InputAudioPart(MessagePart):
+    type: Literal["input_audio"]
+    input_audio: InlineSound
+
+    def content(self, name: str) -> Attachment:
+        return inline_attachment(self.input_audio.data, f"{name}.input_audio.data")
+
+
 class InlineFile(Strict):
     hints = frozenset({"filename", "format"})
     unsupported: ClassVar = dict.fromkeys(("file_id", "file_url"), ([], "Send file_data instead"))
 
-    file_data: str = Field(description="A PDF, a picture or a clip, as a data URL.")
+    file_data: str = Field(description="A PDF, picture, clip or recording, as a data URL.")
 
 
 class FilePart(MessagePart):
@@ -116,7 +130,7 @@ class FilePart(MessagePart):
         return inline_attachment(self.file.file_data, f"{name}.file.file_data")
 
 
-InlinePart = TextPart | ImageUrlPart | VideoUrlPart | FilePart
+InlinePart = TextPart | ImageUrlPart | VideoUrlPart | InputAudioPart | FilePart
 ContentPart = Annotated[InlinePart, Field(discriminator="type")]
 
 
@@ -247,7 +261,15 @@ class VideoPart(MessagePart):
         return Attachment(self.video, f"{name}.video", is_clip=True)
 
 
-_AnyPart = InlinePart | ImagePart | VideoPart
+class AudioPart(MessagePart):
+    type: Literal["audio"]
+    audio: Any
+
+    def content(self, name: str) -> Attachment:
+        return Attachment(self.audio, f"{name}.audio")
+
+
+_AnyPart = InlinePart | ImagePart | VideoPart | AudioPart
 
 
 class PythonMessage(ChatMessage):

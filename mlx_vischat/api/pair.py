@@ -17,6 +17,8 @@ from mlx_vischat.api.messages import read_conversation
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.reply import Reply, Score, cut_off_message, warn_if_cut_off
 from mlx_vischat.api.transcript import Transcript
+from mlx_vischat.api.transcription import SpokenPiece, Transcriber
+from mlx_vischat.audio.embedder import AudioEmbedder, Embedder, audio_half
 from mlx_vischat.decision.request import DEFAULT_TREE_MAX, python_request
 from mlx_vischat.decision.run import decide
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
@@ -24,11 +26,13 @@ from mlx_vischat.engine.events import Failed, Finished, LastEvent, Scored
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.requests import Attachment, GenerateRequest, Query, QueryTree, ScoreRequest
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError, require_type
+from mlx_vischat.media.files import FileSource
 from mlx_vischat.media.image.decode import ImageSource
 from mlx_vischat.media.open import Media
+from mlx_vischat.media.sound import Audio, load_audio
 from mlx_vischat.prompt.layout import join_text
 from mlx_vischat.text.message import Message
-from mlx_vischat.vision.embedder import VisionEmbedder
+from mlx_vischat.vision.embedder import VisionEmbedder, cannot_hear
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
 DEFAULT_QUESTION = "Describe this image."
@@ -42,23 +46,41 @@ class Pair:
     """A decoder (`.model`) and the mmproj that encodes pictures for it (`.embedder`).
 
     Get one from `load`. `embedder` is None for a decoder with no mmproj, which handles text alone.
+    `audio_embedder` is None unless the mmproj has an audio tower.
     """
 
-    def __init__(self, model: Model, embedder: VisionEmbedder | None = None) -> None:
-        self.model, self.embedder = model, embedder
+    def __init__(self, model: Model, embedder: Embedder | None = None) -> None:
+        self.model, self.media_embedder = model, embedder
+        """`media_embedder` encodes all that the mmproj takes, and is what a request carries."""
+        self.embedder = embedder if isinstance(embedder, VisionEmbedder) else None
+        self.audio_embedder = audio_half(embedder)
 
     def __repr__(self) -> str:
-        family = None if self.embedder is None else self.embedder.family
+        family = self.media_embedder and self.media_embedder.family
         return f"Pair({self.model.name!r}, family={family!r}, kernels={self.model.kernels.name!r})"
 
     def require_embedder(self) -> VisionEmbedder:
         """Return the embedder, or raise ModelNotFoundError if there is none."""
-        if self.embedder is None:
+        if not isinstance(embedder := self.require_media_embedder(), VisionEmbedder):
+            raise ModelNotFoundError(
+                f"{embedder.file.path} has only an audio tower. Use a model that sees."
+            )
+        return embedder
+
+    def require_audio_embedder(self) -> AudioEmbedder:
+        """Return the audio embedder, or raise InvalidInputError if the model can't hear."""
+        if self.audio_embedder is None:
+            raise cannot_hear(self.model.name)
+        return self.audio_embedder
+
+    def require_media_embedder(self) -> Embedder:
+        """Return whichever embedder there is, or raise ModelNotFoundError."""
+        if self.media_embedder is None:
             raise ModelNotFoundError(
                 f"No mmproj was found for {self.model.file.path}, so it can't read pictures. "
                 "Put the mmproj file beside it, or name it with --mmproj (mmproj= in Python)."
             )
-        return self.embedder
+        return self.media_embedder
 
     def create_chat(
         self,
@@ -68,7 +90,7 @@ class Pair:
         thinking: bool = False,
     ) -> Chat:
         """Start a Chat. `max_tokens` limits each reply, and `thinking` lets the model reason."""
-        return create_chat(self.model, self.embedder, system, max_tokens, thinking=thinking)
+        return create_chat(self.model, self.media_embedder, system, max_tokens, thinking=thinking)
 
     def load_chat(self, path: str | os.PathLike[str]) -> Chat:
         """Return the Chat that `Chat.save` wrote, ready for its next turn.
@@ -76,7 +98,7 @@ class Pair:
         Raises PairMismatchError if another model saved it, and InvalidInputError if the file is
         damaged or from a newer release.
         """
-        return load_chat(path, self.model, self.embedder)
+        return load_chat(path, self.model, self.media_embedder)
 
     @overload
     def ask(
@@ -179,6 +201,17 @@ class Pair:
             partial(_finished_reply, params), (event for _, event in engine.map(request, pictures))
         )
 
+    def transcribe(
+        self, sound: Audio | FileSource, language: str = "", system: str = ""
+    ) -> Iterator[SpokenPiece]:
+        """Yield what is said in a recording or a clip of any length, up to 30 seconds at a time.
+
+        Each piece has `.start`, `.end` and `.text`. `system` may spell names that occur. Raises
+        InvalidInputError if the model can't hear, and ImageError for a file that can't be read.
+        """
+        transcriber = Transcriber(self.model, self.require_audio_embedder(), language, system)
+        return transcriber.run(sound if isinstance(sound, Audio) else load_audio(sound))
+
     def complete(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -196,7 +229,7 @@ class Pair:
         """
         given = read_conversation(messages, tools, tool_choice)
         params = reply_params(self.model, params, DEFAULT_MAX_TOKENS, thinking)
-        request = given.request(params, self.embedder, thinking)
+        request = given.request(params, self.media_embedder, thinking)
         reply = Reply.start(self.model.create_engine(), request)
         reply.read()
         return reply
@@ -220,7 +253,7 @@ class Pair:
 
             rows = range(start, len(tokens))[:step]
             tree = QueryTree(Query(fed[start : row + 1], (tokens[row],)) for row in rows)
-            return ScoreRequest(messages, render, tree, self.embedder, over_vocabulary=True)
+            return ScoreRequest(messages, render, tree, self.media_embedder, over_vocabulary=True)
 
         logprobs = []
         for _, event in engine.map(request, range(0, len(tokens), step)):
@@ -279,19 +312,19 @@ class Pair:
             tree_max=tree_max,
             cache_prompt=cache_prompt,
         )
-        return decide(self.model, self.embedder, request)
+        return decide(self.model, self.media_embedder, request)
 
     def _question(
         self, media: _Media, question: str, params: SamplingParams, system: str, thinking: bool
     ) -> GenerateRequest:
         sources = [] if media is None else media if isinstance(media, list | tuple) else [media]
         if not all(isinstance(source, SoftTokens) for source in sources):
-            self.require_embedder()
+            self.require_media_embedder()
         transcript = Transcript.begin(system)
         transcript.add_text(question)
         *earlier, asked = transcript.asked()
         turn = Message("user", [*map(Attachment, sources), *asked.content])
-        return GenerateRequest([*earlier, turn], params, self.embedder, thinking)
+        return GenerateRequest([*earlier, turn], params, self.media_embedder, thinking)
 
 
 def _finished_reply(params: SamplingParams, event: LastEvent) -> Reply:

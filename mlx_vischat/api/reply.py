@@ -58,6 +58,11 @@ class Reply:
         self._has_default_limit = isinstance(params and params.max_tokens, DefaultLimit)
         self._events: deque[Event] = deque()
 
+    @property
+    def warnings(self) -> list[str]:
+        """What was left out of the request's media, such as a clip's sound."""
+        return self._completion.warnings
+
     @classmethod
     def start(cls, engine: Engine, request: GenerateRequest | FeedRequest) -> Reply:
         """Prefill the request's prompt, and stop before its first token."""

@@ -11,7 +11,7 @@ from mlx_vischat.audio import features
 from mlx_vischat.audio.gemma4 import Gemma4Conformer, Gemma4RawAudio
 from mlx_vischat.audio.qwen import Qwen3AudioTower, WhisperTower
 from mlx_vischat.audio.tower import AudioTower
-from mlx_vischat.vision.families import has_vision
+from mlx_vischat.vision.families import family_of_mmproj, has_vision
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 
@@ -23,6 +23,7 @@ class AudioFamily:
     tower: type[AudioTower]
     markers: tuple[str, str]
     output_tensor: str
+    output_axis: int = 0
     rows_a_second: int = 25
     turn_rows: int = 1
     """Where a clip's frames and sound take turns in one span, each turn's length in time rows."""
@@ -89,3 +90,9 @@ def find_audio_family(mmproj: GGUFFile) -> AudioFamily | None:
 def only_hears(mmproj: GGUFFile) -> bool:
     """Whether the file has a supported audio tower and no vision tower, as Qwen3-ASR's has."""
     return not has_vision(mmproj) and find_audio_family(mmproj) is not None
+
+
+def check_supported(mmproj: GGUFFile) -> None:
+    """Raises the error that names the projector, unless one of the file's towers can be run."""
+    if not only_hears(mmproj):
+        family_of_mmproj(mmproj)

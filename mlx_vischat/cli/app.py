@@ -21,6 +21,7 @@ from mlx_vischat.cli.models import models, pull
 from mlx_vischat.cli.options import with_groups
 from mlx_vischat.cli.output import note, printable
 from mlx_vischat.cli.serve import serve
+from mlx_vischat.cli.transcribe import transcribe
 from mlx_vischat.errors import VischatError
 
 app = typer.Typer(
@@ -30,7 +31,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ask, chat, caption, decide, serve, models, pull, inspect, doctor, bench):
+for command in (
+    ask,
+    chat,
+    caption,
+    decide,
+    transcribe,
+    serve,
+    models,
+    pull,
+    inspect,
+    doctor,
+    bench,
+):
     # Without short_help, the list of commands cuts a summary off at the end of its line.
     app.command(short_help=(command.__doc__ or "").partition("\n")[0])(with_groups(command))
 

@@ -12,13 +12,14 @@ import typer
 from mlx_vischat.api.pair import DEFAULT_QUESTION
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import print_reply
-from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.files import PDF_EXTENSIONS, SOUND_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from mlx_vischat.media.open import Media
 from mlx_vischat.media.pages import Pages
+from mlx_vischat.media.sound import Audio
 from mlx_vischat.media.video.clip import VisionVideo
 
-_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | PDF_EXTENSIONS
+_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | PDF_EXTENSIONS | SOUND_EXTENSIONS
 
 
 def ask(
@@ -26,7 +27,7 @@ def ask(
         list[str],
         typer.Argument(
             metavar="[DECODER.gguf MMPROJ.gguf] FILE... [QUESTION]",
-            help="A FILE is a picture, a clip, a PDF or a TIFF; - is standard input.",
+            help="A FILE is a picture, a clip, a recording, a PDF or a TIFF; - is standard input.",
             show_default=False,
         ),
     ],
@@ -39,7 +40,7 @@ def ask(
     media: options.MediaFlags,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Answer one question about some pictures, clips or documents, or describe them."""
+    """Answer one question about some pictures, clips, sounds or documents, or describe them."""
     words = list(inputs)
     decoder = _take_model_file(words, model.model, "--model")
     model = replace(model, model=decoder, mmproj=_take_model_file(words, model.mmproj, "--mmproj"))
@@ -55,7 +56,7 @@ def ask(
 
 
 def _default_question(media: list[Media]) -> str:
-    for kind, noun in ((VisionVideo, "video"), (Pages, "document")):
+    for kind, noun in ((VisionVideo, "video"), (Pages, "document"), (Audio, "recording")):
         if all(isinstance(one, kind) for one in media):
             return f"Describe this {noun}."
     return DEFAULT_QUESTION

@@ -18,10 +18,13 @@ from mlx_vischat.api.pair import Pair
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note, print_reply
 from mlx_vischat.errors import InvalidInputError, PairMismatchError, VischatError
+from mlx_vischat.media.open import Media
 from mlx_vischat.media.pages import Pages
+from mlx_vischat.media.sound import load_audio
 
 _HELP = """/image PATH     add a picture to your next message
 /video PATH     add a clip or an animation
+/audio PATH     add a recording
 /document PATH  add the pages of a PDF or a TIFF
 /pages 1-3      choose the pages of later documents; /pages alone takes all
 /save PATH      write the chat to a file
@@ -41,7 +44,7 @@ def chat(
     media: options.MediaFlags,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Talk with the model. Add files with /image, /video and /document."""
+    """Talk with the model. Add files with /image, /video, /audio and /document."""
     pair = model.load()
     conversation = pair.create_chat(system, max_tokens or DEFAULT_MAX_TOKENS, thinking=thinking)
     state = _State(pair, conversation, media)
@@ -78,10 +81,14 @@ class _State:
         if command in ("/reset", "/clear"):
             self.chat.reset()
             note("[new chat]")
-        elif command in ("/image", "/video", "/document"):
-            self.pair.require_embedder()
+        elif command in ("/image", "/video", "/audio", "/document"):
+            self.pair.require_media_embedder()
             for path in _paths(command, argument):
-                media = self.media_options.open(path, as_clip=command == "/video")
+                chosen = self.media_options
+                if command == "/audio":  # Of a clip, this takes the sound alone.
+                    media: Media = load_audio(path, chosen.start, chosen.end)
+                else:
+                    media = chosen.open(path, as_clip=command == "/video")
                 self.chat.add_user_media(media)
                 pages = f", {len(media)} of {media.total} pages" if isinstance(media, Pages) else ""
                 note(f"[added {path}{pages}]")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from mlx_vischat.audio.families import audio_projector, only_hears
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note, printable
 from mlx_vischat.decoder.config import read_config
@@ -106,10 +107,13 @@ def _decoder_facts(file: GGUFFile, kernels: Kernels) -> dict[str, Any]:
 
 
 def _mmproj_facts(file: GGUFFile) -> dict[str, Any]:
+    if only_hears(file):
+        return {"audio_projector": audio_projector(file), "row_width": row_width(file)}
     family, config = family_of_mmproj(file), TowerConfig.read(file)
     return {
         "family": family.name,
         "projector": projector_type(file),
+        "audio_projector": audio_projector(file) or None,
         "layers": config.layers,
         "width": config.width,
         "patch_size": config.patch,

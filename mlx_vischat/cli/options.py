@@ -9,6 +9,7 @@ import inspect
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
@@ -111,7 +112,7 @@ IncludeOption = Annotated[
         callback=_checked_by(included_extensions),
         show_default=False,
         metavar="KINDS",
-        help="Also take these from folders: video, pdf or video,pdf.",
+        help="Also take these from folders: video, pdf, audio, or several: video,pdf.",
     ),
 ]
 # Every command takes the basic options, so that a script can give them all the same ones.
@@ -190,6 +191,27 @@ def _frames(text: str, **bounds: Any) -> Any:
     return Option(help=text, show_default="as the model was trained", **bounds)
 
 
+def _time(text: str) -> float:
+    """Seconds, or a time as a player shows it: 90, 1:30 or 0:01:30.5."""
+    if not re.fullmatch(r"(\d+:){0,2}(\d+\.?\d*|\.\d+)", text):
+        raise BadParameter("Give seconds, or a time such as 1:30.")
+    return sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
+
+
+def _time_option(text: str) -> Any:
+    return Option(
+        parser=_time, metavar="TIME", help=f"Where to {text} a clip or a recording: 90 or 1:30."
+    )
+
+
+StartOption = Annotated[float | None, _time_option("start")]
+EndOption = Annotated[float | None, _time_option("end")]
+
+
+def named_source(name: str | os.PathLike[str]) -> MediaFile | str | os.PathLike[str]:
+    return MediaFile("Standard input", sys.stdin.buffer.read()) if name == "-" else name
+
+
 @dataclass(frozen=True)
 class MediaFlags(MediaOptions):
     fps: Annotated[float | None, _frames("Frames to take from each second of a clip.")] = None
@@ -204,6 +226,9 @@ class MediaFlags(MediaOptions):
             show_default="all",
         ),
     ] = None
+    start: StartOption = None
+    end: EndOption = None
+    no_sound: Annotated[bool, Option("--no-sound", help="Leave out the sound of clips.")] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -212,8 +237,7 @@ class MediaFlags(MediaOptions):
 
     def open(self, name: str | os.PathLike[str], as_clip: bool = False) -> Media:
         """Open a file that the user named, and decode it if it is a picture. "-" is stdin."""
-        source = MediaFile("Standard input", sys.stdin.buffer.read()) if name == "-" else name
-        media = open_media(source, self, as_clip=as_clip)
+        media = open_media(named_source(name), self, as_clip=as_clip)
         return load_image_rgb(media) if isinstance(media, MediaFile) else media
 
 

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 from mlx_vischat.api.model import Model
+from mlx_vischat.audio.embedder import Embedder
 from mlx_vischat.decision.answers import Fork, follow_best, forks_under, greedy_answer, tree_answer
 from mlx_vischat.decision.prompts import Prompts, trace
 from mlx_vischat.decision.request import Context, DecisionRequest
@@ -17,7 +18,6 @@ from mlx_vischat.engine.engine import RequestGroup
 from mlx_vischat.engine.events import Failed, Scored
 from mlx_vischat.engine.requests import Query, QueryTree, ScoreRequest, Scores
 from mlx_vischat.engine.scheduler import Work
-from mlx_vischat.vision.embedder import VisionEmbedder
 
 Result = dict[str, Any]
 
@@ -29,9 +29,7 @@ _LONG_QUESTION = 128
 class DecisionRun:
     """Turns contexts into score requests, and scores into results. It uses no MLX itself."""
 
-    def __init__(
-        self, model: Model, embedder: VisionEmbedder | None, request: DecisionRequest
-    ) -> None:
+    def __init__(self, model: Model, embedder: Embedder | None, request: DecisionRequest) -> None:
         started = time.perf_counter()
         self.request, self._embedder = request, embedder
         self._prompts = Prompts(model, request)
@@ -114,7 +112,7 @@ class DecisionRun:
         return [node.query for node in reached if isinstance(node, Fork)]
 
 
-def decide(model: Model, embedder: VisionEmbedder | None, request: DecisionRequest) -> Result:
+def decide(model: Model, embedder: Embedder | None, request: DecisionRequest) -> Result:
     """The whole reply. The first context that fails raises its error."""
     run, engine = DecisionRun(model, embedder, request), model.create_engine(CONTEXTS_AT_ONCE)
     group, results = RequestGroup(private=not request.cache_prompt), []

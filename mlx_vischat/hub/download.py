@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mlx_vischat.audio.families import check_supported, only_hears
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.errors import (
     ModelFileError,
@@ -22,7 +23,7 @@ from mlx_vischat.hub.quant_names import DECODER_QUANTS, MMPROJ_QUANTS, is_access
 from mlx_vischat.hub.repository import HubError, Snapshot
 from mlx_vischat.kernels import Kernels, select_kernels
 from mlx_vischat.kernels.device import memory_limit
-from mlx_vischat.vision.families import family_of_mmproj, find_family, has_vision, is_mmproj
+from mlx_vischat.vision.families import find_family, has_vision, is_mmproj
 from mlx_vischat.weights.gguf_file import SHARD_NAME, GGUFFile, Shard, locate_tensors
 from mlx_vischat.weights.gguf_header import Header
 from mlx_vischat.weights.loader import Weights, gigabytes, too_large
@@ -211,9 +212,10 @@ def _usable_mmproj(mmprojs: list[GGUFFile], decoder: GGUFFile | None) -> list[GG
     if decoder is not None and mmprojs and not fitting:
         check_pair(decoder, mmprojs[0])
     supported = [file for file in fitting if has_vision(file) and find_family(file)]
+    supported += filter(only_hears, fitting)
     chosen = supported[:1] or fitting[-1:]
     for file in chosen:
-        family_of_mmproj(file)  # raises if it is not supported
+        check_supported(file)
     return chosen
 
 

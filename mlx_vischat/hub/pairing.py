@@ -8,9 +8,10 @@ from pathlib import Path
 
 from gguf import GGUFValueType
 
+from mlx_vischat.audio.families import AudioFamily, audio_projector, find_audio_family
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
 from mlx_vischat.hub.aliases import ALIASES
-from mlx_vischat.vision.families import find_family, has_vision, is_mmproj, projector_type
+from mlx_vischat.vision.families import Family, find_family, has_vision, is_mmproj, projector_type
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 PEEK_BYTES = 1 << 16
@@ -35,9 +36,13 @@ def _stored(key: str, value: str) -> bytes:
     return key.encode() + struct.pack("<IQ", GGUFValueType.STRING, len(value)) + value.encode()
 
 
+def _main_family(mmproj: GGUFFile) -> Family | AudioFamily | None:
+    return find_family(mmproj) if has_vision(mmproj) else find_audio_family(mmproj)
+
+
 def row_width(mmproj: GGUFFile) -> int | None:
     """The width of the rows that it makes, or None if its projector is not known here."""
-    family = find_family(mmproj)
+    family = _main_family(mmproj)
     if family is None or family.output_tensor not in mmproj.tensors:
         return None
     slices = 1 + sum(bool(_DEEPSTACK_LAYER.fullmatch(name)) for name in mmproj.tensors)
@@ -50,10 +55,12 @@ def pair_problem(decoder: GGUFFile, mmproj: GGUFFile) -> str | None:
         return "both are mmproj files" if is_mmproj(mmproj) else "they are swapped"
     if not is_mmproj(mmproj):
         return "neither is an mmproj file"
-    if not has_vision(mmproj):
-        audio = mmproj.metadata.get("clip.has_audio_encoder")
-        return "the mmproj encodes audio only" if audio else "the mmproj has no vision encoder"
-    name, architecture, family = projector_type(mmproj), decoder.architecture, find_family(mmproj)
+    name = projector_type(mmproj) if has_vision(mmproj) else audio_projector(mmproj)
+    architecture, family = decoder.architecture, _main_family(mmproj)
+    if family is None and not has_vision(mmproj):
+        if mmproj.metadata.get("clip.has_audio_encoder"):
+            return f"the mmproj encodes audio only, and its projector {name!r} is not supported"
+        return "the mmproj has no vision encoder"
     if family is None:
         return None
     if architecture not in family.architectures:
@@ -66,6 +73,7 @@ def pair_problem(decoder: GGUFFile, mmproj: GGUFFile) -> str | None:
         return f"the mmproj lacks the tensor {family.output_tensor}"
     width = decoder.integer(f"{architecture}.embedding_length")
     slices = 1 + decoder.integer(f"{architecture}.n_deepstack_layers", 0, minimum=0)
+    slices = slices if has_vision(mmproj) else 1  # Sound has no deepstack.
     if made != width * slices:
         detail = f" ({width} x {slices}, with deepstack)" if slices > 1 else ""
         return f"the mmproj makes rows {made} wide, and the decoder takes {width * slices}{detail}"
