@@ -15,6 +15,7 @@ from mlx_vischat.hub.resolve import resolve_decoder, resolve_mmproj, resolve_pai
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.tower import TokenLimits
+from mlx_vischat.weights.adapter import AdapterSource, read_adapters
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 
@@ -28,18 +29,21 @@ def load(
     kernels: str | None = None,
     context_length: int | None = None,
     chat_template: str | None = None,
+    lora: AdapterSource = None,
 ) -> Pair:
     """Load a decoder and its mmproj, downloading them if needed, and return the Pair.
 
     `model` is a file, a folder, an alias such as "qwen3.5-4b", or a hub name such as
     "org/repo:Q4_K_M"; None is the default model. `min_image_tokens` and `max_image_tokens` limit
-    the rows of each picture. `chat_template` is Jinja text to use in place of the file's.
+    the rows of each picture. `chat_template` is Jinja text to use in place of the file's. `lora`
+    is a GGUF adapter's path, a (path, scale), or a list of either.
 
     Raises ModelNotFoundError, ModelFileError, UnsupportedModelError, PairMismatchError or
     MemoryLimitError.
     """
     chosen = select_kernels(kernels, dtype)
     limits = _token_limits(min_image_tokens, max_image_tokens)
+    adapters = read_adapters(lora)
     paths = resolve_pair(model, mmproj, chosen)
     decoder, *projectors = files = [
         GGUFFile(path) for path in (paths.decoder, paths.mmproj) if path
@@ -49,7 +53,7 @@ def load(
     for projector in projectors:
         check_supported(projector)
     check_memory(files, chosen, _count("context_length", context_length))
-    loaded = Model(decoder, chosen, context_length, chat_template)
+    loaded = Model(decoder, chosen, context_length, chat_template, adapters)
     return Pair(loaded, *(open_embedder(projector, chosen, limits) for projector in projectors))
 
 
@@ -60,12 +64,14 @@ def load_model(
     kernels: str | None = None,
     context_length: int | None = None,
     chat_template: str | None = None,
+    lora: AdapterSource = None,
 ) -> Model:
     """Load a decoder alone, and return the Model. The arguments and errors are those of `load`."""
     chosen = select_kernels(kernels, dtype)
+    adapters = read_adapters(lora)
     file = GGUFFile(resolve_decoder(decoder, chosen))
     check_memory([file], chosen, _count("context_length", context_length))
-    return Model(file, chosen, context_length, chat_template)
+    return Model(file, chosen, context_length, chat_template, adapters)
 
 
 def load_vision_embedder(

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_vischat.api.session import Session
 from mlx_vischat.decoder.cache import Cache
+from mlx_vischat.decoder.lora import apply_adapters, read_deltas
 from mlx_vischat.decoder.model import Decoder, Trace, join_rows
 from mlx_vischat.engine.engine import DEFAULT_SLOTS, Engine
 from mlx_vischat.engine.job import Resources
@@ -26,6 +27,7 @@ from mlx_vischat.prompt.layout import Rows
 from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
 from mlx_vischat.text.message import Fragment, Markup, MediaSlot
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
+from mlx_vischat.weights.adapter import Adapter, adapters_key
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights, require_memory
@@ -54,6 +56,7 @@ class Model:
         kernels: Kernels,
         context_length: int | None = None,
         chat_template: str | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self.file, self.kernels, self.name = file, kernels, file.path.stem
         self.prompter = Prompter(file, chat_template)
@@ -64,7 +67,12 @@ class Model:
             self.context_length = require_count("context_length", context_length)
         require_memory([file], kernels)
         set_memory_limits()
-        self.decoder = Decoder(Weights(file, kernels), self.config)
+        self.adapters, self.adapter_key = tuple(adapters), adapters_key(adapters)
+        """The key is a hash of the adapters' contents and scales, and empty if there are none."""
+        weights = Weights(file, kernels)
+        deltas = read_deltas(adapters, weights, self.config.layers)
+        self.decoder = Decoder(weights, self.config)
+        apply_adapters(self.decoder, deltas)
         if self.decoder.vocabulary != len(self.tokenizer):
             raise corrupt(
                 file.path,

@@ -86,6 +86,8 @@ class _Message(BaseModel):
 class _Index(_Header):
     model: str
     model_digest: str
+    adapters: list[str] = []
+    adapter_key: str = ""
     system: str
     max_tokens: PositiveInt | None
     thinking: bool
@@ -106,6 +108,8 @@ def write_chat(path: str | os.PathLike[str], model: Model, chat: SavedChat) -> N
         "version": FORMAT_VERSION,
         "model": model.name,
         "model_digest": _digest(model),
+        "adapters": _adapter_names(model),
+        "adapter_key": model.adapter_key,
         "system": chat.system,
         "max_tokens": chat.max_tokens and int(chat.max_tokens),
         "thinking": bool(chat.thinking),
@@ -154,6 +158,12 @@ def _saved_chat(path: object, index: _Index, archive: zipfile.ZipFile, model: Mo
             f"{path} was saved with another model, {index.model}, and its pictures are encoded for "
             f"that one, not for {model.file.path}. Load that model, in any quantisation."
         )
+    if index.adapter_key != model.adapter_key:
+        saved, given = (", ".join(n) or "none" for n in (index.adapters, _adapter_names(model)))
+        raise PairMismatchError(
+            f"{path} was saved with other adapters ({saved}) than the model has ({given}). "
+            "Load the model with those very files and scales."
+        )
 
     def loaded(part: str | _Media) -> str | SoftTokens:
         if isinstance(part, str):
@@ -168,6 +178,10 @@ def _saved_chat(path: object, index: _Index, archive: zipfile.ZipFile, model: Mo
     )
     transcript = Transcript(messages, list(map(loaded, index.turn)))
     return SavedChat(transcript, index.system, index.max_tokens, index.thinking)
+
+
+def _adapter_names(model: Model) -> list[str]:
+    return [f"{adapter.path.name}:{adapter.scale:g}" for adapter in model.adapters]
 
 
 def _digest(model: Model) -> str:

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
@@ -135,8 +136,18 @@ class ModelFlags:
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
     ] = None
+    lora: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A GGUF adapter. May be repeated.")
+    ] = None
+    lora_scaled: Annotated[
+        list[str] | None, Option(metavar="FILE:SCALE", help="An adapter at another strength.")
+    ] = None
+
+    def adapters(self) -> list[tuple[Path, float]]:
+        return [(path, 1.0) for path in self.lora or ()] + [*map(_scaled, self.lora_scaled or ())]
 
     def __post_init__(self) -> None:
+        self.adapters()
         if (self.min_image_tokens or 0) > (self.max_image_tokens or math.inf):
             raise InvalidInputError("--min-image-tokens is above --max-image-tokens. Lower it.")
 
@@ -149,7 +160,16 @@ class ModelFlags:
             max_image_tokens=self.max_image_tokens,
             context_length=self.context,
             chat_template=read_text_file(self.chat_template) if self.chat_template else None,
+            lora=self.adapters(),
         )
+
+
+def _scaled(text: str) -> tuple[Path, float]:
+    path, _, scale = text.rpartition(":")
+    with suppress(ValueError):
+        if path and math.isfinite(float(scale)):
+            return Path(path), float(scale)
+    raise InvalidInputError(f"--lora-scaled is {text!r}. Give FILE:SCALE, such as style.gguf:0.5.")
 
 
 def _filter(text: str, **bounds: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
 from mlx_vischat.kernels.mlx.rotary import NO_AXIS, Rotary, geometric_periods
 from mlx_vischat.kernels.specs import Activation
+from mlx_vischat.weights.adapter import refuse_adapter
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.gguf_header import corrupt
 
@@ -70,7 +71,7 @@ ARCHITECTURES = {
 
 def architecture_of(file: GGUFFile) -> Architecture:
     """Raises PairMismatchError or UnsupportedModelError if the file is no decoder that can run."""
-    name = file.architecture
+    name = refuse_adapter(file).architecture
     if name == "clip":
         raise PairMismatchError(
             f"{file.path} is an mmproj, not a decoder. Were the two files swapped?"

@@ -20,6 +20,7 @@ from mlx_vischat.hub.pairing import (
 from mlx_vischat.hub.quant_names import is_gguf_name, named_mmproj, quant_of
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.vision.families import is_mmproj
+from mlx_vischat.weights.adapter import refuse_adapter
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
@@ -115,7 +116,7 @@ def _locate(
     if os.path.lexists(path):
         if is_checkpoint([path.name]):
             return _open_folder(path.parent)
-        return refuse_ollama_layout(GGUFFile(path))
+        return refuse_ollama_layout(refuse_adapter(GGUFFile(path)))
     folder, _, quant = text.rpartition(":")
     if folder and quant and os.path.isdir(_local_path(folder)):  # noqa: PTH112
         return _open_folder(_local_path(folder), quant)
