@@ -9,8 +9,9 @@ import pytest
 from mlx_vischat.api.messages import FunctionSpec, tool_use
 from mlx_vischat.errors import InvalidInputError, TemplateError
 from mlx_vischat.text.constraints import rules
-from mlx_vischat.text.constraints.grammar import check_schema
-from mlx_vischat.text.constraints.tools import Tool
+from mlx_vischat.text.constraints.grammar import check_schema, reply_constraint
+from mlx_vischat.text.constraints.tool_formats import PLAIN
+from mlx_vischat.text.constraints.tools import Tool, ToolUse
 from mlx_vischat.text.message import MediaSlot, Message, Plain, ToolCall
 from mlx_vischat.text.reply.stream import ReplyStream
 from mlx_vischat.text.template import sandbox
@@ -69,8 +70,17 @@ SCHEMAS = {
 def test_a_schema_past_a_limit_is_refused(cause):
     with pytest.raises(InvalidInputError, match=f"json_schema.*{cause}"):
         check_schema(SCHEMAS[cause])
-    with pytest.raises(InvalidInputError, match=f"tool 'big'.*{cause}"):
-        Tool("big", "", SCHEMAS[cause])
+    with pytest.raises(InvalidInputError, match="tool 'big'"):
+        Tool("big", "", SCHEMAS[cause], strict=True)
+
+
+@pytest.mark.parametrize(
+    "cause", [cause for cause in SCHEMAS if cause not in ("64 levels deep", "not JSON")]
+)
+def test_a_tool_past_a_limit_still_gets_a_grammar_unless_it_is_strict(cause):
+    template = SimpleNamespace(tool_format=PLAIN, reasoning=None)
+    use = ToolUse([Tool("big", "", SCHEMAS[cause])], "required")
+    assert reply_constraint(template, TOKENIZER, tools=use).allowed().any()
 
 
 @pytest.mark.parametrize(

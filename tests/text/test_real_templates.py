@@ -32,12 +32,15 @@ SCHEMA = {
     "properties": {
         "city": {"type": "string", "description": f' A "city" {TYPED}\n'},
         "Days": {"type": "integer", "minimum": 1},
-        "description": {"type": ["string", "null"]},
+        "note": {"type": "string", "nullable": True},
         "metric": {"type": "boolean"},
         "hours": {"type": "array", "items": {"type": "number"}},
         "where": {
             "type": "object",
-            "properties": {"zone": {"type": "string", "enum": ["é", TYPED]}, TYPED: {}},
+            "properties": {
+                "zone": {"type": "string", "enum": ["é", TYPED]},
+                TYPED: {"type": "string"},
+            },
             "required": ["zone"],
         },
     },
@@ -50,7 +53,7 @@ CALLS = [
         {
             "city": f' 5 "é"\\\n{TYPED}',
             "Days": 5,
-            "description": None,
+            "note": None,
             "metric": True,
             "hours": [1.5, -2],
         },
@@ -61,7 +64,7 @@ CALLS = [
 ]
 TOOL_MESSAGES = [
     *MESSAGES,
-    Message("assistant", CALLS),
+    Message("assistant", CALLS, reasoning=f"Ask {TYPED}."),
     Message("tool", [ToolResult("a", [f"Rain {TYPED} "]), ToolResult("b", ["See ", PICTURE])]),
     Message("tool", [ToolResult("c", ['{"hour": 5}'])]),
 ]
@@ -111,6 +114,7 @@ def as_openai(messages, as_parts):
             if isinstance(c, ToolCall)
         ]
         entry = {"role": message.role, "content": content(message.content)}
+        entry |= {"reasoning_content": message.reasoning} if message.reasoning else {}
         yield entry | ({"tool_calls": calls} if calls else {})
 
 

@@ -203,9 +203,18 @@ def test_a_bare_string_may_hold_any_part_of_its_end_but_not_all(form, end):
 def test_calls_come_apart_from_text_and_reasoning(form, kind):
     call = WRITTEN[form]
     calls = FORMATS[form].separator.join([call, call])
-    reply = f"<think>Maybe {FORMATS[form].open}?</think>\n\nLet me see.\n\n{calls}"
+    reply = f"<think>Maybe {PLAIN.open}?</think>\n\nLet me see.\n\n{calls}"
     assert allows(form, USE, reply, kind, thinking=True, ask_for_tool=False)
     assert read(form, USE, reply, kind) == ("Let me see.", [CALL, CALL])
+
+
+@pytest.mark.parametrize("form", ["json", "tags", "gemma4"])
+@each_marker_type
+def test_a_call_ends_reasoning_that_was_left_open(form, kind):
+    reply = f"<think>I will look.\n{WRITTEN[form]}"
+    assert allows(form, USE, reply, kind, thinking=True)
+    assert not allows(form, USE, reply.replace("days", "years") + "</think>", kind, thinking=True)
+    assert read(form, USE, reply, kind) == ("", [CALL])
 
 
 @each_format
@@ -301,9 +310,12 @@ def test_stop_strings_apply_to_text_and_not_to_calls(form):
     [
         (lambda: Tool("a b"), "tool's name can't be 'a b'"),
         (lambda: Tool("a", "", "{}"), "tool 'a' is a str"),
-        (lambda: Tool("a", "", {"type": "string"}), "must be 'object'"),
-        (lambda: Tool("a", "", {"properties": {"b": {"uniqueItems": True}}}), "'a'.*uniqueItems"),
-        (lambda: Tool("a", "", {"anyOf": 5}), "'a' can't be enforced"),
+        (lambda: Tool("a", "", {"type": "string"}, True), "must be 'object'"),
+        (
+            lambda: Tool("a", "", {"properties": {"b": {"uniqueItems": True}}}, True),
+            "'a'.*uniqueItems",
+        ),
+        (lambda: Tool("a", "", {"anyOf": 5}, True), "'a' can't be enforced"),
         (lambda: ToolUse([NOW, NOW]), "Two tools"),
         (lambda: ToolUse([], "required"), "no tool may be called"),
         (lambda: ToolUse([NOW], name="then"), "not among the tools"),

@@ -59,7 +59,7 @@ def reply_constraint(
     answer is then calls of `tools`, a value of `json_schema` or text, as far as each is allowed.
     With `ask_for_tool`, a reply in the plain format must begin by naming a tool or none.
 
-    Raises InvalidInputError if the schema or the tools can't be enforced.
+    Raises InvalidInputError if the schema or a strict tool can't be enforced.
     """
     calls_allowed = bool(tools and tools.offered)
     tool_format = template.tool_format if tools and tools.tools else PLAIN
@@ -84,13 +84,15 @@ def reply_constraint(
         answers = [_free_answer(rules, tool_format.open, calls, markers)]
 
     visible = tool_format.markers if calls else ()
-    reasoning = ""
     if markers and (opened or thinking):
         visible += markers.tokens
-        opening = "" if opened else f"{_GAP} {literal(markers.open)}"
-        block = rules.rule(f"{opening} {ANY_TEXT} {literal(markers.close)}", lazy=True)
-        reasoning = block if opened else f"{block}?"
-    grammars = [rules.grammar(f"{reasoning} ({answer})") for answer in answers]
+        text = ANY_TEXT if opened else f"{_GAP} {literal(markers.open)} {ANY_TEXT}"
+        block = rules.rule(f"{text} {literal(markers.close)}", lazy=True) + ("" if opened else "?")
+        answers = [f"{block} ({answer})" for answer in answers]
+        if calls and tool_format.markers:  # Models sometimes call without closing their reasoning.
+            cut_short = rules.rule(f"{text} {literal(tool_format.open)}", lazy=True)
+            answers = [f"{answer} | {cut_short} {calls}" for answer in answers]
+    grammars = list(map(rules.grammar, answers))
     return Constraint(grammars, tokenizer, visible, subject)
 
 

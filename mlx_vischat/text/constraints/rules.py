@@ -5,7 +5,7 @@ import re
 import time
 from functools import lru_cache
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.json_schema import CheckedSchema, Subschema, unenforceable
@@ -17,16 +17,11 @@ MAX_SECONDS = 10
 
 # Unbounded whitespace would let a model pad for ever.
 FREE_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
-# As chat templates write the arguments of a call.
-ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-_STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern"}
-# A pattern with anchors at its ends only.
-_SIMPLE_PATTERN = re.compile(r"(\^?)((?:\\.|\[(?:\\.|[^\]\\])*\]|[^\\\[^$])*)(\$?)")
+_NO_SPACING = {"whitespace_flexible": False}
 
 
 def literal(text: str) -> str:
-    return json.dumps(text)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def without(marker: str) -> str:
@@ -40,30 +35,6 @@ def without(marker: str) -> str:
     for character in reversed(rest):
         tail = f"(?:[^{first}{character}][^{first}]*{f'|{character}{tail}' if tail else ''})?"
     return f"/[^{first}]*(?:{first}{tail})*/"
-
-
-def bare_string(node: Subschema, end: str) -> str | None:
-    """A terminal for the unquoted strings that fit `node` and lack `end`, if one can be written."""
-    if node.keys() - {"type"} in ({"enum"}, {"const"}):
-        values = node["enum"] if "enum" in node else [node["const"]]
-        if values and all(isinstance(value, str) and end not in value for value in values):
-            return f"({' | '.join(map(literal, values))})"
-        return None
-    if node.get("type") != "string" or node.keys() - _STRING_KEYWORDS:
-        return None
-    terms = [without(end)]
-    if node.keys() & {"minLength", "maxLength"}:
-        terms.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
-    if "pattern" in node:
-        parts = _SIMPLE_PATTERN.fullmatch(node["pattern"])
-        if parts is None or ("|" in parts[2] and (parts[1] or parts[3])):
-            return None
-        before, after = ("" if anchor else "(?s:.*)" for anchor in (parts[1], parts[3]))
-        terms.append(f"/{before}(?:{regex_to_lark(parts[2], 'dw')}){after}/")
-    terminal = f"({' & '.join(terms)})"
-    # Some bounds and patterns are too costly once they are combined with the ban on `end`.
-    is_costly = len(terms) > 1 and _fault(f'start: " " TEXT\nTEXT: {terminal} {literal(end)}')
-    return None if is_costly else terminal
 
 
 class Deadline:
@@ -93,7 +64,7 @@ class Rules:
     def terminal(self, body: str) -> str:
         return self._add("T", body)
 
-    def json(self, schema: CheckedSchema, node: Subschema, spacing: object = ONE_LINE) -> str:
+    def json(self, schema: CheckedSchema, node: Subschema, spacing: object = _NO_SPACING) -> str:
         return self.rule(f"%json {json.dumps(schema.standalone(node) | {'x-guidance': spacing})}")
 
     def reserve(self, key: object) -> tuple[str, bool]:
@@ -125,17 +96,23 @@ class Rules:
 def check_enforceable(schema: CheckedSchema) -> None:
     """Raises InvalidInputError unless llguidance can enforce all of the schema."""
     rules = Rules(schema.subject)
-    if fault := _fault(rules.grammar('" " ' + rules.json(schema, schema.root))):
+    if fault := fault_of(rules.grammar('" " ' + rules.json(schema, schema.root))):
         raise grammar_error(schema.subject, fault)
 
 
-@lru_cache(maxsize=256)
-def _fault(grammar: str) -> str | None:
+@lru_cache(maxsize=4096)
+def fault_of(grammar: str) -> str | None:
+    """What llguidance has against a grammar that starts with a space."""
     trial = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=PARSER_LIMITS)
     # Some faults, such as a schema that only refers to itself, show only in use.
     trial.consume_token(ord(" "))
     trial.compute_bitmask()
     return trial.get_error() if trial.is_error() else next(iter(trial.get_grammar_warnings()), None)
+
+
+def matches(grammar: str, text: str) -> bool:
+    matcher, data = LLMatcher(LLTokenizer("byte"), grammar, log_level=0), list(text.encode())
+    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
 
 
 def grammar_error(subject: str, fault: str) -> InvalidInputError:

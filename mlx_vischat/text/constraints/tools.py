@@ -21,12 +21,14 @@ class Tool:
     """A function that the model may call.
 
     `parameters` is the JSON Schema of its arguments, which are an object. Without it, the tool
-    takes none. Raises InvalidInputError for a bad name, or a schema that can't be enforced.
+    takes none. As much of the schema is enforced as can be. Raises InvalidInputError for a bad
+    name, or for a `strict` schema that can't be enforced in full.
     """
 
     name: str
     description: str = ""
     parameters: Mapping[str, Any] | None = field(default=None, hash=False)
+    strict: bool = False
     schema: CheckedSchema = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -38,18 +40,25 @@ class Tool:
         subject = f"The schema of the tool {self.name!r}"
         if self.parameters is not None:
             object.__setattr__(self, "parameters", json.loads(json_text(self.parameters, subject)))
-        schema = CheckedSchema(self.parameters or {"properties": {}}, subject)
+        try:
+            schema = self._checked(subject)
+        except InvalidInputError:
+            if self.strict:
+                raise
+            schema = CheckedSchema({"type": "object"}, subject, strict=False)
+        object.__setattr__(self, "schema", schema)
+
+    def _checked(self, subject: str) -> CheckedSchema:
+        schema = CheckedSchema(self.parameters or {"properties": {}}, subject, self.strict)
         # An empty list of properties is how clients write a tool without arguments.
         stated = {key for key, value in schema.root.items() if value}
-        if "properties" in schema.root and stated <= {"type"}:
+        if "properties" in schema.root and stated <= {"type", "description"}:
             schema.root.setdefault("additionalProperties", False)
-        if schema.root.get("type", "object") != "object":
+        if not schema.objects():
             raise unenforceable(subject, "arguments are an object, so its type must be 'object'")
-        check_enforceable(schema)
-        if not all(node.get("type") == "object" for node in schema.alternatives(schema.root)):
-            schema.root["type"] = "object"
+        if self.strict:
             check_enforceable(schema)
-        object.__setattr__(self, "schema", schema)
+        return schema
 
     def definition(self) -> dict[str, Any]:
         """The tool as OpenAI's API writes it, which is what chat templates expect."""

@@ -163,6 +163,8 @@ class ReplyStream:
         self._markers = reasoning
         self._calls = CallReader(tools, tool_format) if tools and tools.offered else None
         self._call_markers = tool_format.markers if self._calls else ()
+        # A call ends reasoning that was left open, unless its opener is ordinary text.
+        self._call_opener = [tool_format.open] if self._call_markers else []
         self._keep_leading_space = keep_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
@@ -220,12 +222,14 @@ class ReplyStream:
     def _take_reasoning(self, close: str, final: bool) -> str:
         if not self._reasoning_began:
             self._held = self._held.lstrip()
-        text, closed, rest = self._held.partition(close)
-        if closed or final:
-            text, self._held = text.rstrip(), rest
+        ends = [close, *self._call_opener]
+        found = [start for end in ends if (start := self._held.find(end)) >= 0]
+        if found or final:
+            start = min(found, default=len(self._held))
+            text, self._held = self._held[:start].rstrip(), self._held[start:].removeprefix(close)
             self._phase = _Phase.UNDECIDED
         else:
-            text = text[: start_of_partial(text, [close])].rstrip()
+            text = self._held[: start_of_partial(self._held, ends)].rstrip()
             self._held = self._held[len(text) :]
         self._reasoning_began |= bool(text)
         return text

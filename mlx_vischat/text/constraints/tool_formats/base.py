@@ -7,15 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from mlx_vischat.text.constraints.json_schema import Subschema
 from mlx_vischat.text.constraints.rules import Rules
 from mlx_vischat.text.constraints.tools import Tool
 
 # Templates print these values as Python does, and models copy them.
 PYTHON_WORDS = {"True": True, "False": False, "None": None}
-
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_BARE_KEY = re.compile(r'[^\s:{}"]+(?: [^\s:{}"]+)*')
 
 
 class ToolFormat(ABC):
@@ -32,6 +28,10 @@ class ToolFormat(ABC):
     """What may stand between two calls."""
     no_call: str | None = None
     """What follows `open` when the model, made to choose, answers in text instead."""
+
+    def definition(self, tool: Tool) -> dict[str, Any]:
+        """The tool as this format's templates can show it."""
+        return tool.definition()
 
     @abstractmethod
     def body_rule(self, rules: Rules, tool: Tool) -> str:
@@ -59,19 +59,3 @@ def _finite(text: str) -> float:
 
 
 read_json = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).raw_decode
-
-
-def listed_members(node: Subschema) -> list[tuple[str, Subschema, bool]] | None:
-    """(key, schema, whether required) for each property, if they say all about the object."""
-    if node.get("type") != "object" or "properties" not in node or node.keys() - _OBJECT_KEYWORDS:
-        return None
-    properties, required = node["properties"], set(node.get("required", ()))
-    if (
-        node.get("additionalProperties", not properties) is not False
-        or not required <= properties.keys()
-        or not all(map(_BARE_KEY.fullmatch, properties))
-    ):
-        return None
-    return [
-        (key, value, key in required) for key, value in properties.items() if value is not False
-    ]

@@ -1,24 +1,26 @@
-"""Gemma 4's calls: like JSON, but with bare, sorted keys and unescaped strings between markers.
+"""Gemma 4's calls: like JSON, but with bare keys, and unescaped strings between markers."""
 
-A value whose schema this notation's grammar can't express is written as JSON, which is read too.
-"""
-
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from mlx_vischat.text.constraints.arguments import JsonNotation, Node
 from mlx_vischat.text.constraints.json_schema import CheckedSchema, Subschema
-from mlx_vischat.text.constraints.rules import Rules, bare_string, literal
+from mlx_vischat.text.constraints.rules import Rules, literal
 from mlx_vischat.text.constraints.tool_formats.base import (
     PYTHON_WORDS,
     ToolFormat,
     expect,
-    listed_members,
     read_json,
 )
 from mlx_vischat.text.constraints.tools import Tool
 
 _QUOTE = '<|"|>'
-_ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
+# A key may hold a colon, but not one that a value could follow.
+_ANY_KEY = r'/[^\s:{}"<][^:{}]*(?::[^\s:{}\[<"0-9tfnN-][^:{}]*)*/'
+_KEY = r'(.*?):(?=\s*(?:<\|"\|>|[{\["]|(?:-?\d[\d.eE+-]*|true|false|null|True|False|None)\s*[,}]))'
+_DESCRIBED_BY = {"object": "properties", "array": "items"}
+_MOST_SHOWN = 2_000
 
 
 class GemmaCalls(ToolFormat):
@@ -27,49 +29,91 @@ class GemmaCalls(ToolFormat):
     sample = f"call:probe{{key:{_QUOTE}value{_QUOTE}}}"
     markers = (open, close, _QUOTE)
 
+    def definition(self, tool: Tool) -> dict[str, Any]:
+        definition = tool.definition()
+        if tool.parameters and not _is_shown({"type": "object", **tool.parameters}):
+            root = {"anyOf": tool.schema.objects()}
+            inlined = _inlined(tool.schema, root, (), iter(range(_MOST_SHOWN)))
+            definition["function"]["parameters"] = inlined
+        return definition
+
     def body_rule(self, rules: Rules, tool: Tool) -> str:
-        return f"{literal(f'call:{tool.name}')} {_value_rule(rules, tool.schema, tool.schema.root)}"
+        return f"{literal(f'call:{tool.name}')} {_Notation(rules, tool.schema).arguments()}"
 
     def read_body(self, text: str, tools: Mapping[str, Tool]) -> tuple[str, Any, int]:
         head = expect(r"\s*call:([^{\s]+)\s*(?=\{)", text, 0)
         return head[1], *_read_value(text, head.end())
 
 
-def _value_rule(rules: Rules, schema: CheckedSchema, node: Subschema) -> str:
-    name, is_new = rules.reserve((schema, repr(node)))
-    if is_new:
-        forms = [_form(rules, schema, option) for option in schema.alternatives(node)]
-        rules.define(name, " | ".join(forms) or rules.json(schema, node))
-    return name
+class _Notation(JsonNotation):
+    comma, nulls = ",", ("null", "None")
+
+    def string(self, node: Node) -> str:
+        quote = literal(_QUOTE)
+        return self.rules.terminal(f"{quote} {self.bare_string(node, _QUOTE)} {quote}")
+
+    def key(self, name: str) -> str:
+        return f"{name}:"
+
+    def any_key(self, names: str) -> str:
+        return f'({_ANY_KEY} & {names}) ":"'
+
+    def usual_order(self, names: Iterable[str]) -> list[str]:
+        return sorted(names, key=str.lower)
 
 
-def _form(rules: Rules, schema: CheckedSchema, node: Subschema) -> str:
-    if (string := bare_string(node, _QUOTE)) is not None:
-        return rules.terminal(f"{literal(_QUOTE)} {string} {literal(_QUOTE)}")
-    if (members := listed_members(node)) is not None:
-        return _object_rule(rules, schema, members)
-    if node.get("type") == "array" and node.keys() <= _ARRAY_KEYWORDS:
-        items, least, most = node.get("items", True), node.get("minItems", 0), node.get("maxItems")
-        if not isinstance(items, list) and items is not False and most != 0:
-            item = _value_rule(rules, schema, items)
-            counts = f"{max(least - 1, 0)},{'' if most is None else most - 1}"
-            more = "" if most == 1 else f'("," {item}){{{counts}}}'
-            return f'"[" ({item} {more}){"" if least else "?"} "]"'
-    if not node:
-        return f"{rules.json(schema, node)} | {_form(rules, schema, {'type': 'string'})}"
-    return rules.json(schema, node) + (' | "None"' if node == {"type": "null"} else "")
+def _is_shown(node: Subschema) -> bool:
+    """Whether the template can show a schema as it is. It reads only the simplest keywords."""
+    if not isinstance(node, dict) or node.keys() & {"$ref", "anyOf", "oneOf", "allOf", "const"}:
+        return False
+    listed = node.get("properties", {})
+    if not isinstance(node.get("type"), str) or not isinstance(listed, dict):
+        return False
+    return all(map(_is_shown, [*listed.values(), *([node["items"]] if "items" in node else [])]))
 
 
-def _object_rule(
-    rules: Rules, schema: CheckedSchema, members: list[tuple[str, Subschema, bool]]
-) -> str:
-    # For the members from one key on: `first` if nothing precedes them, and `later` after a comma.
-    first = later = '""'
-    for key, value, required in sorted(members, key=lambda member: member[0].lower())[::-1]:
-        member = f"{literal(key + ':')} {_value_rule(rules, schema, value)}"
-        first = rules.rule(f"{member} {later}" + ("" if required else f" | {first}"))
-        later = rules.rule(f'("," {member}){"" if required else "?"} {later}')
-    return f'"{{" {first} "}}"'
+def _inlined(
+    schema: CheckedSchema, node: Subschema, parents: tuple[object, ...], budget: Iterator[int]
+) -> Node:
+    """A schema of one type, with no reference or union. Other types go in its description."""
+    options = schema.alternatives(node)
+    # A schema that names no type allows all, but means the one that its keywords describe.
+    options.sort(key=lambda one: _DESCRIBED_BY.get(one["type"]) not in one)
+    kinds = list(dict.fromkeys(one["type"] for one in options if one["type"] != "null")) or ["null"]
+    alike = [one for one in options if one["type"] == kinds[0]]
+    shown: Node = {"type": kinds[0]}
+    notes = [one["description"] for one in options if "description" in one][:1]
+    if kinds[1:]:
+        notes.append(f"May also be: {', '.join(kinds[1:])}.")
+    if len(alike) < len(options) and any(one["type"] == "null" for one in options):
+        shown["nullable"] = True
+    if alike and all("enum" in one for one in alike):
+        shown["enum"] = [value for one in alike for value in one["enum"]]
+        if kinds[0] != "string":
+            notes.append(f"One of {json.dumps(shown['enum'])}.")
+    if notes:
+        shown["description"] = " ".join(notes)
+    # A recursive schema is shown down to where it repeats.
+    alike = [one for one in alike if _shape(one) not in parents and next(budget, None) is not None]
+    parents += tuple(map(_shape, alike))
+    if items := [one["items"] for one in alike if one.get("items") and kinds[0] == "array"]:
+        shown["items"] = _inlined(schema, {"anyOf": items}, parents, budget)
+    if kinds[0] == "object":
+        listed = [one.get("properties", {}) for one in alike]
+        shown["properties"] = {
+            key: _inlined(schema, {"anyOf": [p[key] for p in listed if key in p]}, parents, budget)
+            for key in dict.fromkeys(key for properties in listed for key in properties)
+        }
+        shown["required"] = [
+            key
+            for key in shown["properties"]
+            if all(key in one.get("required", ()) for one in alike)
+        ]
+    return shown
+
+
+def _shape(node: Node) -> object:
+    return node.get("properties"), node.get("items")
 
 
 def _read_value(text: str, position: int) -> tuple[Any, int]:
@@ -95,11 +139,11 @@ def _read_container(text: str, position: int) -> tuple[Any, int]:
         if is_object:
             if text.startswith(('"', _QUOTE), position):
                 key, position = _read_value(text, position)
+                position = expect(r"\s*:", text, position).end()
             else:
-                bare = expect(r"[^:{}]+", text, position)
-                key, position = bare[0].rstrip(), bare.end()
+                bare = expect(_KEY, text, position)
+                key, position = bare[1], bare.end()
             keys.append(key)
-            position = expect(r"\s*:", text, position).end()
         value, position = _read_value(text, position)
         values.append(value)
         position = expect(rf"\s*(?:,\s*|(?=\{close}))", text, position).end()

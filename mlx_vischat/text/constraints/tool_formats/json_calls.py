@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mlx_vischat.text.constraints.arguments import JsonNotation
 from mlx_vischat.text.constraints.rules import Rules, literal
 from mlx_vischat.text.constraints.tool_formats.base import ToolFormat, expect, read_json
 from mlx_vischat.text.constraints.tools import Tool, ToolUse
@@ -20,7 +21,7 @@ class JsonCalls(ToolFormat):
 
     def body_rule(self, rules: Rules, tool: Tool) -> str:
         head = literal(f'\n{{"name": "{tool.name}", "arguments": ')
-        return f'{head} {rules.json(tool.schema, tool.schema.root)} "}}\\n"'
+        return f'{head} {JsonNotation(rules, tool.schema).arguments()} "}}\\n"'
 
     def read_body(self, text: str, tools: Mapping[str, Tool]) -> tuple[str, Any, int]:
         call, end = read_json(text, expect(r"\s*(?=\{)", text, 0).end())
@@ -43,7 +44,7 @@ class PlainCalls(ToolFormat):
 
     def body_rule(self, rules: Rules, tool: Tool) -> str:
         head = literal(f' "{tool.name}", "arguments": ')
-        return f"{head} {rules.json(tool.schema, tool.schema.root)}"
+        return f"{head} {JsonNotation(rules, tool.schema).arguments()}"
 
     def read_body(self, text: str, tools: Mapping[str, Tool]) -> tuple[str, Any, int]:
         head = expect(r'\s*"([^"]*)"\s*,\s*"arguments"\s*:\s*', text, 0)

@@ -3,36 +3,26 @@
 Strings are written bare and other values as JSON, so only the schema tells 5 from "5".
 """
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from mlx_vischat.text.constraints.arguments import JsonNotation, Node, one_of
 from mlx_vischat.text.constraints.json_schema import CheckedSchema, Subschema
-from mlx_vischat.text.constraints.rules import Rules, bare_string, literal
+from mlx_vischat.text.constraints.rules import Rules, literal, matches
 from mlx_vischat.text.constraints.tool_formats.base import (
     PYTHON_WORDS,
     ToolFormat,
     expect,
-    listed_members,
     read_json,
 )
 from mlx_vischat.text.constraints.tools import Tool
 
 _END = "\n</parameter>"
-_ARGUMENT = re.compile(
-    r"<parameter=([^\n]*)>\n(.*?)\n</parameter>\s*(?=<parameter=|</function>)", re.DOTALL
-)
-_NULL = {"type": "null"}
-_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
-_TYPE_NAMES = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    type(None): {"null"},
-    list: {"array"},
-    dict: {"object"},
-    str: {"string"},
-}
+_VALUE = r">\n(.*?)\n</parameter>\s*(?=<parameter=|</function>)"
+_OPEN_ENDED = {"minLength", "maxLength", "pattern"}
 
 
 class TagCalls(ToolFormat):
@@ -42,10 +32,8 @@ class TagCalls(ToolFormat):
     sample = "\n<function=probe>\n<parameter=key>\nvalue\n</parameter>\n</function>\n"
 
     def body_rule(self, rules: Rules, tool: Tool) -> str:
-        schema = tool.schema
-        forms = [_arguments_rule(rules, schema, node) for node in schema.alternatives(schema.root)]
         head = literal(f"\n<function={tool.name}>\n")
-        return f'{head} ({" | ".join(forms)}) "</function>\\n"'
+        return f'{head} {_Notation(rules, tool.schema).arguments()} "\\n"'
 
     def read_body(self, text: str, tools: Mapping[str, Tool]) -> tuple[str, Any, int]:
         head = expect(r"\s*<function=([^>\n]*)>\s*", text, 0)
@@ -53,56 +41,70 @@ class TagCalls(ToolFormat):
         arguments: dict[str, Any] = {}
         if text.startswith("{", position):
             arguments, position = read_json(text, position)
-        while name in tools and (match := _ARGUMENT.match(text, position)):
-            arguments[match[1]] = _typed(match[2], tools[name].schema, match[1])
-            position = match.end()
+        if name in tools:
+            schema = tools[name].schema
+            listed = [key for node in schema.objects() for key in node.get("properties", ())]
+            keys = "|".join([*map(re.escape, sorted(listed, key=len, reverse=True)), r"[^\n]*"])
+            argument = re.compile(f"<parameter=({keys}){_VALUE}", re.DOTALL)
+            while match := argument.match(text, position):
+                arguments[match[1]] = _typed(match[2], schema, match[1])
+                position = match.end()
         return name, arguments, expect(r"\s*</function>", text, position).end()
 
 
-def _arguments_rule(rules: Rules, schema: CheckedSchema, node: Subschema) -> str:
-    members = listed_members(node)
-    if members is None:
-        return f'{rules.json(schema, node)} "\\n"'
-    arguments = [
-        f"({literal(f'<parameter={key}>' + chr(10))} {_value_rule(rules, schema, value)})"
-        + ("" if required else "?")
-        for key, value, required in members
-    ]
-    return " ".join(arguments) or '""'
+class _Notation(JsonNotation):
+    """The arguments themselves. Arrays and objects within them are JSON."""
+
+    brackets, comma = ("", "</function>"), ""
+
+    def key(self, name: str) -> str:
+        return f"<parameter={name}>\n"
+
+    def any_key(self, names: str) -> str:
+        return f'"<parameter=" (/[^\\n>]+/ & {names}) ">\\n"'
+
+    def value(self, node: Subschema) -> str:
+        """A value and its closing tag."""
+        options = self.schema.alternatives(node) or self.schema.alternatives(True)
+        strings = [one for one in options if one["type"] == "string"]
+        others = [one for one in options if one["type"] != "string"]
+        texts = [word for one in others for word in _words(one)]
+        in_json = [one for one in others if not _words(one)]
+        if in_json and any(one.keys() & _OPEN_ENDED for one in strings):
+            # The lexer never goes back, so it would lose JSON that began like such a string.
+            self.schema.give_up("this model's notation can't tell a bounded string from JSON")
+            strings = [{}]
+        terms = [self.bare_string(one, _END) for one in strings] + (
+            [one_of(texts)] if texts else []
+        )
+        end = literal(_END + "\n")
+        forms = [self.rules.terminal(f"({' | '.join(terms)}) {end}")] if terms else []
+        is_any_text = any(not one.keys() & {*_OPEN_ENDED, "enum", "format"} for one in strings)
+        if in_json and not is_any_text:
+            forms.append(f"{JsonNotation(self.rules, self.schema).value({'anyOf': in_json})} {end}")
+        return self.rules.rule(" | ".join(forms))
 
 
-def _value_rule(rules: Rules, schema: CheckedSchema, node: Subschema) -> str:
-    """A value and its closing tag."""
-    alternatives, end = schema.alternatives(node), literal(_END + "\n")
-    if strings := _bare_strings(alternatives):
-        nulls = ['"null"', '"None"'] if _NULL in alternatives else []
-        return rules.terminal(f"({' | '.join(strings + nulls)}) {end}")
-    forms = [rules.json(schema, {} if node is True else node)]
-    for kind, words in _WORDS.items():
-        forms += map(literal, words if {"type": kind} in alternatives else ())
-    return f"({' | '.join(forms)}) {end}"
-
-
-def _bare_strings(alternatives: list[Subschema]) -> list[str]:
-    """Terminals for a value that can only be a string or null. Other values are all JSON."""
-    strings = [bare_string(node, _END) for node in alternatives if node != _NULL]
-    return [] if None in strings else list(filter(None, strings))
+def _words(node: Node) -> list[str]:
+    """The texts of a scalar that has few values, in JSON and as Python prints them."""
+    values = node.get("enum", {"null": [None], "boolean": [True, False]}.get(node["type"], []))
+    return [write(value) for value in values for write in (json.dumps, str)]
 
 
 def _typed(text: str, schema: CheckedSchema, key: str) -> Any:
-    alternatives = [
-        alternative
-        for node in schema.alternatives(schema.root)
-        for alternative in schema.alternatives(node.get("properties", {}).get(key, False))
-    ]
-    if _bare_strings(alternatives):
-        return None if _NULL in alternatives and text in ("null", "None") else text
+    """JSON's reading of `text` if the schema allows that, or else the text."""
+    options = schema.alternatives({"anyOf": [schema.member(one, key) for one in schema.objects()]})
+    others = [one for one in options if one["type"] != "string"]
     source = text.strip()
-    try:
-        value, end = (
-            (PYTHON_WORDS[source], len(source)) if source in PYTHON_WORDS else read_json(source)
-        )
-    except ValueError:
-        return text
-    kinds = {node.get("type") for node in alternatives} or {None}
-    return value if end == len(source) and kinds & {None, *_TYPE_NAMES[type(value)]} else text
+    source = json.dumps(PYTHON_WORDS[source]) if source in PYTHON_WORDS else source
+    with suppress(ValueError):
+        value, end = read_json(source)
+        if end < len(source) or isinstance(value, str) or (options and not others):
+            return text
+        rules = Rules(schema.subject)
+        if others == options or (
+            text == text.strip()
+            and matches(rules.grammar(JsonNotation(rules, schema).value({"anyOf": others})), source)
+        ):
+            return value
+    return text
