@@ -35,6 +35,8 @@ class Message:
     content: Sequence[Any]
     tokens: tuple[int, ...] = field(default=(), compare=False, repr=False)
     """A reply's tokens as they were sampled, where later prompts should repeat them."""
+    reasoning: str = ""
+    """What the model thought before a reply. The template decides whether to show it again."""
 
     def parts(self) -> Iterator[Any]:
         """Every part in order, with tool results opened."""

@@ -125,14 +125,19 @@ class JsonNotation:
         steps = []
         for number, (_, value) in enumerate(members):
             has_flag = number < min(_FLAGS, len(required + optional))
-            change, test = (f"set_bit({number})", f"bit_clear({number})") if has_flag else ("_", "true")
+            change, test = (
+                (f"set_bit({number})", f"bit_clear({number})") if has_flag else ("_", "true")
+            )
             rest = f"{value} {later}"
             if number < len(required) and not has_flag:
                 change, test = f"incr({_COUNTER})", f"eq({_COUNTER}, {number - _FLAGS})"
             elif number >= len(required) and (least > 0 or most < _MOST_COUNTED):
-                test = f"and({test}, lt({_COUNTER}, {min(most, _MOST_COUNTED)}))"
+                test = f"and({test}, lt({_COUNTER}, {most}))" if most < _MOST_COUNTED else test
+                # With one alternative, llguidance 1.9 would inline this rule and lose the count.
+                counted = f"{rest}::incr({_COUNTER}) %if lt({_COUNTER}, {_MOST_COUNTED})"
+                body = f"{counted} | {rest}::_ %if eq({_COUNTER}, {_MOST_COUNTED})"
                 rest = self.rules.reserve(object())[0]
-                self.rules.define(f"{rest}::_", f"{value} {later}::incr({_COUNTER})")
+                self.rules.define(f"{rest}::_", body)
             steps.append(f"{rest}::{change} %if {test}")
         flags = f"is_ones([0:{min(len(required), _FLAGS)}])" if required else "true"
         complete = f"and({flags}, ge({_COUNTER}, {max(least, len(required) - _FLAGS, 0)}))"

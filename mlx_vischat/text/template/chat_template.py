@@ -60,13 +60,19 @@ class ChatTemplate:
         generation_prompt: bool = True,
         thinking: bool = False,
         tools: ToolUse | None = None,
+        preserve_thinking: bool | None = None,
     ) -> list[Fragment]:
         """The whole prompt. A BOS that the template writes is left in.
+
+        `preserve_thinking` asks a template that has the option to show all earlier reasoning.
 
         Raises InvalidInputError for bad messages, and TemplateError if the template is broken or
         refuses them in every arrangement.
         """
-        return self._render(turns_of(messages, self.reasoning), tools, generation_prompt, thinking)
+        switches = {"add_generation_prompt": generation_prompt, "enable_thinking": bool(thinking)}
+        if preserve_thinking is not None:
+            switches["preserve_thinking"] = preserve_thinking
+        return self._render(turns_of(messages, self.reasoning), tools, **switches)
 
     def render_continuation(
         self, messages: Sequence[Message], *, thinking: bool = False, after: int | None = None
@@ -83,7 +89,7 @@ class ChatTemplate:
         # The reply may be empty or repeat another, so a text that no user can guess marks its end.
         mark = secrets.token_hex(16)
         turns[index] = replace(turns[index], content=(mark,))
-        fragments = self._render(turns, None, True, thinking)
+        fragments = self._render(turns, None, enable_thinking=bool(thinking))
         for index, fragment in enumerate(fragments):
             if isinstance(fragment, Plain) and mark in fragment.text:
                 rest = fragment.text.partition(mark)[2]
@@ -102,28 +108,26 @@ class ChatTemplate:
         schema = {"type": "object", "properties": {"key": {"type": "string"}}}
         tool = Tool(call.name, "The probe's description", schema)
         try:
-            fragments = self._attempt(turns_of(messages, None), [tool], self._needs_parts)
+            fragments = self._attempt(
+                turns_of(messages, None), [tool.definition()], self._needs_parts
+            )
         except _RefusalError:
             return PLAIN
         text = "".join(part.text for part in fragments if not isinstance(part, MediaSlot))
         written = (form for form in TRAINED if form.open + form.sample + form.close in text)
         return next(written, PLAIN) if tool.description in text else PLAIN
 
-    def _render(
-        self, turns: list[Turn], use: ToolUse | None, generation_prompt: bool, thinking: bool
-    ) -> list[Fragment]:
-        tools = use.tools if use else ()
+    def _render(self, turns: list[Turn], use: ToolUse | None, **switches: bool) -> list[Fragment]:
+        tools = [self.tool_format.definition(tool) for tool in use.tools] if use else []
         has_tools = tools or any(turn.calls or turn.result_of for turn in turns)
         knows_tools = not has_tools or self.tool_format is not PLAIN
         if use and not knows_tools:
-            tools = ()
+            tools = []
             turns = with_instructions(turns, PLAIN.instructions(use)) if use.offered else turns
         refusals = []
         for arrangement in arrangements(turns, knows_tools):
             try:
-                return self._attempt(
-                    arrangement, tools, self._needs_parts, generation_prompt, thinking
-                )
+                return self._attempt(arrangement, tools, self._needs_parts, **switches)
             except _RefusalError as refusal:
                 refusals.append(refusal)
         raise TemplateError(str(refusals[0])) from refusals[0].__cause__
@@ -140,10 +144,9 @@ class ChatTemplate:
     def _attempt(
         self,
         turns: list[Turn],
-        tools: Sequence[Tool],
+        tools: Sequence[Mapping[str, Any]],
         as_parts: bool,
-        generation_prompt: bool = True,
-        thinking: bool = False,
+        **switches: bool,
     ) -> list[Fragment]:
         placeholders = Placeholders()
         texts = [placeholders.hide(turn.content) for turn in turns]
@@ -153,10 +156,11 @@ class ChatTemplate:
         ]
         variables = {
             "messages": entries,
-            "tools": [placeholders.hide_json(tool.definition()) for tool in tools] or None,
+            "tools": [placeholders.hide_json(tool) for tool in tools] or None,
             "documents": None,
-            "add_generation_prompt": generation_prompt,
-            "enable_thinking": bool(thinking),
+            "add_generation_prompt": True,
+            "enable_thinking": False,
+            **switches,
             **self._named_tokens,
         }
         prompt = self._run_with_picture_parts(placeholders, variables, texts)
@@ -167,10 +171,11 @@ class ChatTemplate:
                     f"{self._subject} leaves out part of message {turn.number} ({turn.role}). "
                     f"Put that part in a user message, or {_ANOTHER_TEMPLATE}."
                 )
+        generation_prompt = variables["add_generation_prompt"]
         # Gemma 4's template ends the turn after a reply of text and calls, and opens no other.
         if generation_prompt and turns[-1].result_of and prompt.endswith("<turn|>\n"):
             prompt += "<|turn>model\n"
-        if generation_prompt and not thinking:
+        if generation_prompt and not variables["enable_thinking"]:
             prompt = self._close_reasoning(prompt)
         return placeholders.restore(prompt)
 
@@ -250,6 +255,8 @@ def _entry(turn: Turn, content: object, placeholders: Placeholders) -> dict[str,
     """A turn as OpenAI's API writes it, but with arguments as an object."""
     hide = placeholders.hide_json
     entry = {"role": turn.role, "content": content}
+    if turn.reasoning:
+        entry["reasoning_content"] = placeholders.hide([turn.reasoning])
     if turn.calls:
         entry["tool_calls"] = [
             {

@@ -57,14 +57,19 @@ class Placeholders:
         slot = self._hidden[placeholder]
         return isinstance(slot, MediaSlot) and getattr(slot.media, "is_picture", False)
 
-    def hide_json(self, value: Any) -> Any:
-        """A JSON value with its keys and strings hidden. Equal strings get equal placeholders."""
-        if isinstance(value, str) and value not in _SCHEMA_WORDS:
-            if value not in self._by_text:
-                self._by_text[value] = self._hide_text(value)
-            return self._by_text[value]
+    def hide_json(self, value: Any, keys_are_names: bool = False) -> Any:
+        """A JSON value with its keys and strings hidden. Equal strings get equal placeholders.
+
+        A property's name is hidden even if it is a schema's word, which Gemma 4's template skips.
+        """
+        if isinstance(value, str):
+            return value if value in _SCHEMA_WORDS else self._hide_once(value)
         if isinstance(value, Mapping):
-            return {self.hide_json(key): self.hide_json(item) for key, item in value.items()}
+            hide_key = self._hide_once if keys_are_names else self.hide_json
+            return {
+                hide_key(key): self.hide_json(item, key == "properties" and not keys_are_names)
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [self.hide_json(item) for item in value]
         return value
@@ -108,6 +113,11 @@ class Placeholders:
             return ""
         self._revealed.add(match[0])
         return fragment.text
+
+    def _hide_once(self, text: str) -> str:
+        if text not in self._by_text:
+            self._by_text[text] = self._hide_text(str(text))
+        return self._by_text[text]
 
     def _hide_text(self, text: str) -> str:
         before = text[: len(text) - len(text.lstrip())]

@@ -28,9 +28,10 @@ class Turn:
     result_of: ToolCall | None = None
     essential: bool = False
     """Whether it is an error for a template to leave out its text."""
+    reasoning: str = ""
 
 
-def turns_of(messages: Sequence[Message], reasoning: ReasoningMarkers | None) -> list[Turn]:
+def turns_of(messages: Sequence[Message], markers: ReasoningMarkers | None) -> list[Turn]:
     """Raises InvalidInputError for no messages, an unknown role, or a misplaced call or result."""
     if not messages:
         raise InvalidInputError("messages is empty. Add a user message.")
@@ -45,13 +46,17 @@ def turns_of(messages: Sequence[Message], reasoning: ReasoningMarkers | None) ->
         results = [_result(part, made, number) for part in parts if isinstance(part, ToolResult)]
         made.update((call.id, call) for call in calls)
         content = [part for part in parts if not isinstance(part, ToolCall | ToolResult)]
-        if role == "assistant" and reasoning:
-            content = [_without_reasoning(part, reasoning) for part in content]
+        reasoning = message.reasoning
+        if role == "assistant" and markers and content and isinstance(content[0], str):
+            inline, content[0] = _split_reasoning(content[0], markers)
+            reasoning = reasoning or inline
         turns += results
         if content or calls or not results:
             # A template may forget old turns' text, but not instructions, results or the question.
             essential = role in ("system", "tool") or number == len(messages)
-            turns.append(Turn(role, tuple(content), number, calls, essential=essential))
+            turns.append(
+                Turn(role, tuple(content), number, calls, None, essential, reasoning.strip())
+            )
     return turns
 
 
@@ -97,12 +102,12 @@ def _result(result: ToolResult, made: dict[str, ToolCall], number: int) -> Turn:
     return Turn("tool", content, number, result_of=made[result.call_id], essential=True)
 
 
-def _without_reasoning(part: Any, markers: ReasoningMarkers) -> Any:
-    """Templates drop the reasoning of earlier replies, but can't see it behind a placeholder."""
-    if isinstance(part, str) and part.lstrip().startswith(markers.open):
-        _, closed, answer = part.partition(markers.close)
-        return answer.lstrip() if closed else part
-    return part
+def _split_reasoning(text: str, markers: ReasoningMarkers) -> tuple[str, str]:
+    """Templates take a reasoning block out of a reply, but can't see it behind a placeholder."""
+    if text.lstrip().startswith(markers.open) and markers.close in text:
+        reasoning, _, answer = text.lstrip().removeprefix(markers.open).partition(markers.close)
+        return reasoning, answer.lstrip()
+    return "", text
 
 
 def _calls_as_text(turn: Turn) -> Turn:
@@ -137,6 +142,7 @@ def _joined(run: list[Turn]) -> Turn:
         run[-1],
         content=tuple(content[1:]),
         calls=tuple(call for turn in run for call in turn.calls),
+        reasoning=_GAP.join(turn.reasoning for turn in run if turn.reasoning),
         essential=any(turn.essential for turn in run),
     )
 
