@@ -104,9 +104,9 @@ class Session:
             )
         require_finite(bool(all_finite(self.logits)))
         sampler, recent = Sampler(params, self._prompter.tokenizer), self._state.cursor.recent
-        drawn = sampler(self.logits, self.length, recent)
-        if len(drawn) > 1 and drawn[1]:
-            drawn = sampler(self.logits, self.length, recent, whole_sort=True)
+        drawn = sampler(self.logits, self.length, recent).result
+        if drawn[1]:
+            drawn = sampler(self.logits, self.length, recent, whole_sort=True).result
         return int(drawn[0])
 
     def generate(self, params: SamplingParams | None = None) -> Reply:

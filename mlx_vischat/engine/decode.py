@@ -22,7 +22,7 @@ from mlx_vischat.engine.events import (
     TokenLogprob,
 )
 from mlx_vischat.engine.requests import GenerateRequest
-from mlx_vischat.engine.sampling import Sampler, all_finite, require_finite
+from mlx_vischat.engine.sampling import Draw, Sampler, all_finite, require_finite
 from mlx_vischat.engine.scheduler import PendingWork, Work
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.engine.stages import DecoderStage
@@ -53,7 +53,7 @@ class Decode(DecoderStage):
         self._logits = self._next_logits = state.require_logits()
         require_finite(bool(all_finite(self._logits)))
         self._token = self._next_token = self._draw(self._logits)
-        mx.eval(self._token)
+        mx.eval(self._token.result)
         return Prefilled(), self
 
     @property
@@ -69,23 +69,23 @@ class Decode(DecoderStage):
                 "The session was used while this reply was open, so the reply can't go on. "
                 "Read or close a reply first, or generate on a fork of the session."
             )
-        return self.state.token_segment(self._token[:1])
+        return self.state.token_segment(self._token.result[:1])
 
-    def queue(self, output: mx.array | None) -> list[mx.array]:
+    def queue(self, output: mx.array | None) -> Sequence[mx.array | Draw]:
         assert output is not None
         self._next_logits = output
         if self._constraint is not None:
             return [output]  # What is allowed next depends on the token that is not yet read.
-        self._next_token = self._draw(output, unread=self._token[:1])
+        self._next_token = self._draw(output, unread=self._token.result[:1])
         return [self._next_token, output]
 
     def settle(self) -> Sequence[Event]:
-        token, *needs_whole_sort, was_finite = cast("list[int]", self._token.tolist())
+        token, needs_whole_sort, was_finite = cast("list[int]", self._token.result.tolist())
         require_finite(bool(was_finite))
-        if any(needs_whole_sort):
+        if needs_whole_sort:
             # The row that was just staged is for the wrong token, and is never committed.
             self._token = self._draw(self._logits, whole_sort=True)
-            mx.eval(self._token)
+            mx.eval(self._token.result)
             return ()
         if token in self._stop_ids:
             return [self._finish("stop")]
@@ -107,14 +107,13 @@ class Decode(DecoderStage):
         else:
             self._constraint.accept(token)
             self._token = self._draw(self._logits)
-            mx.async_eval(self._token)
+            mx.async_eval(self._token.result)
         return [event]
 
     def _draw(
         self, logits: mx.array, unread: mx.array | None = None, whole_sort: bool = False
-    ) -> mx.array:
-        """The sampler's result and a flag for finite logits, in one array that is read once."""
-        drawn = self._sampler(
+    ) -> Draw:
+        return self._sampler(
             logits,
             self.state.length + (unread is not None),
             self._cursor.recent,
@@ -123,7 +122,6 @@ class Decode(DecoderStage):
             None if self._constraint is None else self._constraint.allowed(),
             whole_sort,
         )
-        return mx.concatenate([drawn, all_finite(logits).astype(drawn.dtype)])
 
     def _reason_to_end(self) -> FinishReason | None:
         if self._stream.stopped:

@@ -20,6 +20,7 @@ from mlx_vischat.engine.handlers import handle
 from mlx_vischat.engine.job import Job, Resources
 from mlx_vischat.engine.media_encoder import Encode
 from mlx_vischat.engine.requests import Request
+from mlx_vischat.engine.sampling import Draw, draw_together
 from mlx_vischat.engine.scheduler import PendingWork, Scheduler, Work
 from mlx_vischat.engine.stages import DecoderStage, Wait
 from mlx_vischat.errors import require_count
@@ -184,9 +185,11 @@ class Engine:
         if not segments:
             return
         outputs = self._outputs(segments, stages[next(iter(segments))])
-        queued = [stages[job].queue(outputs.get(job)) for job in segments]
+        queued = [one for job in segments for one in stages[job].queue(outputs.get(job))]
+        arrays = [one for one in queued if not isinstance(one, Draw)]
+        arrays += draw_together([one for one in queued if isinstance(one, Draw)])
         # Evaluate the caches too, since no other thread can evaluate this one's lazy arrays.
-        mx.async_eval(queued, [stages[job].state.cache.arrays for job in segments])
+        mx.async_eval(arrays, [stages[job].state.cache.arrays for job in segments])
         for job in segments:
             group = self._scheduler.running[job]
             with self._failing([job]):

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.engine.events import Event
+from mlx_vischat.engine.sampling import Draw
 from mlx_vischat.engine.scheduler import PendingWork, Work
 from mlx_vischat.engine.sequence import UNKNOWN_ROW, SequenceState
 from mlx_vischat.prompt.layout import Prompt
@@ -48,7 +49,7 @@ class DecoderStage(Stage):
         """Its share of the pass: at most `rows` rows."""
         raise NotImplementedError
 
-    def queue(self, output: mx.array | None) -> list[mx.array]:
+    def queue(self, output: mx.array | None) -> Sequence[mx.array | Draw]:
         """Take its output, not yet computed, and return what the device should start on.
 
         The output is its last row's logits or, in scoring, its scored rows' hidden states.

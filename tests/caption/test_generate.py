@@ -2,7 +2,6 @@
 
 import itertools
 
-import mlx.core as mx
 import pytest
 
 import mlx_vischat as vc
@@ -13,6 +12,7 @@ from mlx_vischat.caption.wording import Subject
 from mlx_vischat.engine.sampling import Sampler
 from mlx_vischat.engine.scheduler import Scheduler
 from support.captioning import make_pictures, snapshot
+from support.engine import draw_of
 from support.photos import SUBJECTS, photo_paths
 
 FAMILIES = [
@@ -100,8 +100,8 @@ def test_the_model_continues_the_opening(tiny, tmp_path):
 
 def test_a_loop_ends_the_reply_early(tiny, tmp_path, monkeypatch):
     pair, draws = tiny("qwen3vl", max_image_tokens=24), []
-    token = mx.array([pair.model.tokenizer.token_id("a")], mx.uint32)
-    monkeypatch.setattr(Sampler, "__call__", lambda *_: draws.append(1) or token)
+    token = pair.model.tokenizer.token_id("a")
+    monkeypatch.setattr(Sampler, "__call__", lambda _, x, *r: draws.append(1) or draw_of(token, x))
     (reply,) = replies(pair, make_pictures(tmp_path, "a.png")).values()
     assert (text_of(reply), reply.caption.flag) == ("a", "loop")
     assert len(draws) < vc.Wording().max_tokens
@@ -111,7 +111,7 @@ def test_a_loop_ends_the_reply_early(tiny, tmp_path, monkeypatch):
 def test_a_transcription_may_repeat_a_line(tiny, tmp_path, monkeypatch, preset, flag):
     pair, line = tiny("qwen3vl", max_image_tokens=24), "abcdefghijklmnopqrstuvwxyz"
     tokens = itertools.cycle(map(pair.model.tokenizer.token_id, line))
-    monkeypatch.setattr(Sampler, "__call__", lambda *_: mx.array([next(tokens)], mx.uint32))
+    monkeypatch.setattr(Sampler, "__call__", lambda _, x, *rest: draw_of(next(tokens), x))
     settings = {"wording": vc.Wording(preset), "params": vc.SamplingParams(max_tokens=90)}
     (reply,) = replies(pair, make_pictures(tmp_path, "a.png"), **settings).values()
     assert reply.caption.flag == flag

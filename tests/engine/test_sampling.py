@@ -4,7 +4,7 @@ import pytest
 
 import mlx_vischat as vc
 from mlx_vischat.engine import sampling
-from mlx_vischat.engine.sampling import Sampler, likeliest
+from mlx_vischat.engine.sampling import Sampler, draw_together, likeliest
 
 CHANCES = np.array([0.15, 0.4, 0.05, 0.3, 0.1])
 DRAWS = 1500
@@ -22,7 +22,7 @@ def frequencies(suppressed=(), **options):
     vocabulary = Vocabulary(len(CHANCES), suppressed)
     sampler = Sampler(vc.SamplingParams(**{"temperature": 1, "seed": 1} | options), vocabulary)
     logits = mx.array(np.log(CHANCES), mx.float32)
-    draws = mx.concatenate([sampler(logits, row) for row in range(DRAWS)])
+    draws = mx.stack(draw_together([sampler(logits, row) for row in range(DRAWS)]))[:, 0]
     return np.bincount(np.array(draws), minlength=len(CHANCES)) / DRAWS
 
 
@@ -49,7 +49,7 @@ def test_draws_follow_the_filtered_distribution(options, weights):
 @pytest.mark.parametrize("logits", [[2.0, 1.5], [-1.0, -1.2]])
 def test_the_penalty_weakens_recent_tokens_of_either_sign(logits):
     sampler = Sampler(vc.SamplingParams(repetition_penalty=1.5), Vocabulary(2))
-    assert sampler(mx.array(logits), 0, [0, 0]).item() == 1
+    assert sampler(mx.array(logits), 0, [0, 0]).result[0].item() == 1
 
 
 def test_a_seed_repeats_a_reply_by_any_route(tiny):
@@ -107,7 +107,7 @@ def test_a_bad_setting_is_named(options):
 @pytest.mark.parametrize("count", [1, 5, 512])
 def test_the_likeliest_tokens_are_found_without_a_whole_sort(size, count):
     logits = np.random.default_rng(size).permutation(size).astype(np.float32)
-    values, ids = likeliest(mx.array(logits), count)
+    values, ids = (x[1] for x in likeliest(mx.array(np.stack([-logits, logits])), count))
     assert ids.tolist() == np.argsort(-logits)[:count].tolist()
     assert values.tolist() == logits[ids.tolist()].tolist()
 
@@ -117,9 +117,9 @@ def test_no_filter_sorts_a_real_vocabulary(monkeypatch, options):
     sizes = []
     for name in ("argsort", "sort", "argpartition", "partition", "topk"):
         original = getattr(mx, name)
-        monkeypatch.setattr(mx, name, lambda x, *a, f=original: sizes.append(x.size) or f(x, *a))
+        monkeypatch.setattr(mx, name, lambda x, f=original, **k: sizes.append(x.size) or f(x, **k))
     params = vc.SamplingParams(temperature=1, **options)
-    Sampler(params, Vocabulary(262_144))(mx.random.normal((262_144,)), 0)
+    Sampler(params, Vocabulary(262_144))(mx.random.normal((262_144,)), 0).result.tolist()
     assert 0 < max(sizes) < 262_144 / 20
 
 
@@ -144,7 +144,7 @@ def test_presence_and_frequency_penalties_count_the_replys_tokens():
 
     def drawn(written, unread=None, **options):
         sampler = Sampler(vc.SamplingParams(**options), Vocabulary(3))
-        return sampler(logits, 0, [0, 1], written, unread).item()
+        return sampler(logits, 0, [0, 1], written, unread).result[0].item()
 
     assert [drawn(w, presence_penalty=1) for w in ([], [0], [0, 0, 0, 1])] == [0, 1, 0]
     assert [drawn(w, frequency_penalty=0.3) for w in ([0], [0, 0])] == [0, 1]
@@ -154,7 +154,7 @@ def test_presence_and_frequency_penalties_count_the_replys_tokens():
 def test_a_bias_shifts_a_logit_and_minus_100_bans_it():
     def drawn(bias):
         sampler = Sampler(vc.SamplingParams(logit_bias=bias), Vocabulary(3))
-        return sampler(mx.array([500.0, 2.5, 1.0]), 0).item()
+        return sampler(mx.array([500.0, 2.5, 1.0]), 0).result[0].item()
 
     assert [drawn(bias) for bias in ({0: -99}, {"0": -100}, {0: -100, 2: 2})] == [0, 1, 2]
     with pytest.raises(vc.InvalidInputError, match="outside the vocabulary"):
@@ -169,3 +169,20 @@ def test_the_files_sampling_fills_in_only_for_those_who_sample(tiny, monkeypatch
     assert model.suggested_params == vc.SamplingParams(0.7, 20, 0.8)
     assert model.sampling_params(temperature=0.0, top_k=None) == vc.SamplingParams()
     assert model.sampling_params(temperature=1, top_k=0, top_p=None) == vc.SamplingParams(1, 0, 0.8)
+
+
+def test_a_draw_is_the_same_alone_and_beside_others_of_any_kind():
+    kinds = [{"temperature": 0}, {}, {"top_k": 9, "top_p": 0.9}, {"top_p": 0.5}, {"min_p": 0.1}]
+    kinds += [{"top_k": 9, "top_p": 0.3, "temperature": 3, "logit_bias": {5: 4}}]
+    logits = 3 * mx.random.normal((48, 3000), key=mx.random.key(0))
+    logits[7, 0] = mx.nan
+
+    def draws():
+        for row, own in enumerate(logits):
+            options = {"temperature": 1, "seed": row % 5} | kinds[row % len(kinds)]
+            yield Sampler(vc.SamplingParams(**options), Vocabulary(3000))(own, row)
+
+    draw_together(together := list(draws()))
+    results = [draw.result.tolist() for draw in together]
+    assert results == [draw.result.tolist() for draw in draws()]
+    assert [row for row, (*_, is_finite) in enumerate(results) if not is_finite] == [7]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.engine.sampling import Sampler
+from mlx_vischat.engine.sampling import Draw, Sampler
 
 FAMILIES = (
     "gemma3",
@@ -62,6 +62,12 @@ def read_media_at_once(monkeypatch):
     monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *a: wait([submit(*a)]).done.pop())
 
 
+def draw_of(token, like):
+    """What a sampler gives if it is bound to draw this token."""
+    logits = mx.zeros_like(like).at[token].add(1)
+    return Draw(logits, logits)
+
+
 def script(monkeypatch, tokens, then=None):
     """Make every sampler draw these tokens in order, and then the last for ever, or call `then`."""
     remaining = list(tokens)
@@ -69,6 +75,6 @@ def script(monkeypatch, tokens, then=None):
     def draw(*arguments):
         if not remaining:
             return then(*arguments)
-        return mx.array([remaining.pop(0) if remaining[1:] or then else remaining[0]], mx.uint32)
+        return draw_of(remaining.pop(0) if remaining[1:] or then else remaining[0], arguments[1])
 
     monkeypatch.setattr(Sampler, "__call__", draw)
