@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Array, CacheView, Heads
 from mlx_vischat.layers import JoinedLinear, Linear
 from mlx_vischat.weights.loader import Weights
+
+_LARGEST_HALF = 65504
 
 
 class Attention(Module):
@@ -57,6 +60,7 @@ class Attention(Module):
             eps=config.eps,
             normalises_values=architecture.normalises_values,
             is_gated=architecture.gates_attention,
+            scores_fit_half=_score_bound(weights, layer, index) < _LARGEST_HALF,
         )
 
     def empty_state(self) -> KeyValues:
@@ -100,3 +104,12 @@ def _norm_gains(
         return None
     gains = [np.tile(weights.tensor(name, (size,)).floats(), (n, 1)) for name, n in names.items()]
     return np.concatenate(gains)
+
+
+def _score_bound(weights: Weights, layer: AttentionConfig, index: int) -> float:
+    """No score is larger: a normed head is at most sqrt(size) times its largest gain in length."""
+    names = f"blk.{index}.attn_q_norm.weight", f"blk.{layer.state_layer}.attn_k_norm.weight"
+    if not all(name in weights for name in names):
+        return math.inf
+    gains = (float(np.abs(weights.tensor(name).floats()).max()) for name in names)
+    return layer.scale * layer.head_size * math.prod(gains)

@@ -50,7 +50,7 @@ class Block(Module):
             self.proj = Linear(weights, f"{block}.proj", width, size)
             self.post_norm = norm(f"{block}.post_norm")
         self.output_scale = weights.optional(f"{block}.layer_output_scale.weight", (1,), dtype)
-        self._compiled_version = 0
+        self._compile()
 
     def __call__(
         self, x: Array, layout: Layout, states: Sequence[Any], per_layer_input: Array | None = None
@@ -59,7 +59,10 @@ class Block(Module):
         project, finish = self._project, self._finish
         # A trace hides the weights from a gradient, so a pass from scratch is never compiled.
         if layout.continues and self.kernels.name == "mlx":
-            project, finish = self._compiled()
+            if self._compiled_version != self.version:
+                mx.eval(self.parameters())  # Or the trace would repeat the work of an update.
+                self._compile()
+            project, finish = self._compiled_project, self._compiled_finish
         mixed = self.attn(project(x), layout, states)
         return finish(x, mixed, per_layer_input, self.output_scale)
 
@@ -83,15 +86,12 @@ class Block(Module):
         gated = kernels.activate("gelu", self.inp_gate(x), per_layer_input)
         return kernels.add_projection(x, gated, self.proj, self.post_norm, scale)
 
-    def _compiled(self) -> tuple[Any, Any]:
+    def _compile(self) -> None:
         """A trace keeps the weights that it was made with, so each version is traced anew."""
-        if self._compiled_version != self.version:
-            mx.eval(self.parameters())  # Or the trace would repeat the work of an update.
-            this: Any = weakref.proxy(self)  # A cycle would keep a dropped model's weights.
-            self._traced_project = compile_for_decoding(partial(Block._project, this))
-            self._traced_finish = compile_for_decoding(partial(Block._finish, this))
-            self._compiled_version = self.version
-        return self._traced_project, self._traced_finish
+        this: Any = weakref.proxy(self)  # A cycle would keep a dropped model's weights.
+        self._compiled_project = compile_for_decoding(partial(Block._project, this))
+        self._compiled_finish = compile_for_decoding(partial(Block._finish, this))
+        self._compiled_version = self.version
 
 
 class PerLayerInputs(Module):

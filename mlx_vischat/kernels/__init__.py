@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.kernels.device import has_gpu, require_own_process
+from mlx_vischat.kernels.device import acts_as_gpu, require_own_process
 from mlx_vischat.kernels.host import HostKernels, host_kernels
 from mlx_vischat.kernels.mlx.kernels import Kernels
 
@@ -18,7 +18,7 @@ _KERNEL_SETS: dict[str, Callable[[object], Kernels]] = {"mlx": Kernels, "host": 
 def select_kernels(name: str | None = None, dtype: object = None) -> Kernels:
     """The kernel set called `name`, else the one in VISCHAT_KERNELS, else the device's best."""
     require_own_process()
-    chosen = name or os.environ.get("VISCHAT_KERNELS") or ("mlx" if has_gpu() else "host")
+    chosen = name or os.environ.get("VISCHAT_KERNELS") or ("mlx" if acts_as_gpu() else "host")
     if chosen not in _KERNEL_SETS:
         source = "kernels" if name else "VISCHAT_KERNELS"
         raise InvalidInputError(f"{source} is {chosen!r}. Use 'mlx' or 'host'.")

@@ -43,9 +43,15 @@ def has_gpu() -> bool:
     return mx.metal.is_available() and mx.default_device() == mx.gpu
 
 
+def acts_as_gpu() -> bool:
+    """Whether to take a GPU's branches. VISCHAT_GPU=rehearse takes them on MLX's CPU backend."""
+    return os.environ.get("VISCHAT_GPU") == "rehearse" or has_gpu()
+
+
 def device_name() -> str:
     name = mx.device_info().get("device_name", "unknown")
-    return f"{name} ({'Metal' if has_gpu() else 'CPU'})"
+    kind = "Metal" if has_gpu() else "CPU, rehearsing for a GPU" if acts_as_gpu() else "CPU"
+    return f"{name} ({kind})"
 
 
 def dtype_name(dtype: mx.Dtype) -> str:
@@ -54,7 +60,7 @@ def dtype_name(dtype: mx.Dtype) -> str:
 
 def parse_dtype(dtype: object) -> mx.Dtype:
     if dtype is None:
-        return mx.float16 if has_gpu() else mx.float32
+        return mx.float16 if acts_as_gpu() else mx.float32
     name = dtype_name(dtype) if isinstance(dtype, mx.Dtype) else str(dtype)
     if name not in _DTYPES:
         raise InvalidInputError(f"dtype is {dtype!r}. Use one of: {', '.join(_DTYPES)}.")
@@ -85,7 +91,7 @@ def set_memory_limits() -> None:
     if has_gpu():
         mx.synchronize()
         mx.set_wired_limit(_working_set_bytes())
-    mx.set_cache_limit(_GPU_BUFFER_CACHE_BYTES if has_gpu() else _CPU_BUFFER_CACHE_BYTES)
+    mx.set_cache_limit(_GPU_BUFFER_CACHE_BYTES if acts_as_gpu() else _CPU_BUFFER_CACHE_BYTES)
 
 
 @contextmanager

@@ -103,6 +103,8 @@ class Heads(Module):
     normalises_values: bool
     is_gated: bool
     """Each query head is followed by a gate, whose sigmoid multiplies that head's output."""
+    scores_fit_half: bool = False
+    """Whether the norms keep every attention score within float16's range."""
 
 
 class CacheView(NamedTuple):

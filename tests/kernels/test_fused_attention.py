@@ -43,6 +43,7 @@ def metal(monkeypatch):
         inputs = [x.astype(mx.float32) if fused else x for x in (q, k, v)]
         return fallback(*inputs, **options).astype(q.dtype)
 
+    monkeypatch.setenv("VISCHAT_GPU", "rehearse")
     monkeypatch.setattr(attention, "has_gpu", lambda: True)
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attend)
     return calls
@@ -92,21 +93,36 @@ def test_a_launch_does_bounded_work(metal, monkeypatch, heads, size, queries, ke
     assert fused_attention(q, k, k, 1.0, Visibility()).shape == q.shape
 
     assert len(metal) == calls
-    assert len(waits) == (calls if calls > 1 else 0)
+    assert not waits
     assert max(4 * q.size * k.shape[2] for q, k, _ in metal) <= 150e9
 
 
-@pytest.mark.parametrize("has_kernel", [False, True])
-def test_gemma4_decodes_a_long_cache_unwidened_only_if_mlx_has_the_kernel(monkeypatch, has_kernel):
-    original, dtypes = mx.fast.scaled_dot_product_attention, []
+@pytest.mark.parametrize("keys", [2048, 8192, 32768, 65536])
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(16, 4, 256), (24, 4, 256), (16, 2, 512)])
+def test_normed_heads_stay_half_in_blocks_that_mlx_can_fuse(metal, heads, key_heads, size, keys):
+    q = mx.zeros((1, heads, 2048, size), mx.float16)
+    k = mx.zeros((1, key_heads, keys, size), mx.float16)
+    fused_attention(q, k, k, 1.0, Visibility(causal=True), scores_fit_half=True)
+    assert all(q.dtype == k.dtype == mx.float16 and q.shape[2] >= 1024 for q, k, _ in metal)
+    assert max(q.size // size * k.shape[2] for q, k, _ in metal) <= attention.HALF_SCORES_PER_BLOCK
 
-    def attend(q, k, v, force_fused=False, **options):
-        y = original(q, k, v, force_fused=force_fused and not has_kernel, **options)
-        dtypes.append(k.dtype)
-        return y
 
-    monkeypatch.setattr(attention, "has_gpu", lambda: True)
-    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attend)
-    q, k = mx.zeros((1, 8, 1, 512), mx.float16), mx.zeros((1, 1, 1024, 512), mx.float16)
+@pytest.mark.parametrize("budget", [100, 700, 1400, 2100, 4200])
+@pytest.mark.parametrize("window", [None, 11])
+def test_blocks_of_heads_give_the_exact_result(metal, monkeypatch, budget, window):
+    monkeypatch.setattr(attention, "HALF_SCORES_PER_BLOCK", 2 * budget)
+    shapes, random = [(2, 12, 23, 32), (2, 4, 30, 32), (2, 4, 30, 32)], np.random.default_rng(0)
+    q, k, v = (random.normal(size=shape).astype(np.float16) for shape in shapes)
+    seen = np.tri(23, 30, 7, dtype=bool) & ~np.tri(23, 30, 7 - (window or 99), dtype=bool)
+
+    actual = fused_attention(*map(mx.array, (q, k, v)), 0.2, Visibility(True, window), True)
+
+    wanted = exact_attention(q, k.repeat(3, 1), v.repeat(3, 1), 0.2, seen)
+    assert len(metal) > 1
+    assert np.abs(np.array(actual) - wanted).max() < 0.01
+
+
+def test_a_few_queries_go_in_calls_that_fuse(metal):
+    q, k = mx.zeros((1, 16, 7, 128), mx.float16), mx.zeros((1, 2, 500, 128), mx.float16)
     fused_attention(q, k, k, 1.0, Visibility(causal=True))
-    assert dtypes == [mx.float16 if has_kernel else mx.float32]
+    assert [(q.shape[2], fused) for q, _, fused in metal] == [(4, True), (3, True)]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from itertools import product
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.kernels.device import has_gpu
+from mlx_vischat.kernels.device import acts_as_gpu, has_gpu
 
-# An unfused call stores every score, in float32.
-SCORES_PER_BLOCK = 16 << 20
+# An unfused call stores every score, in float32 or in half precision.
+SCORES_PER_BLOCK, HALF_SCORES_PER_BLOCK = 16 << 20, 64 << 20
 # macOS kills GPU work that takes seconds. The slowest Apple GPU's peak is over 2,000 GFLOP/s.
 FLOPS_PER_LAUNCH = 150e9
 
@@ -24,9 +24,6 @@ _FEW_QUERIES = 8
 _FUSED_FOR_MANY_QUERIES = (64, 72, 80, 96, 128)
 _FUSED_FOR_FEW_QUERIES = (64, 96, 128, 256)
 _MAX_FEW_QUERIES_PER_KEY_HEAD = 32
-# MLX 0.32.5 adds a kernel for decoding in Gemma 4's global layers (head size, queries, group), for
-# long caches. It saves widening the whole cache at every token.
-_GEMMA4_STEP, _GEMMA4_STEP_KEYS = (512, 1, 8), 1024
 
 
 class SpanAttention(Enum):
@@ -91,29 +88,74 @@ def metal_fuses(head_size: int, queries: int, keys: int, group: int) -> bool:
 
 
 def fused_attention(
-    q: mx.array, k: mx.array, v: mx.array, scale: float, visibility: Visibility
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    scale: float,
+    visibility: Visibility,
+    scores_fit_half: bool = False,
 ) -> mx.array:
     """Attention in as few calls as the limits on a call's memory and work allow."""
-    batch, heads, queries, head_size = q.shape
+    _, heads, queries, _ = q.shape
+    group, stays_half = heads // k.shape[1], scores_fit_half and q.itemsize == 2 and acts_as_gpu()
+    head_step, row_step = _block_shape(q, k, stays_half)
+    if (head_step, row_step) == (heads, queries):
+        return _attend(q, k, v, scale, visibility, 0, queries, stays_half)
+    blocks: list[mx.array] = []
+    for head, start in product(range(0, heads, head_step), range(0, queries, row_step)):
+        own = q[:, head : head + head_step]
+        if blocks and acts_as_gpu():
+            own = mx.depends(own, blocks[-1])  # Or MLX could make all blocks' scores at once.
+        elif blocks:
+            mx.eval(blocks[-1])  # A CPU loses nothing by waiting, and it frees the scores.
+        shared = slice(None), slice(head // group, (head + head_step - 1) // group + 1)
+        stop = min(start + row_step, queries)
+        blocks.append(
+            _attend(own, k[shared], v[shared], scale, visibility, start, stop, stays_half)
+        )
+    if row_step == queries:
+        return mx.concatenate(blocks, axis=1)
+    # Where the rows are cut, a block has one head or all of them.
+    return mx.concatenate(blocks, axis=2).reshape(q.shape)
+
+
+def _block_shape(q: mx.array, k: mx.array, stays_half: bool) -> tuple[int, int]:
+    """The heads and the queries of one call."""
+    (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
+    group, budget = heads // key_heads, int(FLOPS_PER_LAUNCH) // (4 * size)
     if queries == 1:
-        return _attend(q, k, v, scale, visibility, 0, 1)
-    keys = k.shape[2]
-    budget = int(FLOPS_PER_LAUNCH) // (4 * head_size)
-    if not (has_gpu() and metal_fuses(head_size, queries, keys, heads // k.shape[1])):
-        budget = min(budget, SCORES_PER_BLOCK)
-    blocks = list(query_blocks(queries, batch * heads * keys, budget))
-    if len(blocks) == 1:
-        return _attend(q, k, v, scale, visibility, 0, queries)
-    outputs = []
-    for start, stop in blocks:
-        outputs.append(_attend(q, k, v, scale, visibility, start, stop))
-        # Frees this block's scores, and ends its command buffer, before the next block starts.
-        mx.eval(outputs[-1])
-    return mx.concatenate(outputs, axis=2)
+        return heads, 1
+    if not (acts_as_gpu() and metal_fuses(size, queries, keys, group)):
+        few = _MAX_FEW_QUERIES_PER_KEY_HEAD // group
+        if (
+            acts_as_gpu()
+            and queries <= _FEW_QUERIES
+            and few
+            and metal_fuses(size, few, keys, group)
+        ):
+            return heads, few
+        budget = min(budget, HALF_SCORES_PER_BLOCK if stays_half else SCORES_PER_BLOCK)
+        if stays_half and batch * heads * queries * keys > budget:
+            # MLX's kernels for head sizes 256 and 512 start at 1,024 queries, so cut the heads.
+            fitting = range(max(1, budget // (batch * queries * keys)), 0, -1)
+            step = next(n for n in fitting if heads % n == 0 and (n % group == 0 or group % n == 0))
+            return step, _even_block(queries, budget // (batch * step * keys))
+    return heads, min(queries, max(1, budget // (batch * heads * keys)))
+
+
+def _even_block(queries: int, most: int) -> int:
+    return -(-queries // -(-queries // max(1, most)))
 
 
 def _attend(
-    q: mx.array, k: mx.array, v: mx.array, scale: float, sees: Visibility, start: int, stop: int
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    scale: float,
+    sees: Visibility,
+    start: int,
+    stop: int,
+    stays_half: bool,
 ) -> mx.array:
     (_, heads, queries, head_size), (_, kv_heads, keys, _) = q.shape, k.shape
     first, last = sees.key_range(start, stop, queries, keys)
@@ -132,16 +174,11 @@ def _attend(
         q = q[:, :, start:stop]
     if last - first < keys:
         k, v = k[:, :, first:last], v[:, :, first:last]
-    attend, group = mx.fast.scaled_dot_product_attention, heads // kv_heads
-    if has_gpu():
-        if metal_fuses(head_size, stop - start, last - first, group):
-            return attend(q, k, v, scale=scale, mask=mask, window_size=window)
-        is_gemma4_step = (head_size, queries, group) == _GEMMA4_STEP and mask is None
-        if is_gemma4_step and last - first >= _GEMMA4_STEP_KEYS:
-            with suppress(
-                ValueError
-            ):  # MLX raises this, and never falls back, if it has no kernel.
-                return attend(q, k, v, scale=scale, mask=None, force_fused=True)
-    # Unfused, the scores have the inputs' type. Qwen2.5's overflow in float16.
+    attend = mx.fast.scaled_dot_product_attention
+    # A fused kernel keeps its scores in float32. Unfused, as always on a CPU, they have the
+    # inputs' type, and without Q and K norms they can overflow float16, as Qwen2.5's do.
+    is_fused = has_gpu() and metal_fuses(head_size, stop - start, last - first, heads // kv_heads)
+    if stays_half or is_fused:
+        return attend(q, k, v, scale=scale, mask=mask, window_size=window)
     wide = (x.astype(mx.float32) for x in (q, k, v))
     return attend(*wide, scale=scale, mask=mask, window_size=window).astype(q.dtype)

@@ -33,7 +33,7 @@ def chain(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
-        return (compiled if device.has_gpu() else function)(*arguments)
+        return (compiled if device.acts_as_gpu() else function)(*arguments)
 
     return cast(Function, run)
 
@@ -48,7 +48,7 @@ def compile_for_decoding(function: Function) -> Function:
     local = threading.local()
 
     def run(x: mx.array, *arguments: Any) -> Any:
-        if len(x) > _DECODING_ROWS or not device.has_gpu():
+        if len(x) > _DECODING_ROWS or not device.acts_as_gpu():
             return function(x, *arguments)
         if not hasattr(local, "compiled"):
             local.compiled = mx.compile(functools.partial(function))

@@ -70,8 +70,8 @@ class Kernels:
             # The newest GPUs would multiply float32 with a 10-bit mantissa. MLX reads this once.
             os.environ.setdefault("MLX_ENABLE_TF32", "0")
         # How many rows go through a decoder, and how many patches through a tower, at once.
-        self.prefill_rows = 2048 if device.has_gpu() else 512
-        self.tower_patches = 16384 if device.has_gpu() else 1024
+        is_gpu = self.name == "mlx" and device.acts_as_gpu()
+        self.prefill_rows, self.tower_patches = (2048, 16384) if is_gpu else (512, 1024)
 
     @property
     def uses_metal(self) -> bool:
@@ -233,7 +233,7 @@ class Kernels:
             for start, stop, visibility in view.runs:
                 seen = _ALL, _ALL, slice(view.end - (rows - stop))
                 run = q if stop - start == rows else q[:, :, start:stop]
-                y = self.attention(run, view.keys[seen], view.values[seen], heads.scale, visibility)
+                y = self._attend_cache(run, view.keys[seen], view.values[seen], heads, visibility)
                 mixed.append(y if stop - start == 1 else y.swapaxes(0, 2))
         y = mixed[0] if len(mixed) == 1 else mx.concatenate(mixed)
         return (y if split.gates is None else self.sigmoid_gate(y, split.gates)).flatten(1)
@@ -246,6 +246,13 @@ class Kernels:
         `projected` is qkv, z, beta and alpha. `state` is None at first, and is never written to.
         """
         return delta_rule(projected, rule, sequences, state)
+
+    def _attend_cache(
+        self, q: mx.array, k: Array, v: Array, heads: Heads, visibility: Visibility
+    ) -> mx.array:
+        if self.name != "mlx":
+            return self.attention(q, k, v, heads.scale, visibility)
+        return fused_attention(q, k, v, heads.scale, visibility, heads.scores_fit_half)
 
     def _hidden(self, x: mx.array, norm: Norm, ffn: GatedFeedForward) -> mx.array:
         gate, up = self.project(x, norm, ffn.gate_up)
