@@ -14,7 +14,7 @@ from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import CaptionResult, run_plan
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.wording import Subject, Wording
+from mlx_vischat.caption.wording import Subject, Wording, trained_wording
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS
 from mlx_vischat.engine.params import SamplingParams
@@ -22,6 +22,7 @@ from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.media.files import included_extensions
 from mlx_vischat.media.open import MediaOptions
 from mlx_vischat.walk import Shard
+from mlx_vischat.weights.adapter import read_adapters
 
 
 def caption_pictures(
@@ -54,7 +55,8 @@ def caption_pictures(
     files = (pair.model.file, pair.require_embedder().file) if pair else ()
     settings = RunSettings(
         model_files=(lambda: files) if pair else None,
-        wording=wording or Wording(),
+        adapter_key=pair.model.adapter_key if pair else "",
+        wording=wording or trained_wording(pair.model.adapters if pair else ()),
         outputs=outputs or Outputs(),
         params=params or SamplingParams(),
         shard=Shard.parse(shard),
@@ -109,7 +111,7 @@ class Captioner:
             )
         self._model, self._load_options, self._column = model, load_options, column
         self._settings = RunSettings(
-            wording=wording or Wording(),
+            wording=wording or trained_wording(read_adapters(load_options.get("lora"))),
             params=params or SamplingParams(),
             media=MediaOptions(fps, max_frames, pages),
             batch_size=batch_size,

@@ -35,6 +35,7 @@ class RunSettings:
     """
 
     model_files: Callable[[], Sequence[GGUFFile]] | None = tuple
+    adapter_key: str = ""
     wording: Wording = field(default_factory=Wording)
     outputs: Outputs = field(default_factory=Outputs)
     params: SamplingParams = field(default_factory=SamplingParams)
@@ -96,7 +97,7 @@ class RunSettings:
         files = self.model_files() if self.model_files else ()
         # An append that is rerun with a smaller mmproj is still the same job.
         files = files[:1] if self.outputs.existing in _ADDING else files
-        return fingerprint(path for file in files for path in file.paths)
+        return fingerprint(path for file in files for path in file.paths) + self.adapter_key
 
 
 def _set_fields(settings: Wording | SamplingParams) -> dict[str, object]:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,7 @@ from mlx_vischat.text.constraints.grammar import check_schema
 from mlx_vischat.text.files import read_text_file
 from mlx_vischat.text.reply.tidy import cut_unfinished, plain_text, without_thinking
 from mlx_vischat.walk import absolute
+from mlx_vischat.weights.adapter import Adapter
 
 
 class Preset(NamedTuple):
@@ -191,6 +192,14 @@ class Wording:
         if suffix and not re.match(r"[\s,.;:!?]", suffix):
             suffix = " " + suffix
         return (prefix + text + suffix).strip()
+
+
+def trained_wording(adapters: Sequence[Adapter]) -> Wording:
+    """What the last adapter from `vischat tune` was asked in training, or else the default."""
+    for adapter in reversed(adapters):
+        if adapter.scale and (preset := adapter.note("preset")):
+            return Wording(preset, adapter.note("prompt") or None, adapter.note("system"))
+    return Wording()
 
 
 def read_prompt_file(path: str | os.PathLike[str]) -> str:

@@ -16,7 +16,7 @@ from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.plan import RunPlan
 from mlx_vischat.caption.run import run_plan
 from mlx_vischat.caption.settings import RunSettings
-from mlx_vischat.caption.wording import Subject, Wording, read_prompt_file
+from mlx_vischat.caption.wording import Subject, Wording, read_prompt_file, trained_wording
 from mlx_vischat.cli import options
 from mlx_vischat.cli.caption_report import Report, print_left_out, print_plan
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
@@ -25,6 +25,7 @@ from mlx_vischat.errors import InvalidInputError, ModelNotFoundError
 from mlx_vischat.hub.resolve import ModelFiles, resolve_pair
 from mlx_vischat.media.files import included_extensions
 from mlx_vischat.walk import Shard, parse_path_list
+from mlx_vischat.weights.adapter import adapters_key, read_adapters
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 
@@ -82,9 +83,9 @@ def caption(
         ),
     ] = None,
     preset: Annotated[
-        Literal["short", "detailed", "alt", "tags", "transcription", "catalogue"],
-        _help("What to write."),
-    ] = "short",
+        Literal["short", "detailed", "alt", "tags", "transcription", "catalogue"] | None,
+        _help("What to write.", show_default="short, or the prompt that --lora was trained with"),
+    ] = None,
     prompt: Annotated[
         str | None,
         _help("Your own prompt. {name}, {folder}, {caption} and {date} are filled in."),
@@ -148,11 +149,16 @@ def caption(
             raise typer.BadParameter("Give --prompt or --prompt-file, not both.")
         prompt = read_prompt_file(prompt_file)
     columns = None if schema is None else options.read_schema(schema)
-    source = NamedModel(model.model, model.mmproj)
+    source, adapters = NamedModel(model.model, model.mmproj), read_adapters(model.adapters())
+    asked = trained_wording(() if preset or prompt is not None or schema else adapters)
+    prompt, system = asked.prompt or prompt, system or asked.system
     try:
         settings = RunSettings(
             model_files=None if no_model else source.files_on_disk if dry_run else source.files,
-            wording=Wording(preset, prompt, system, opening, prefix, suffix, columns),
+            adapter_key=adapters_key(adapters),
+            wording=Wording(
+                preset or asked.preset, prompt, system, opening, prefix, suffix, columns
+            ),
             outputs=Outputs(
                 extension=extension,
                 keep_extension=keep_extension,
