@@ -41,6 +41,7 @@ from mlx_vischat.errors import (
     OutputError,
     PairMismatchError,
     TemplateError,
+    UnreadableValueError,
     UnsupportedModelError,
     VischatError,
 )
@@ -88,6 +89,7 @@ __all__ = [
     "SoftTokens",
     "TemplateError",
     "ToolCall",
+    "UnreadableValueError",
     "UnsupportedModelError",
     "VischatError",
     "VisionEmbedder",

@@ -1,5 +1,6 @@
 """Every error that a user can cause. Messages name the subject, the cause and the way out."""
 
+from collections.abc import Sequence
 from numbers import Integral
 
 
@@ -45,6 +46,14 @@ class ContextOverflowError(VischatError):
 
 class InvalidInputError(VischatError, ValueError):
     """An argument has a wrong value, type or shape."""
+
+
+class UnreadableValueError(InvalidInputError):
+    """A date or a number in a reply has no meaning, or several. `readings` lists those."""
+
+    def __init__(self, message: str, readings: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.readings = list(readings)
 
 
 class OutputError(VischatError):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
 
 from mlx_vischat.api.reply import Reply, cut_off_message
 from mlx_vischat.errors import IncompleteReplyError, InvalidInputError
@@ -14,9 +15,17 @@ from mlx_vischat.errors import IncompleteReplyError, InvalidInputError
 Schema = Mapping[str, Any] | type[BaseModel]
 
 
+class _DecimalsAsNumbers(GenerateJsonSchema):
+    """Pydantic also allows a string for a Decimal, which would keep it from being copied."""
+
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        written = super().decimal_schema(schema)
+        return written["anyOf"][0] if "anyOf" in written else written
+
+
 def json_schema_of(schema: object) -> Mapping[str, Any]:
     if isinstance(schema, type) and issubclass(schema, BaseModel):
-        return schema.model_json_schema()
+        return schema.model_json_schema(schema_generator=_DecimalsAsNumbers)
     if not isinstance(schema, Mapping):
         raise InvalidInputError(
             f"schema is a {type(schema).__name__}. Give a Pydantic class or a JSON Schema dict."

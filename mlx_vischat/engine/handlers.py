@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, singledispatch
 from itertools import takewhile
 from typing import Any
@@ -27,10 +28,12 @@ from mlx_vischat.engine.score import score_tree
 from mlx_vischat.engine.sequence import Cursor, SequenceState
 from mlx_vischat.engine.stages import Prefill
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.text.constraints.fields import with_copies, with_fields
 from mlx_vischat.text.constraints.grammar import reply_constraint
 from mlx_vischat.text.constraints.tools import ToolUse
 from mlx_vischat.text.message import Message, ToolCall
 from mlx_vischat.text.reply.stream import ReplyStream
+from mlx_vischat.text.reply.values import ConvertingStream
 from mlx_vischat.vision.soft_tokens import Part
 
 # Text longer than this for each token of the context is refused without being tokenised.
@@ -53,6 +56,9 @@ def _generate(request: GenerateRequest, job: Job) -> Steps[None]:
             "A schema or a required tool call shapes the whole reply, so the reply can't have a "
             "given opening. Leave out one of the two."
         )
+    if (schema := request.params.json_schema) and not request.bare_schema:
+        told = yield from job.in_thread(partial(with_fields, request.messages, schema))
+        request = replace(request, messages=told)
 
     def render(messages: Sequence[Message]) -> tuple[list[Part], list[int]]:
         parts = prompter.render(messages, opening=request.opening, **options)
@@ -118,20 +124,23 @@ def _decode_stage(job: Job, request: GenerateRequest, recent: Sequence[int]) -> 
     """Made before the prefill, so that options that can't be met are refused before any work."""
     template, tokenizer = job.resources.prompter.template, job.resources.prompter.tokenizer
     params, tools = request.params, request.tools
+    schema = params.json_schema
+    make_stream: Callable[..., ReplyStream] = ReplyStream
+    if schema and not request.bare_schema:
+        schema, copies = yield from job.in_thread(partial(with_copies, schema))
+        make_stream = partial(ConvertingStream, copies) if copies else ReplyStream
     constrain = partial(
         reply_constraint,
         template,
         tokenizer,
-        json_schema=params.json_schema,
+        json_schema=schema,
         tools=tools,
         prompt_tail=recent,
         thinking=request.thinking,
         ask_for_tool=not request.opening and not _follows_result(request.messages),
     )
-    constraint = (
-        (yield from job.in_thread(constrain)) if tools or params.json_schema else constrain()
-    )
-    stream = ReplyStream(
+    constraint = (yield from job.in_thread(constrain)) if tools or schema else constrain()
+    stream = make_stream(
         tokenizer,
         stop=params.stop,
         reasoning=template.reasoning,

@@ -92,6 +92,8 @@ class GenerateRequest:
     """Nothing will be asked again about these media, so cache only the rows before them."""
     should_cancel: Callable[[str], bool] | None = None
     """Given the answer so far, whether to end the reply there, as when it has begun to loop."""
+    bare_schema: bool = False
+    """Only enforce the schema: the prompt is one that the model was trained to answer so."""
 
 
 @dataclass(frozen=True, eq=False)
