@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from mlx_vischat.errors import InvalidInputError
-from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.files import PDF_EXTENSIONS, SOUND_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from mlx_vischat.text.files import decode_text
 
@@ -255,7 +255,9 @@ _UNREAD_EXTENSIONS = frozenset(
     {".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".raf", ".orf", ".rw2"}
     | {".pef", ".srw", ".x3f", ".3fr", ".iiq", ".rwl", ".raw", ".jxl", ".exr", ".svg"}
 )
-MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | PDF_EXTENSIONS | _UNREAD_EXTENSIONS
+MEDIA_EXTENSIONS = (
+    IMAGE_EXTENSIONS | VIDEO_EXTENSIONS | PDF_EXTENSIONS | SOUND_EXTENSIONS | _UNREAD_EXTENSIONS
+)
 
 
 def is_picture_name(path: Path) -> bool:

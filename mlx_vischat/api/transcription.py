@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,8 +16,8 @@ from mlx_vischat.media.sound import RATE, Audio, is_silent
 from mlx_vischat.text.message import Message
 
 PIECE_SECONDS = 30
+QUESTION = "Transcribe this speech in its own language. Write only what is said."
 
-_QUESTION = "Transcribe this speech in {language}. Write only what is said."
 _MAX_TOKENS = 1024  # Several times what anybody says in a piece.
 _PIECES_AT_ONCE = 4
 _ASR_TEXT = "<asr_text>"  # Qwen3-ASR writes "language English<asr_text>" before the words.
@@ -56,8 +57,8 @@ class Transcriber:
         content: list[Attachment | str] = [Attachment(piece)]
         opening = ""
         if not (self.embedder.family == "qwen3a" and only_hears(self.embedder.file)):
-            language = f"the language {self.language}" if self.language else "its own language"
-            content.append(_QUESTION.format(language=language))
+            hint = f" The language is {self.language}." if self.language else ""
+            content.append(QUESTION + hint)
         elif len(self.language) > 3:  # It knows languages by name, and not by their codes.
             opening = f"language {self.language.title()}"
         messages = [Message("system", [self.context])] if self.context else []
@@ -88,12 +89,13 @@ def audible_pieces(sound: Audio) -> Iterator[Audio]:
             yield piece
 
 
-def subtitle(number: int, piece: SpokenPiece, decimal: str = ",") -> str:
-    """One SRT cue with its blank line. WebVTT's has "." for `decimal`."""
+def subtitle(number: int, piece: SpokenPiece, is_vtt: bool = False) -> str:
+    """One cue of SRT or WebVTT, with its blank line."""
+    decimal = "." if is_vtt else ","
 
     def clock(seconds: float) -> str:
         whole, milliseconds = divmod(round(seconds * 1000), 1000)
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal}{milliseconds:03}"
 
-    text = piece.text.replace("-->", "->")
+    text = html.escape(piece.text, quote=False) if is_vtt else piece.text.replace("-->", "->")
     return f"{number}\n{clock(piece.start)} --> {clock(piece.end)}\n{text}\n\n"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from mlx_vischat.api.pair import Pair
+from mlx_vischat.api.transcription import QUESTION, audible_pieces
 from mlx_vischat.caption.columns import TEXT, unique_tags
 from mlx_vischat.caption.resume.rule import Caption
 from mlx_vischat.caption.settings import RunSettings
@@ -15,8 +16,10 @@ from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError, VischatError
 from mlx_vischat.media.open import Media, open_media
 from mlx_vischat.media.pages import Pages
+from mlx_vischat.media.sound import Audio
 from mlx_vischat.text.message import Message
 from mlx_vischat.text.reply.tidy import before_loop, plain_text
+from mlx_vischat.vision.embedder import cannot_hear
 
 
 class Answer(NamedTuple):
@@ -54,7 +57,7 @@ def describe(
         for subject in subjects:
             source = subject.path if subject.source is None else subject.source
             try:
-                items = _items(source, settings)
+                items = _items(pair, source, settings)
             except VischatError as error:
                 yield _Progress(subject, 1), 0, error
                 continue
@@ -114,9 +117,16 @@ def _in_columns(wording: Wording, subject: Subject, reply: str) -> Described:
     return Described(subject, Caption(texts))
 
 
-def _items(source: Any, settings: RunSettings) -> list[Media]:
+def _items(pair: Pair, source: Any, settings: RunSettings) -> list[Media]:
     """What to show the model, one item a request."""
     media = open_media(source, settings.media)
+    if isinstance(media, Audio):
+        if pair.audio_embedder is None:
+            raise cannot_hear(media.name)
+        if settings.wording.verbatim:
+            if not (pieces := list(audible_pieces(media))):
+                raise ImageError(f"{media.name}: it is silent, so there is nothing to transcribe.")
+            return [*pieces]
     if isinstance(media, Pages) and settings.wording.verbatim:
         return [media[index : index + 1] for index in range(len(media))]
     return [media]
@@ -124,7 +134,10 @@ def _items(source: Any, settings: RunSettings) -> list[Media]:
 
 def _request(pair: Pair, settings: RunSettings, subject: Subject, item: Any) -> GenerateRequest:
     wording, params = settings.wording, settings.params
-    messages = [Message("user", [Attachment(item), wording.prompt_for(subject)])]
+    prompt = wording.prompt_for(subject)
+    if isinstance(item, Audio) and not wording.prompt:  # The presets speak of an image.
+        prompt = QUESTION if wording.verbatim else prompt.replace("this image", "this recording")
+    messages = [Message("user", [Attachment(item), prompt])]
     if wording.system:
         messages.insert(0, Message("system", [fill(wording.system, subject)]))
     params = replace(
@@ -135,7 +148,7 @@ def _request(pair: Pair, settings: RunSettings, subject: Subject, item: Any) -> 
     return GenerateRequest(
         messages,
         params,
-        pair.require_embedder(),
+        pair.require_media_embedder(),
         opening=wording.opening_for(subject),
         one_off=True,
         should_cancel=lambda text: _before_loop(wording, text) is not None,

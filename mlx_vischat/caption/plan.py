@@ -20,7 +20,7 @@ from mlx_vischat.caption.resume.cells import Cells
 from mlx_vischat.caption.resume.journal_v1 import V1Entry, V1Journals
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.errors import ImageError, InvalidInputError, OutputError, VischatError
-from mlx_vischat.media.files import PDF_EXTENSIONS, VIDEO_EXTENSIONS
+from mlx_vischat.media.files import PDF_EXTENSIONS, SOUND_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.media.image.decode import load_image_rgb
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from mlx_vischat.media.open import media_kind
@@ -232,6 +232,8 @@ def counted_by_type(extensions: Counter[str]) -> str:
             counts["clip", "add --include video"] += count
         elif extension in PDF_EXTENSIONS:
             counts["PDF", "add --include pdf"] += count
+        elif extension in SOUND_EXTENSIONS:
+            counts["recording", "add --include audio"] += count
         elif extension == PLACEHOLDER:
             counts["iCloud placeholder", "choose Download Now in the Finder"] += count
         else:

@@ -27,8 +27,6 @@ from mlx_vischat.engine.requests import Attachment, ScoreRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, InvalidInputError
 from mlx_vischat.media.files import (
     INCLUDABLE,
-    PDF_EXTENSIONS,
-    VIDEO_EXTENSIONS,
     MediaFile,
     included_extensions,
 )
@@ -38,7 +36,7 @@ from mlx_vischat.text.files import read_text_file
 from mlx_vischat.walk import Neighbours, find_files, is_sidecar
 
 TEXT_EXTENSIONS = frozenset({".txt", ".md"})
-_ON_REQUEST = VIDEO_EXTENSIONS | PDF_EXTENSIONS
+_ON_REQUEST = frozenset().union(*INCLUDABLE.values())
 _FILE_ERRORS = (ImageError, ContextOverflowError, InvalidInputError)
 
 
@@ -103,7 +101,7 @@ def decide(
     request = DecisionRequest(_fields(schema, question, choices, catch_all), (), instructions, mode)
     files, failures = _find(paths, only, included_extensions(include), schema)
     pair = model.load()
-    run = DecisionRun(pair.model, pair.embedder, request)
+    run = DecisionRun(pair.model, pair.media_embedder, request)
     report = REPORTS["jsonl" if as_json else output_format or "table"](request.fields, files)
     for path, outcome in _outcomes(pair, run, files, media):
         if isinstance(outcome, str):
@@ -159,7 +157,7 @@ def _find(
     for remark in found.notes:
         note(remark)
     passed_over = [file.path.suffix.lower() for file in found.files if not is_wanted(file.path)]
-    for kind, noun in (("video", "clip"), ("pdf", "PDF")):
+    for kind, noun in (("video", "clip"), ("pdf", "PDF"), ("audio", "recording")):
         if count := sum(map(passed_over.count, INCLUDABLE[kind])):
             note(f"left out: {count:,} {noun}{'s' * (count > 1)}. Add --include {kind}.")
     problems = [problem for path, problem in found.problems.items() if is_wanted(path)]

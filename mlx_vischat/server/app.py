@@ -20,13 +20,13 @@ from mlx_vischat.errors import InvalidInputError, VischatError
 from mlx_vischat.server.http.guards import Guard, check_key, check_site
 from mlx_vischat.server.http.intake import Intake
 from mlx_vischat.server.http.request_log import RequestLog
-from mlx_vischat.server.http.wire import SCHEMA_REFERENCE, Json, error_reply
-from mlx_vischat.server.routes import about, chat, decisions, responses
+from mlx_vischat.server.http.wire import SCHEMA_REFERENCE, WARNINGS_HEADER, Json, error_reply
+from mlx_vischat.server.routes import about, chat, decisions, responses, transcriptions
 from mlx_vischat.server.routes.page import page_router
 from mlx_vischat.server.service import Service
 
 _GRACE_SECONDS = 1
-_BODIES = (chat.ChatBody, responses.ResponsesBody, DecisionBody)
+_BODIES = (chat.ChatBody, responses.ResponsesBody, DecisionBody, transcriptions.TranscriptionForm)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -48,14 +48,14 @@ def create_app(service: Service) -> FastAPI:
                 allow_origins=settings.cors,
                 allow_methods=["*"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After"],
+                expose_headers=["Retry-After", WARNINGS_HEADER],
             ),
             Middleware(Guard, check_key, settings),
             Middleware(Intake, settings),
         ],
     )
     app.state.service = service
-    for routes in (chat, responses, decisions, about):
+    for routes in (chat, responses, decisions, transcriptions, about):
         app.include_router(routes.router)
     if settings.ui:
         app.include_router(page_router())

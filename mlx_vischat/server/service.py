@@ -21,7 +21,7 @@ class Service:
         self.pair, self.settings = pair, settings
         self.model_name = pair.model.name
         self.device, self.started = device_name(), int(time.time())
-        files = [pair.model.file, *([pair.embedder.file] if pair.embedder else [])]
+        files = [pair.model.file, *([pair.media_embedder.file] if pair.media_embedder else [])]
         if (budget := settings.cache_bytes) is None:
             budget = cache_budget(files, pair.model.kernels)
         self.engine = pair.model.create_engine(settings.slots, cache_bytes=budget)

@@ -11,14 +11,15 @@ from mlx_vischat.media.files import MediaFile
 from mlx_vischat.media.image.decode import open_picture
 from mlx_vischat.media.open import open_media
 from mlx_vischat.media.pages import Pages
+from mlx_vischat.media.sound import Audio
 from mlx_vischat.server.service import Service
 
 
 def check_media(requests: Sequence[GenerateRequest | ScoreRequest], service: Service) -> None:
-    """A clip counts as one picture, and a document as its pages."""
+    """A clip or a sound counts as one picture, and a document as its pages."""
     settings = service.settings
     media = [part for one in requests for message in one.messages for part in message.media]
-    if media and service.pair.embedder is None:
+    if media and service.pair.media_embedder is None:
         raise no_mmproj(media[0].name)
     count = len(media)
     if count <= settings.images:
@@ -33,6 +34,8 @@ def check_media(requests: Sequence[GenerateRequest | ScoreRequest], service: Ser
 def _checked_count(attachment: Attachment, most_pixels: int) -> int:
     # An animation is opened as a picture, as opening it as a clip decodes it.
     media = open_media(MediaFile(attachment.name, attachment.source))
+    if isinstance(media, Audio):
+        return 1
     if isinstance(media, Pages):
         sizes = media.with_default_side(1).sizes()  # Only a scan has pixels of its own.
     elif isinstance(media, MediaFile):

@@ -21,6 +21,7 @@ ObjectHook = Callable[[list[tuple[str, Any]]], Any]
 Parsed = TypeVar("Parsed")
 
 MAX_VALUES = 500_000
+WARNINGS_HEADER = "Vischat-Warnings"
 SCHEMA_REFERENCE = "#/components/schemas/{model}"
 _CAUSED_BY_REQUEST = (
     errors.ContextOverflowError,
@@ -56,10 +57,12 @@ class ErrorBody(BaseModel):
     error: ErrorDetail
 
 
-def operation(body: type[BaseModel], reply: type[BaseModel]) -> Json:
+def operation(
+    body: type[BaseModel], reply: type[BaseModel], form: str = "application/json"
+) -> Json:
     """The OpenAPI arguments of a route that reads its own body, and may stream its reply."""
     schema = {"$ref": SCHEMA_REFERENCE.format(model=body.__name__)}
-    request = {"required": True, "content": {"application/json": {"schema": schema}}}
+    request = {"required": True, "content": {form: {"schema": schema}}}
     replies = {n: {"model": ErrorBody, "description": why} for n, why in _DOCUMENTED_ERRORS.items()}
     replies[200] = {"model": reply, "content": {"text/event-stream": {}}}
     return {"openapi_extra": {"requestBody": request}, "responses": replies}
@@ -105,6 +108,13 @@ def _refuse_constant(name: str) -> NoReturn:
 class JsonReply(JSONResponse):
     def render(self, content: Any) -> bytes:
         return _ascii_json(content).encode()
+
+
+def with_warnings(reply: Response, warnings: list[str]) -> Response:
+    """Say what was left out of the media. It goes in a header, as no API's body has a place."""
+    if warnings:
+        reply.headers[WARNINGS_HEADER] = _ascii_json([text[:300] for text in warnings[:8]])
+    return reply
 
 
 def as_http_error(error: Exception) -> HTTPException:

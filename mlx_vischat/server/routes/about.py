@@ -23,6 +23,7 @@ class Props(BaseModel):
     media_marker: str
     model: str
     vision: bool
+    audio: bool
     thinking: bool
     device: str
     context_length: int
@@ -59,6 +60,7 @@ async def props(service: CurrentService) -> Props:
         media_marker=MEDIA_MARKER,
         model=service.model_name,
         vision=service.pair.embedder is not None,
+        audio=service.pair.audio_embedder is not None,
         thinking=model.template.reasoning is not None,
         device=service.device,
         context_length=model.context_length,

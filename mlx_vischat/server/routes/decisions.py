@@ -89,7 +89,7 @@ async def decide(request: Request, service: CurrentService) -> Response:
 
 
 def _parse(body: object, service: Service) -> tuple[DecisionRun, list[ScoreRequest]]:
-    run = DecisionRun(service.pair.model, service.pair.embedder, parse_request(body))
+    run = DecisionRun(service.pair.model, service.pair.media_embedder, parse_request(body))
     work = [run.score_request(context) for context in run.request.contexts]
     check_media(work, service)
     return run, work

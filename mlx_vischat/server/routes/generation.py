@@ -11,12 +11,19 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from mlx_vischat.api.messages import Conversation
-from mlx_vischat.engine.events import Completion, Finished, Token
+from mlx_vischat.engine.events import Completion, Finished, Started, Token
 from mlx_vischat.engine.params import MAX_BIAS, DefaultLimit
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.server.http.limits import check_media
-from mlx_vischat.server.http.wire import Json, JsonReply, ServerEvent, event_stream, read_body
+from mlx_vischat.server.http.wire import (
+    Json,
+    JsonReply,
+    ServerEvent,
+    event_stream,
+    read_body,
+    with_warnings,
+)
 from mlx_vischat.server.service import Service
 from mlx_vischat.validation import Strict, validated
 
@@ -127,7 +134,7 @@ class GenerateBody(Conversation):
             else max_tokens or DefaultLimit(settings.max_tokens),
             json_schema=json_schema,
         )
-        return self.request(params, service.pair.embedder, bool(thinking_option))
+        return self.request(params, service.pair.media_embedder, bool(thinking_option))
 
 
 def one_of(**spellings: Any) -> Any:
@@ -166,7 +173,9 @@ async def generate(
 
     body, work = await read_body(request, parse)
     subscription = service.start(request, work, body.cache_prompt)
-    await anext(subscription)  # Until the prompt is accepted, a refusal can have its own status.
+    # Until the prompt is accepted, a refusal can have its own status.
+    _, started = await anext(subscription)
+    warnings = started.completion.warnings if isinstance(started, Started) else []
     writer = make_writer(service, body)
 
     async def events() -> AsyncIterator[Iterable[ServerEvent]]:
@@ -179,10 +188,10 @@ async def generate(
 
     flat = (one async for group in events() for one in group)
     if body.stream:
-        return event_stream(request, flat, writer.fail)
+        return with_warnings(event_stream(request, flat, writer.fail), warnings)
     async for _ in flat:
         pass
-    return JsonReply(writer.whole())
+    return with_warnings(JsonReply(writer.whole()), warnings)
 
 
 def new_id(prefix: str) -> str:
