@@ -40,6 +40,9 @@ def caption_pictures(
     fps: float | None = None,
     max_frames: int | None = None,
     pages: str | None = None,
+    start: float | None = None,
+    end: float | None = None,
+    no_sound: bool = False,
     batch_size: int = DEFAULT_SLOTS,
     workers: int = DEFAULT_WORKERS,
 ) -> Generator[CaptionResult, None, None]:
@@ -52,7 +55,7 @@ def caption_pictures(
     Leaving the loop stops the run, and the same call resumes it. Raises InvalidInputError or
     OutputError at once for wrong arguments, collisions and unusable outputs.
     """
-    files = (pair.model.file, pair.require_embedder().file) if pair else ()
+    files = (pair.model.file, pair.require_media_embedder().file) if pair else ()
     settings = RunSettings(
         model_files=(lambda: files) if pair else None,
         adapter_key=pair.model.adapter_key if pair else "",
@@ -64,7 +67,7 @@ def caption_pictures(
         restart=restart,
         redo=redo,
         extensions=included_extensions(include),
-        media=MediaOptions(fps, max_frames, pages),
+        media=MediaOptions(fps, max_frames, pages, start, end, no_sound),
         batch_size=batch_size,
         workers=workers,
     )
@@ -102,6 +105,9 @@ class Captioner:
         fps: float | None = None,
         max_frames: int | None = None,
         pages: str | None = None,
+        start: float | None = None,
+        end: float | None = None,
+        no_sound: bool = False,
         **load_options: Any,
     ) -> None:
         if not isinstance(model, str | os.PathLike | None):
@@ -113,7 +119,7 @@ class Captioner:
         self._settings = RunSettings(
             wording=wording or trained_wording(read_adapters(load_options.get("lora"))),
             params=params or SamplingParams(),
-            media=MediaOptions(fps, max_frames, pages),
+            media=MediaOptions(fps, max_frames, pages, start, end, no_sound),
             batch_size=batch_size,
         )
         for name in {one.name for one in self._settings.wording.columns} & {column, "error"}:

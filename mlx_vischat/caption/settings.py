@@ -90,6 +90,8 @@ class RunSettings:
             settings.append(_set_fields(self.params))
             if any(parts := (self.media.fps, self.media.max_frames, self.media.pages)):
                 settings.append(parts)
+            if any(span := (self.media.start, self.media.end, self.media.no_sound)):
+                settings.append(span)
         return json.dumps(settings, default=str)
 
     @cached_property
