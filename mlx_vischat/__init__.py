@@ -53,6 +53,8 @@ from mlx_vischat.media.video.clip import VisionVideo, load_video
 from mlx_vischat.prompt.layout import Rows, concat_rows
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
 from mlx_vischat.text.message import ToolCall
+from mlx_vischat.tuning.report import TuneResult
+from mlx_vischat.tuning.run import tune
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
 
@@ -89,6 +91,7 @@ __all__ = [
     "SoftTokens",
     "TemplateError",
     "ToolCall",
+    "TuneResult",
     "UnreadableValueError",
     "UnsupportedModelError",
     "VischatError",
@@ -108,4 +111,5 @@ __all__ = [
     "load_pages",
     "load_video",
     "load_vision_embedder",
+    "tune",
 ]

@@ -81,6 +81,11 @@ class TableStore(Store, Generic[Content]):
         row = self._row_of(picture, TEXT) if column == TEXT else None
         return row is not None and not self._get(row, self._flag).strip()
 
+    def files(self) -> list[Path]:
+        """The files that the rows name."""
+        folder, names = self.path.parent, (row.name for row in self._rows if row.name.strip())
+        return [folder / (name if self._stat(name) else _normalised(name)) for name in names]
+
     def rows_without_a_file(self) -> list[str]:
         """The names in rows whose picture was deleted or renamed."""
         names = (row.name for row in self._rows if row.name.strip())

@@ -1,0 +1,1 @@
+"""Train a LoRA adapter on a GGUF decoder as it is stored."""
