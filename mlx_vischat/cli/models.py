@@ -1,8 +1,9 @@
-"""`vischat models` and `vischat pull`: what can be named, and fetching it ahead of use."""
+"""`vischat models`, `pull` and `remove`: what can be named, and what is kept on this disk."""
 
 from __future__ import annotations
 
 import json
+import re
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +11,7 @@ import typer
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import printable
 from mlx_vischat.hub.aliases import ALIASES, Alias, expand
-from mlx_vischat.hub.resolve import default_model, resolve_pair
+from mlx_vischat.hub.resolve import default_model, remove_model, resolve_pair
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.weights.loader import gigabytes
@@ -49,10 +50,21 @@ def pull(
     dtype: options.DtypeOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Download a model and its mmproj, without loading them, and print where they are."""
-    files = resolve_pair(name or model, mmproj, select_kernels(dtype=dtype))
+    """Download or update a model and its mmproj, without loading them, and print their paths."""
+    files = resolve_pair(name or model, mmproj, select_kernels(dtype=dtype), update=True)
     paths = {"decoder": str(files.decoder), "mmproj": str(files.mmproj) if files.mmproj else None}
     print(json.dumps(paths) if as_json else "\n".join(filter(None, paths.values())))
+
+
+def remove(
+    name: Annotated[
+        str, typer.Argument(help="An alias or a hub name. With :QUANT, only that decoder goes.")
+    ],
+    as_json: options.JsonOption = False,
+) -> None:
+    """Delete a downloaded model from the cache."""
+    remove_model(name)
+    print(json.dumps({"removed": name}) if as_json else printable(f"Removed {name}."))
 
 
 def _facts(name: str, alias: Alias, limit: int) -> dict[str, Any]:
@@ -69,7 +81,7 @@ def _facts(name: str, alias: Alias, limit: int) -> dict[str, Any]:
         "cached": is_cached(alias.repo),
         "fits": "yes" if needed <= limit else "tight" if weights <= limit else "no",
         "run_with_real_weights": alias.run_with_real_weights,
-        "default": expand(default_model()).partition(":")[0] == alias.repo,
+        "default": expand(re.split("[@:]", default_model())[0]) == alias.repo,
     }
 
 

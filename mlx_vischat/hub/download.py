@@ -1,10 +1,11 @@
-"""Download only the files that are needed, once their headers show that they can run here."""
+"""From a hub name to cached files. Only what is missing is downloaded, and only if it can run."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlx_vischat.audio.families import check_supported, only_hears
@@ -18,9 +19,17 @@ from mlx_vischat.hub import quant_names, repository
 from mlx_vischat.hub.catalogue import Catalogue, imported_catalogue
 from mlx_vischat.hub.fit import check_memory
 from mlx_vischat.hub.importer import checkpoint
+from mlx_vischat.hub.importer.store import remove_import
 from mlx_vischat.hub.pairing import PEEK_BYTES, check_pair, pair_problem, refuse_ollama_layout
-from mlx_vischat.hub.quant_names import DECODER_QUANTS, MMPROJ_QUANTS, is_accessory, without_drafts
+from mlx_vischat.hub.quant_names import (
+    DECODER_QUANTS,
+    MMPROJ_QUANTS,
+    is_accessory,
+    is_gguf_name,
+    without_drafts,
+)
 from mlx_vischat.hub.repository import HubError, Snapshot
+from mlx_vischat.hub.user_cache import recall, remember
 from mlx_vischat.kernels import Kernels, select_kernels
 from mlx_vischat.kernels.device import memory_limit
 from mlx_vischat.vision.families import find_family, has_vision, is_mmproj
@@ -36,55 +45,151 @@ class RepositoryError(ModelNotFoundError):
     """Neither the hub nor its cache can supply a repository of this name."""
 
 
-def fetch_catalogue(
-    repo: str, quant: str | None, kernels: Kernels | None, *, decoder: bool, mmproj: bool
-) -> Catalogue:
-    """`quant` picks the decoder, or the mmproj when no decoder is asked for."""
+@dataclass(frozen=True)
+class HubName:
+    """org/repo@revision:quant. `quant` picks the decoder, or the mmproj if only that is wanted."""
+
+    repo: str
+    revision: str | None = None
+    quant: str | None = None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    name: HubName
+    decoder: bool = True
+    mmproj: bool = True
+
+    @property
+    def note_key(self) -> tuple[object, ...]:
+        return "chosen file", self.name.repo, (self.name.quant or "").upper(), self.decoder
+
+
+def fetch_catalogue(wanted: Wanted, kernels: Kernels | None, update: bool = False) -> Catalogue:
+    """The files that are cached, with no request. The hub is asked for a gap, or to `update`."""
+    cached, gap = None, ""
     try:
-        snapshot = repository.latest_snapshot(repo)
+        cached = _cached_snapshot(wanted)
+        # Another tool may have cached a decoder without its mmproj.
+        if cached and not update and not (wanted.mmproj and _may_lack_mmproj(cached)):
+            return _fetch(cached, wanted, kernels)
+    except (ModelNotFoundError, ModelFileError) as error:
+        cached, gap = None, f"\nThe cached copy won't do: {error}"
+    try:
+        snapshot = _listed_snapshot(wanted, update)
     except HubError as failure:
-        gaps = []
-        for snapshot in repository.cached_snapshots(repo):
-            try:
-                return _fetch(snapshot, quant, kernels, decoder, mmproj)
-            except ModelNotFoundError as gap:
-                gaps.append(f"\nThe cached copy won't do: {gap}")
-        raise RepositoryError(f"{failure}{gaps[0] if gaps else ''}") from failure
-    return _fetch(snapshot, quant, kernels, decoder, mmproj)
+        if cached is None:
+            raise RepositoryError(f"{failure}{gap}") from failure
+        if update:
+            warnings.warn(f"The cached copy was not updated. {failure}", stacklevel=2)
+        snapshot = cached
+    return _fetch(snapshot, wanted, kernels)
 
 
 def is_cached(repo: str) -> bool:
     """Whether some whole pair of this repository is on this disk. The hub is not asked."""
-    for snapshot in repository.cached_snapshots(repo):
-        with suppress(VischatError):
-            if checkpoint.is_checkpoint(snapshot.names):
-                _fetch_checkpoint(snapshot, None)
-            else:
-                _choose_files(snapshot, None, decoder=True, mmproj=True)
-            return True
+    with suppress(VischatError):
+        return _cached_snapshot(Wanted(HubName(repo))) is not None
     return False
 
 
-def _fetch(
-    snapshot: Snapshot, quant: str | None, kernels: Kernels | None, decoder: bool, mmproj: bool
-) -> Catalogue:
-    if not any(map(quant_names.is_gguf_name, snapshot.names)):
-        _fetch_checkpoint(snapshot, quant)
-        return imported_catalogue(snapshot.repo, snapshot.folder)
-    chosen = _choose_files(snapshot, quant, decoder, mmproj)
-    names = [shard for shards in chosen for shard in shards]
-    if not all((snapshot.folder / name).exists() for name in names):
-        _check_before_download(snapshot, chosen, kernels or select_kernels())
-    for name in names:
-        snapshot.fetch(name)
-    return Catalogue(snapshot.folder, names, snapshot.repo)
+def remove_cached(name: HubName) -> None:
+    """Delete a repository's downloads and imports, or only a revision's or a quant's decoder."""
+    snapshots = repository.cached_snapshots(name.repo, name.revision)
+    if not snapshots:
+        raise ModelNotFoundError(
+            f"{'@'.join(filter(None, (name.repo, name.revision)))} is not in the cache. "
+            "`vischat models` shows which aliases are."
+        )
+    names = None
+    if name.quant:
+        files = sorted({file for one in snapshots for file in one.names if is_gguf_name(file)})
+        decoders = [file for file in files if not quant_names.named_mmproj(file)]
+        names = quant_names.with_quant(decoders, name.quant)
+        if not names:
+            raise ModelNotFoundError(
+                f"{name.repo} has no cached GGUF decoder {name.quant!r}. Leave out the colon to "
+                f"remove all of it{': ' if files else ''}{', '.join(files)}."
+            )
+    else:
+        for snapshot in snapshots:
+            remove_import(snapshot.folder)
+    repository.delete_cached(name.repo, snapshots, names)
+
+
+def _cached_snapshot(wanted: Wanted) -> Snapshot | None:
+    """The one that this name last stood for, or else the newest of those with the best quant.
+
+    None if nothing is cached. Raises the newest one's error if none has the files.
+    """
+    main_files, gaps = {}, []
+    for snapshot in repository.cached_snapshots(wanted.name.repo, wanted.name.revision):
+        try:
+            main_files[snapshot] = _main_file(snapshot, wanted)
+        except (ModelNotFoundError, ModelFileError) as gap:
+            gaps.append(gap)
+    if gaps and not main_files:
+        raise gaps[0]
+    chosen = recall(*wanted.note_key)
+    best = quant_names.best_quant(list(main_files.values()), DECODER_QUANTS)
+
+    def rank(snapshot: Snapshot) -> tuple[bool, ...]:
+        file = main_files[snapshot]
+        revision = recall("revision", snapshot.repo, file)
+        return file != chosen, file not in best, snapshot.revision != revision
+
+    return min(main_files, key=rank, default=None)
+
+
+def _main_file(snapshot: Snapshot, wanted: Wanted) -> str:
+    """The first of the cached GGUF files that are wanted, or "" for a checkpoint."""
+    if any(map(is_gguf_name, snapshot.names)):
+        chosen = _choose_files(snapshot, wanted.name.quant, wanted.decoder, wanted.mmproj)
+        return chosen[0][0] if chosen else ""
+    _fetch_checkpoint(snapshot, wanted.name.quant)
+    return ""
+
+
+def _may_lack_mmproj(snapshot: Snapshot) -> bool:
+    is_gguf = any(map(is_gguf_name, snapshot.names))
+    return is_gguf and not snapshot.is_listed and not snapshot.mmproj_names()
+
+
+def _listed_snapshot(wanted: Wanted, update: bool) -> Snapshot:
+    """A cached decoder gets the mmproj of its own revision, so that it is not replaced."""
+    if wanted.decoder and not update:
+        with suppress(ModelNotFoundError, ModelFileError):
+            if half := _cached_snapshot(replace(wanted, mmproj=False)):
+                return repository.listed_snapshot(half.repo, half.revision)
+    return repository.listed_snapshot(wanted.name.repo, wanted.name.revision)
+
+
+def _fetch(snapshot: Snapshot, wanted: Wanted, kernels: Kernels | None) -> Catalogue:
+    if any(map(is_gguf_name, snapshot.names)):
+        chosen = _choose_files(snapshot, wanted.name.quant, wanted.decoder, wanted.mmproj)
+        names = [shard for shards in chosen for shard in shards]
+        if not all((snapshot.folder / name).exists() for name in names):
+            _check_before_download(snapshot, chosen, kernels or select_kernels())
+            snapshot.require_space(names)
+        for name in names:
+            snapshot.fetch(name)
+        catalogue = Catalogue(snapshot.folder, names, snapshot.repo)
+    else:
+        _fetch_checkpoint(snapshot, wanted.name.quant)
+        names, catalogue = [""], imported_catalogue(snapshot.repo, snapshot.folder)
+    # The name keeps this meaning, whatever other names and other tools download later.
+    if names and wanted.name.revision is None:
+        remember(*wanted.note_key, value=names[0])
+        for name in names if snapshot.online else names[:1]:
+            remember("revision", snapshot.repo, name, value=snapshot.revision)
+    return catalogue
 
 
 def _choose_files(
     snapshot: Snapshot, quant: str | None, decoder: bool, mmproj: bool
 ) -> list[list[str]]:
     """The shards of the decoder, then those of each mmproj."""
-    models = quant_names.group_shards(filter(quant_names.is_gguf_name, snapshot.names))
+    models = quant_names.group_shards(filter(is_gguf_name, snapshot.names))
     mmprojs = snapshot.mmproj_names()
     decoders = [name for name in models if name not in mmprojs and not is_accessory(name)]
     if not snapshot.online:
@@ -146,6 +251,7 @@ def _fetch_checkpoint(snapshot: Snapshot, quant: str | None) -> None:
     weights = checkpoint.weight_files(snapshot.folder)
     if not all((snapshot.folder / name).exists() for name in weights):
         _check_listed_size(snapshot, weights)
+        snapshot.require_space(weights)
     for name in weights:
         snapshot.fetch(name)
 

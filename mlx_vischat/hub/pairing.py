@@ -90,10 +90,8 @@ def check_pair(decoder: GGUFFile, mmproj: GGUFFile) -> None:
 
 def refuse_ollama_layout(file: GGUFFile) -> GGUFFile:
     """Returns the file. Raises UnsupportedModelError for Ollama's decoders with a tower inside."""
-    if is_mmproj(file) or not (
-        f"{file.architecture}.vision.block_count" in file.metadata
-        or any(name.startswith("v.") for name in file.tensors)
-    ):
+    # Its keys prove nothing: Google's Gemma 3 QAT files have them too, without the tensors.
+    if is_mmproj(file) or not any(name.startswith("v.") for name in file.tensors):
         return file
     architecture = "qwen2vl" if file.architecture == "qwen25vl" else file.architecture
     alike = [name for name, alias in ALIASES.items() if alias.architecture == architecture]

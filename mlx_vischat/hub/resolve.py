@@ -1,4 +1,4 @@
-"""From a model's name (a file, a folder, an alias or org/repo[:quant]) to its local files."""
+"""From a model's name (a file, a folder, an alias or a hub name) to its local files."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 ModelName = str | os.PathLike[str]
 _HUB_NAME = re.compile(
     r"(?:(?:https:/+)?(?:huggingface|hf)\.co/)?"
-    r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})/?(?::(?P<quant>.+))?",
+    r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})/?"
+    r"(?:@(?P<revision>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95}){0,3}))?(?::(?P<quant>.+))?",
     re.ASCII,
 )
 
@@ -44,14 +45,19 @@ def default_model() -> str:
 
 
 def resolve_pair(
-    model: ModelName | None = None, mmproj: ModelName | None = None, kernels: Kernels | None = None
+    model: ModelName | None = None,
+    mmproj: ModelName | None = None,
+    kernels: Kernels | None = None,
+    *,
+    update: bool = False,
 ) -> ModelFiles:
     """Finds, downloads or imports both files. The mmproj is None if the model's place has none.
 
-    A download is refused beforehand if `kernels`, or else the default set, could not run it.
+    A download is refused beforehand if `kernels`, or else the default set, could not run it. A
+    cached pair is used as it is, unless `update` asks for the hub's latest.
     """
-    given = None if mmproj is None else _locate(mmproj, kernels, decoder=False, mmproj=True)
-    found = _locate(model, kernels, decoder=True, mmproj=given is None)
+    given = None if mmproj is None else _locate(mmproj, kernels, update, decoder=False, mmproj=True)
+    found = _locate(model, kernels, update, decoder=True, mmproj=given is None)
     if isinstance(given, GGUFFile):
         decoder = found if isinstance(found, GGUFFile) else found.decoder(given)
         check_pair(decoder, given)
@@ -83,6 +89,18 @@ def resolve_mmproj(name: ModelName | None = None, kernels: Kernels | None = None
     return found.path
 
 
+def remove_model(name: str) -> None:
+    """Delete what was downloaded and imported for an alias or a hub name."""
+    from mlx_vischat.hub.download import HubName, remove_cached
+
+    if (hub_name := _hub_name(name)) is None or os.path.lexists(_local_path(name)):
+        raise InvalidInputError(
+            f"{name} is not an alias or a hub name, and only downloads are removed. Delete your "
+            f"own files yourself.{aliases.suggestion(name)}"
+        )
+    remove_cached(HubName(**hub_name.groupdict()))
+
+
 def _decoder(found: GGUFFile | Catalogue) -> GGUFFile:
     if isinstance(found, Catalogue):
         return found.decoder()
@@ -95,11 +113,16 @@ def _decoder(found: GGUFFile | Catalogue) -> GGUFFile:
 
 
 def _locate(
-    name: ModelName | None, kernels: Kernels | None, *, decoder: bool, mmproj: bool
+    name: ModelName | None,
+    kernels: Kernels | None,
+    update: bool = False,
+    *,
+    decoder: bool,
+    mmproj: bool,
 ) -> GGUFFile | Catalogue:
     if name is None:
         try:
-            return _locate(default_model(), kernels, decoder=decoder, mmproj=mmproj)
+            return _locate(default_model(), kernels, update, decoder=decoder, mmproj=mmproj)
         except ModelNotFoundError as error:
             if default_model() == DEFAULT_MODEL:
                 raise
@@ -120,7 +143,7 @@ def _locate(
     folder, _, quant = text.rpartition(":")
     if folder and quant and os.path.isdir(_local_path(folder)):  # noqa: PTH112
         return _open_folder(_local_path(folder), quant)
-    hub_name = _HUB_NAME.fullmatch(aliases.expand(text))
+    hub_name = _hub_name(text)
     is_file_name = text.lower().endswith((".gguf", ".safetensors"))
     if hub_name is None or (is_file_name and not hub_name["quant"]):
         raise ModelNotFoundError(
@@ -128,17 +151,22 @@ def _locate(
             f"from `vischat models`.{aliases.suggestion(text)}"
         )
     # Imported here, so that a local model never waits for the HTTP libraries to load.
-    from mlx_vischat.hub.download import RepositoryError, fetch_catalogue
+    from mlx_vischat.hub.download import HubName, RepositoryError, Wanted, fetch_catalogue
 
     try:
-        repo, wanted = hub_name["repo"], hub_name["quant"]
-        return fetch_catalogue(repo, wanted, kernels, decoder=decoder, mmproj=mmproj)
+        wanted = Wanted(HubName(**hub_name.groupdict()), decoder, mmproj)
+        return fetch_catalogue(wanted, kernels, update)
     except RepositoryError as error:
-        if text == DEFAULT_MODEL or hub_name["quant"] or "/" not in text:
+        if text == DEFAULT_MODEL or hub_name["quant"] or hub_name["revision"] or "/" not in text:
             raise
         raise ModelNotFoundError(
             f"{path} does not exist as a file or folder. As a hub name: {error}"
         ) from error
+
+
+def _hub_name(text: str) -> re.Match[str] | None:
+    name, at, rest = text.partition("@")
+    return _HUB_NAME.fullmatch(aliases.expand(name) + at + rest)
 
 
 def _local_path(text: str) -> Path:

@@ -1,4 +1,4 @@
-"""Where imported models are kept, and small notes that save work but are safe to lose."""
+"""Where imported models and compiled loops are kept, and notes that are safe to lose."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NOTES_VERSION = 1
 def cache_folder() -> Path:
     if chosen := os.environ.get("VISCHAT_CACHE"):
         return Path(chosen).expanduser().absolute()
-    # Release 0.1 read XDG_CACHE_HOME in its own way, and not on macOS. Its imports stay in use.
+    # platformdirs reads XDG_CACHE_HOME otherwise, and would miss the imports that these hold.
     root = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME")
     if root and (earlier := Path(root, _NAME).expanduser()).is_dir():
         return earlier
@@ -35,6 +35,8 @@ def recall(*key: object) -> Any:
 
 
 def remember(*key: object, value: object) -> None:
+    if recall(*key) == value:
+        return
     path = _note_path(key)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

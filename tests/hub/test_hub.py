@@ -1,15 +1,18 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
-from huggingface_hub import constants, try_to_load_from_cache
+from filelock import FileLock
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
-from mlx_vischat.errors import ModelNotFoundError, UnsupportedModelError
+from mlx_vischat.errors import InvalidInputError, ModelNotFoundError, UnsupportedModelError
 from mlx_vischat.hub import repository as hub_module
 from mlx_vischat.hub.resolve import (
     DEFAULT_MODEL,
+    remove_model,
     resolve_decoder,
     resolve_mmproj,
     resolve_pair,
@@ -75,7 +78,7 @@ def test_one_half_needs_only_its_own_file(hub, tmp_path):
     assert resolve_mmproj(f"{REPO}:Q4_K_M").name == "mmproj-F16.gguf"
     assert resolve_decoder(f"{REPO}:Q2_K").name == "m-Q2_K.gguf"
     own = mmproj_stub(tmp_path / "own.gguf")
-    assert resolve_pair(REPO, own).mmproj == own
+    assert resolve_pair(f"{REPO}:Q4_K_M", own).mmproj == own
     assert hub.downloads == ["mmproj-Q8_0.gguf", "mmproj-F16.gguf", "m-Q2_K.gguf", "m-Q4_K_M.gguf"]
 
 
@@ -88,7 +91,7 @@ def test_an_mmproj_under_any_name_is_found_by_its_header(hub, tmp_path):
     assert hub.downloads == ["text-f16.gguf", "eyes-f16.gguf"]
     hub.requests.clear()
     resolve_pair("org/odd")
-    assert len(hub.requests) == 1
+    assert hub.requests == []
 
 
 def test_two_models_in_one_repository(hub, tmp_path):
@@ -127,16 +130,105 @@ def test_half_a_download_is_not_taken_for_a_model(hub):
         resolve_decoder(REPO)
 
 
-def test_a_new_revision_is_followed_and_old_downloads_still_serve(hub, tmp_path):
-    old = resolve_pair(f"{REPO}:Q8_0")
-    resolve_pair(REPO)
-    updated = decoder_stub(tmp_path / "published" / "m-Q4_K_M.gguf", seed=9)
-    hub.publish(REPO, tmp_path / "published")
-    hub.downloads.clear()
-    new = resolve_pair(REPO)
-    assert (new.decoder.read_bytes(), hub.downloads) == (updated.read_bytes(), ["m-Q4_K_M.gguf"])
-    hub.stop()
-    assert (resolve_pair(REPO), resolve_pair(f"{REPO}:Q8_0")) == (new, old)
+@pytest.fixture(params=["uploaded again", "deleted"])
+def push(request, hub, tmp_path):
+    """A publisher's change to the default quant."""
+
+    def publish():
+        path = tmp_path / "published" / "m-Q4_K_M.gguf"
+        path.unlink() if request.param == "deleted" else decoder_stub(path, seed=9)
+        hub.publish(REPO, path.parent)
+        hub.requests.clear()
+        hub.downloads.clear()
+
+    return publish
+
+
+def test_only_a_pull_changes_a_cached_pair(hub, push):
+    old = resolve_pair(REPO)
+    push()
+    assert resolve_pair(REPO) == resolve_pair(f"{REPO}:Q4_K_M") == old
+    assert (resolve_mmproj(REPO), hub.requests) == (old.mmproj, [])
+    other = resolve_pair(f"{REPO}:Q2_K")
+    assert (resolve_pair(REPO), resolve_pair(f"{REPO}:Q2_K", update=True)) == (old, other)
+    assert resolve_pair(REPO) == old
+    new = resolve_pair(REPO, update=True)
+    assert new.decoder.read_bytes() == hub.repos[REPO][new.decoder.name] != old.decoder.read_bytes()
+    assert (resolve_pair(REPO), resolve_mmproj(REPO)) == (new, new.mmproj)
+
+
+def test_another_tools_download_changes_no_cached_pair(hub, push):
+    old = resolve_pair(REPO)
+    push()
+    for name in hub.repos[REPO]:
+        hf_hub_download(REPO, name)
+    assert resolve_pair(REPO) == old
+
+
+def test_a_decoder_that_is_cached_alone_gets_the_mmproj_of_its_revision(hub, push):
+    decoder = hf_hub_download(REPO, "m-Q4_K_M.gguf")
+    push()
+    assert (str(resolve_pair(REPO).decoder), hub.downloads) == (decoder, ["mmproj-F16.gguf"])
+
+
+def test_a_revision_is_pinned_and_leaves_the_plain_name_alone(hub, push):
+    pinned, content = f"{REPO}@{hub.revision(REPO)[:8]}", hub.repos[REPO]["m-Q4_K_M.gguf"]
+    push()
+    latest = resolve_pair(REPO)
+    assert resolve_pair(pinned).decoder.read_bytes() == content
+    assert resolve_pair(pinned, update=True).decoder.read_bytes() == content
+    with pytest.raises(ModelNotFoundError, match="no such revision"):
+        resolve_pair(f"{REPO}@nowhere")
+    hub.requests.clear()
+    assert resolve_pair(f"{pinned}:Q4_K_M").decoder.read_bytes() == content
+    assert (resolve_pair(REPO), hub.requests) == (latest, [])
+
+
+def test_a_pull_that_fails_says_so_and_keeps_the_pair(hub, disconnect):
+    old = resolve_pair(REPO)
+    disconnect()
+    with pytest.warns(UserWarning, match="was not updated"):
+        assert resolve_pair(REPO, update=True) == old
+
+
+def test_space_is_checked_before_any_download(hub, monkeypatch):
+    largest = max(len(hub.repos[REPO][name]) for name in ("m-Q4_K_M.gguf", "mmproj-F16.gguf"))
+    usage = shutil.disk_usage(".")._replace(free=largest + 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(ModelNotFoundError, match=r"needs .* of disk space .* is free"):
+        resolve_pair(REPO)
+    assert hub.downloads == []
+
+
+def test_what_a_killed_download_left_is_cleared_but_not_a_running_one(hub):
+    blobs = resolve_pair(REPO).decoder.resolve().parent
+    killed, running = blobs / "aaa.1234abcd.incomplete", blobs / "bbb.1234abcd.incomplete"
+    foreign = blobs.parents[1] / "models--org--foreign" / "blobs" / killed.name
+    for path in (killed, running, foreign):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("half")
+    hub.repos["org/other"] = hub.repos[REPO]
+    with FileLock(blobs.parents[1] / ".locks" / blobs.parent.name / "bbb.lock"):
+        resolve_pair("org/other")
+    assert [path.exists() for path in (killed, running, foreign)] == [False, True, True]
+
+
+def test_a_quant_or_a_whole_model_is_removed_with_its_import(hub, tmp_path):
+    hub.repos["org/copy"] = hub.repos[REPO]
+    hub.publish("org/tiny", write_checkpoint(tmp_path / "tiny"))
+    names = REPO, f"{REPO}:BF16", "org/copy", "org/tiny"
+    kept, split, copy, imported = map(resolve_pair, names)
+    blobs = kept.decoder.resolve().parent
+    remove_model(f"{REPO}:BF16")
+    assert set(blobs.iterdir()) == {kept.decoder.resolve(), kept.mmproj.resolve()}
+    assert not split.decoder.exists()
+    for name in (REPO, "org/tiny"):
+        remove_model(name)
+    assert [one.exists() for one in (blobs, imported.decoder, copy.decoder)] == [False, False, True]
+    with pytest.raises(ModelNotFoundError, match="is not in the cache"):
+        remove_model(REPO)
+    with pytest.raises(InvalidInputError, match="only downloads are removed"):
+        remove_model(str(tmp_path / "tiny"))
 
 
 def test_the_default_model_is_imported_from_only_the_files_it_needs(hub, tmp_path, capsys):
@@ -151,7 +243,7 @@ def test_the_default_model_is_imported_from_only_the_files_it_needs(hub, tmp_pat
     assert files.decoder.name == "SmolVLM2-500M-Video-Instruct-F16.gguf"
     (folder / "README.md").write_text("A new revision of the same weights")
     hub.publish(DEFAULT_MODEL, folder)
-    assert resolve_pair(f"{DEFAULT_MODEL}:f16") == files
+    assert resolve_pair(f"{DEFAULT_MODEL}:f16", update=True) == files
     assert capsys.readouterr().err.count("Importing") == 1
     with pytest.raises(ModelNotFoundError, match=r"no 'Q4_K_M'.*F16"):
         resolve_pair(f"{DEFAULT_MODEL}:Q4_K_M")
@@ -184,7 +276,7 @@ def test_clear_errors(hub, name, message):
 
 
 def test_a_full_disk_is_not_blamed_on_the_connection(hub, monkeypatch):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(hub_module, "hf_hub_download", fail)

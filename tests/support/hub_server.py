@@ -15,6 +15,7 @@ class HubServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
+        self.history = {}  # the files of every revision that was published
         self.gated = set()
         self.requests = []
         self.downloads = []  # names of the files that were sent whole
@@ -28,9 +29,17 @@ class HubServer(ThreadingHTTPServer):
     def publish(self, repo, folder):
         files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
         self.repos[repo] = {p.relative_to(folder).as_posix(): p.read_bytes() for p in files}
+        self.history[self.revision(repo)] = self.repos[repo]
 
     def revision(self, repo):
         return hashlib.sha1(repr(self.repos[repo]).encode()).hexdigest()
+
+    def at(self, repo, ref):
+        """The files and the commit of the branch "main", or of the commit that starts so."""
+        if ref == "main" and repo in self.repos:
+            return self.repos[repo], self.revision(repo)
+        commit = next((one for one in self.history if one.startswith(ref)), None)
+        return self.history.get(commit), commit
 
     def stop(self):
         self.awake.set()
@@ -48,30 +57,32 @@ class _Handler(BaseHTTPRequestHandler):
         hub.awake.wait()
         parts = path.removeprefix("/api/models").strip("/").split("/")
         repo, name = "/".join(parts[:2]), "/".join(parts[4:])
+        files, revision = hub.at(repo, parts[3] if parts[3:] else "main")
         if hub.status:
             self._send(hub.status)
         elif repo not in hub.repos:
             self._send(401, {"X-Error-Code": "RepoNotFound"})
+        elif files is None:
+            self._send(404, {"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/models/"):
             siblings = [
                 {"rfilename": name, "size": hub.listed_sizes.get(name, len(body))}
-                for name, body in hub.repos[repo].items()
+                for name, body in files.items()
             ]
-            info = {"id": repo, "sha": hub.revision(repo), "siblings": siblings}
+            info = {"id": repo, "sha": revision, "siblings": siblings}
             self._send(200, body=json.dumps(info).encode())
         elif repo in hub.gated:
             self._send(401, {"X-Error-Code": "GatedRepo"})
-        elif name not in hub.repos[repo]:
+        elif name not in files:
             self._send(404, {"X-Error-Code": "EntryNotFound"})
         else:
-            self._send_file(repo, name)
+            self._send_file(name, files[name], revision)
 
     do_HEAD = do_GET
 
-    def _send_file(self, repo, name):
-        body = self.server.repos[repo][name]
+    def _send_file(self, name, body, revision):
         headers = {
-            "X-Repo-Commit": self.server.revision(repo),
+            "X-Repo-Commit": revision,
             "ETag": f'"{hashlib.sha256(body).hexdigest()}"',
         }
         if span := self.headers.get("Range"):

@@ -6,12 +6,17 @@ import hashlib
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mlx_vischat.errors import ModelFileError, ModelNotFoundError, UnsupportedModelError
+from mlx_vischat.errors import (
+    ModelFileError,
+    ModelNotFoundError,
+    UnsupportedModelError,
+    VischatError,
+)
 from mlx_vischat.hub.importer.checkpoint import (
     SETTINGS_FILES,
     checkpoint_name,
@@ -31,7 +36,7 @@ def import_checkpoint(folder: Path) -> tuple[Path, Path]:
     """The decoder and mmproj made from this checkpoint, converting it if it is new."""
     read_sizes(folder)  # refuses another kind of model before its weights are hashed
     name = checkpoint_name(folder)
-    entry = cache_folder() / "imported" / f"{name}-{_content_key(folder)}"
+    entry = _entry(folder)
     pair = entry / f"{name}-F16.gguf", entry / f"mmproj-{name}-F16.gguf"
     if all(map(_is_current, pair)):
         return pair
@@ -45,6 +50,17 @@ def import_checkpoint(folder: Path) -> tuple[Path, Path]:
             "Make room there, or set VISCHAT_CACHE to another folder."
         ) from None
     return pair
+
+
+def remove_import(folder: Path) -> None:
+    """Delete the pair made from this folder, if it is a checkpoint and there is one."""
+    with suppress(VischatError, FileNotFoundError):
+        read_sizes(folder)
+        shutil.rmtree(_entry(folder))
+
+
+def _entry(folder: Path) -> Path:
+    return cache_folder() / "imported" / f"{checkpoint_name(folder)}-{_content_key(folder)}"
 
 
 def _content_key(folder: Path) -> str:
