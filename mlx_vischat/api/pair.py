@@ -21,6 +21,8 @@ from mlx_vischat.api.transcription import SpokenPiece, Transcriber
 from mlx_vischat.audio.embedder import AudioEmbedder, Embedder, audio_half
 from mlx_vischat.decision.request import DEFAULT_TREE_MAX, python_request
 from mlx_vischat.decision.run import decide
+from mlx_vischat.documents.document import Document
+from mlx_vischat.documents.reading import read_document
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.events import Failed, Finished, LastEvent, Scored
 from mlx_vischat.engine.params import SamplingParams
@@ -262,6 +264,22 @@ class Pair:
             assert isinstance(event, Scored)
             logprobs += [score.item() for score in event.scores.values()]
         return Score(tokens, logprobs)
+
+    def read(
+        self,
+        source: _Medium,
+        pages: str | int | Iterable[int] | None = None,
+        params: SamplingParams | None = None,
+        *,
+        batch_size: int = DEFAULT_SLOTS,
+    ) -> Document:
+        """Read a PDF, a scan or a photograph of a page into headings, lists, tables and figures.
+
+        `pages` is as for `load_pages`. Returns a Document with `.markdown` and `.pages`, each of
+        which has `.markdown` and the `.flags` that say what to check. Raises ImageError for a file
+        that can't be read.
+        """
+        return read_document(self, source, pages, params, batch_size)
 
     def decide(
         self,

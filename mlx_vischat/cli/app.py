@@ -20,6 +20,7 @@ from mlx_vischat.cli.inspect import inspect
 from mlx_vischat.cli.models import models, pull
 from mlx_vischat.cli.options import with_groups
 from mlx_vischat.cli.output import note, printable
+from mlx_vischat.cli.read import read
 from mlx_vischat.cli.serve import serve
 from mlx_vischat.cli.transcribe import transcribe
 from mlx_vischat.errors import VischatError
@@ -35,6 +36,7 @@ for command in (
     ask,
     chat,
     caption,
+    read,
     decide,
     transcribe,
     serve,

@@ -107,6 +107,14 @@ SeedOption = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 SystemOption = Annotated[str, Option(help="A system prompt.", show_default=False)]
 ThinkingOption = Annotated[bool, Option("--thinking", help="Let the model reason first.")]
 JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+PagesOption = Annotated[
+    str | None,
+    Option(
+        callback=_checked_by(page_ranges),
+        help="Pages of a PDF or a TIFF, such as 1-3,7.",
+        show_default="all",
+    ),
+]
 IncludeOption = Annotated[
     str,
     Option(
@@ -238,14 +246,7 @@ class MediaFlags(MediaOptions):
     max_frames: Annotated[
         int | None, _frames("The most frames to take, spread over the clip.", min=1)
     ] = None
-    pages: Annotated[
-        str | None,
-        Option(
-            callback=_checked_by(page_ranges),
-            help="Pages of a PDF or a TIFF, such as 1-3,7.",
-            show_default="all",
-        ),
-    ] = None
+    pages: PagesOption = None
     start: StartOption = None
     end: EndOption = None
     no_sound: Annotated[bool, Option("--no-sound", help="Leave out the sound of clips.")] = False

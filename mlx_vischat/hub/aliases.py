@@ -28,6 +28,7 @@ ALIASES = {
     "smolvlm2-500m": Alias(
         "HuggingFaceTB/SmolVLM2-500M-Video-Instruct", "llama", 0.8, 0.2, 2.0, True
     ),
+    "granite-docling": Alias("ibm-granite/granite-docling-258M", "llama", 0.3, 0.2, 0.5, True),
     "gemma3-4b": Alias("ggml-org/gemma-3-4b-it-GGUF", "gemma3", 2.5, 0.9),
     "gemma3-12b": Alias("ggml-org/gemma-3-12b-it-GGUF", "gemma3", 7.3, 0.9),
     "gemma3-27b": Alias("ggml-org/gemma-3-27b-it-GGUF", "gemma3", 16.5, 0.9),

@@ -7,7 +7,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from math import ceil
 from typing import Any, NamedTuple, overload
 
@@ -25,14 +25,18 @@ from mlx_vischat.media.image.decode import (
 )
 from mlx_vischat.media.image.formats import MAX_PAGES, tiff_pages
 from mlx_vischat.media.image.geometry import Size
+from mlx_vischat.media.text_layer import TextLayer, read_text_layer
 
 PAGE_SIDE = 2048
 """Pixels along a PDF page's longer side, unless a model needs fewer: 175 dpi for A4."""
 
-_PDFIUM = threading.Lock()  # PDFium allows one call at a time, even for different documents.
+# PDFium allows one call at a time, even for different documents. The garbage collector may close
+# one on a thread that holds the lock.
+_PDFIUM = threading.RLock()
 # A page more than twice as long as it is wide keeps its width, up to this many times the length.
 _MAX_LENGTHENING = 16
 _MISSING_SHARE = 0.1  # A page that lacks more of its characters than this is refused.
+_MOST_KEPT_BYTES = 16 << 20  # PDFium keeps all that it has read until the document is closed.
 
 
 class _Side(NamedTuple):
@@ -68,6 +72,17 @@ class Pages(Sequence[VisionImage]):
         if isinstance(index, slice):
             return Pages(self._reader, self.numbers[index], self._long_side)
         return self._reader.render(self.numbers[index] - 1, self._long_side)
+
+    def text_layer(self, index: int) -> TextLayer:
+        """The words that a page draws. A scan has none."""
+        if isinstance(self._reader, _Pdf):
+            return self._reader.text_layer(self.numbers[index] - 1)
+        return TextLayer()
+
+    def singly(self) -> Iterator[Pages]:
+        """Each page alone. A PDF stays open meanwhile, as opening it costs time for every page."""
+        with self._reader.kept_open() if isinstance(self._reader, _Pdf) else ExitStack():
+            yield from (self[index : index + 1] for index in range(len(self)))
 
     def with_default_side(self, long_side: int) -> Pages:
         """The same pages, rendered at `long_side` unless `load_pages` was given one."""
@@ -141,7 +156,8 @@ def page_ranges(pages: str | int | Iterable[int] | None) -> list[tuple[int, int 
 
 class _Pdf:
     def __init__(self, file: MediaFile) -> None:
-        self.file = file
+        self.file, self.count = file, 1
+        self._handles, self._opened, self._uses_left, self._keepers = ExitStack(), None, 0, 0
         if _ends_among_objects(file):
             raise self._damaged("its end is missing")
         with self._document() as document:
@@ -165,15 +181,34 @@ class _Pdf:
 
     def render(self, index: int, long_side: _Side) -> VisionImage:
         with self._document() as document:
-            # Without this, filled-in fields are blank. `init_forms` skips those outside a form.
-            settings = raw.FPDF_FORMFILLINFO(version=2)
-            forms = raw.FPDFDOC_InitFormFillEnvironment(document, settings)
-            document.formenv = pdfium.PdfFormEnv(forms, settings)
+            if not document.formenv:
+                # Without this, filled-in fields are blank. `init_forms` skips those outside a form.
+                settings = raw.FPDF_FORMFILLINFO(version=2)
+                forms = raw.FPDFDOC_InitFormFillEnvironment(document, settings)
+                document.formenv = pdfium.PdfFormEnv(forms, settings)
             with closing(document[index]) as page:
                 self._check_fonts(page, index + 1)
                 scale = _scale(page.get_size(), long_side)
                 with closing(page.render(scale, rev_byteorder=True)) as bitmap:
                     return VisionImage(bitmap.to_numpy()[..., :3])
+
+    def text_layer(self, index: int) -> TextLayer:
+        with self._document() as document, closing(document[index]) as page:
+            return read_text_layer(page)
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        self._keepers += 1
+        try:
+            yield
+        finally:
+            self._keepers -= 1
+            with _PDFIUM:
+                self._close()
+
+    def _close(self) -> None:
+        self._opened = None
+        self._handles.close()
 
     def _check_fonts(self, page: Any, number: int) -> None:
         """PDFium leaves a character blank if neither the file nor the machine has its font."""
@@ -207,8 +242,19 @@ class _Pdf:
     @contextmanager
     def _document(self) -> Iterator[Any]:
         try:
-            with _PDFIUM, self.file.open() as file, closing(pdfium.PdfDocument(file)) as document:
-                yield document
+            with _PDFIUM:
+                try:
+                    if self._opened is None:
+                        file = self._handles.enter_context(self.file.open())
+                        self._uses_left = _MOST_KEPT_BYTES * self.count // max(file.seek(0, 2), 1)
+                        self._opened = self._handles.enter_context(
+                            closing(pdfium.PdfDocument(file))
+                        )
+                    self._uses_left -= 1
+                    yield self._opened
+                finally:
+                    if not self._keepers or self._uses_left <= 0:
+                        self._close()
         except pdfium.PdfiumError as error:
             if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
                 raise ImageError(

@@ -1,1 +1,1 @@
-"""Turn a SmolVLM safetensors checkpoint into a cached F16 GGUF pair."""
+"""Turn a SmolVLM or granite-docling safetensors checkpoint into a cached F16 GGUF pair."""

@@ -138,7 +138,7 @@ class VisionSizes:
 def unsupported(folder: Path, cause: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"{checkpoint_name(folder)} ({folder}) is a safetensors checkpoint that can't be imported: "
-        f"{cause}. Only SmolVLM and SmolVLM2 can. Give a GGUF version of the model instead (on "
+        f"{cause}. Only SmolVLM, SmolVLM2 and granite-docling can. Give a GGUF version instead (on "
         "the hub, often under the same name with -GGUF), or make one with llama.cpp's converter."
     )
 

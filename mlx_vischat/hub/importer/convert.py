@@ -125,14 +125,14 @@ def _add_vocabulary(writer: GGUFWriter, folder: Path, size: int) -> None:
     path = folder / "tokenizer.json"
     tokenizer, settings = read_json(path), read_json(folder / "tokenizer_config.json")
     with reading(path):
-        if not _splits_like_smollm(tokenizer):
-            raise unsupported(folder, "its tokenizer is not SmolLM's")
+        if not (pre := _pre_tokenizer(tokenizer)):
+            raise unsupported(folder, "its tokenizer is neither SmolLM's nor granite-docling's")
         entries = _entries(tokenizer)
         if min(entries) < 0 or max(entries) >= size:
             raise corrupt(path, f"its token ids do not fit the model's {size:,} embedding rows")
     rows = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(pre)
     writer.add_token_list([text for text, _ in rows])
     writer.add_token_types([kind for _, kind in rows])
     # SpecialVocab also reads the template's own file, the only one not yet checked.
@@ -150,15 +150,19 @@ def _add_vocabulary(writer: GGUFWriter, folder: Path, size: int) -> None:
             writer.add_bool(key, settings[setting])
 
 
-def _splits_like_smollm(tokenizer: dict[str, Any]) -> bool:
+def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
+    """llama.cpp's name for the way that the tokenizer splits text. Empty if it is unknown."""
     if tokenizer["model"].get("type", "BPE") != "BPE" or tokenizer.get("normalizer"):
-        return False
+        return ""
     splitter = tokenizer.get("pre_tokenizer") or {}
     steps = [step.get("type") for step in splitter.get("pretokenizers", [splitter])]
-    if steps == ["ByteLevel"]:
-        # Saving through GPT2Tokenizer drops the digit step; the vocabulary still shows it.
-        return not any(re.search("[0-9]{2}", token) for token in tokenizer["model"]["vocab"])
-    return steps == ["Digits", "ByteLevel"]
+    if steps != ["ByteLevel"]:
+        return "smollm" if steps == ["Digits", "ByteLevel"] else ""
+    # Saving through GPT2Tokenizer drops SmolLM's digit step; the vocabulary still shows it.
+    if not any(re.search("[0-9]{2}", token) for token in tokenizer["model"]["vocab"]):
+        return "smollm"
+    added = {token["content"] for token in tokenizer.get("added_tokens", [])}
+    return "granite-docling" if "<doctag>" in added else ""
 
 
 def _entries(tokenizer: dict[str, Any]) -> dict[int, tuple[str, TokenType]]:

@@ -1,0 +1,1 @@
+"""Read pages into headings, lists, tables and figures, as Markdown, HTML or JSON."""
