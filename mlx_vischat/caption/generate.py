@@ -11,6 +11,17 @@ from mlx_vischat.caption.columns import TEXT, unique_tags
 from mlx_vischat.caption.resume.rule import Caption
 from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.wording import Subject, Wording, fill
+from mlx_vischat.documents.document import Page
+from mlx_vischat.documents.markdown import parse_plain
+from mlx_vischat.documents.reading import (
+    PageReading,
+    Recipe,
+    each_page,
+    open_pages,
+    read_pages,
+    recipe_for,
+)
+from mlx_vischat.engine.engine import Engine
 from mlx_vischat.engine.events import Completion, Failed, Finished
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ContextOverflowError, ImageError, MemoryLimitError, VischatError
@@ -21,9 +32,11 @@ from mlx_vischat.text.message import Message
 from mlx_vischat.text.reply.tidy import before_loop, plain_text
 from mlx_vischat.vision.embedder import cannot_hear
 
+_MOST_NOTES = 5
+
 
 class Answer(NamedTuple):
-    """What the model said about a picture, a clip or one page."""
+    """What the model said about a picture, a clip, a document or one piece of a recording."""
 
     text: str
     flag: str = ""  # "truncated" or "loop", if the model did not end by itself
@@ -42,7 +55,7 @@ class Described:
 @dataclass
 class _Progress:
     subject: Subject
-    pages: int
+    pieces: int
     answers: dict[int, Answer] = field(default_factory=dict)
     has_failed: bool = False
 
@@ -52,8 +65,10 @@ def describe(
 ) -> Generator[Described, None, None]:
     """One result for each subject, in the order in which they finish."""
     engine = pair.model.create_engine(settings.batch_size, workers=settings.workers)
+    if settings.wording.verbatim:
+        subjects = yield from _transcribe_pages(pair, engine, settings, subjects)
 
-    def pages() -> Iterator[tuple[_Progress, int, Media | VischatError]]:
+    def pieces() -> Iterator[tuple[_Progress, int, Media | VischatError]]:
         for subject in subjects:
             source = subject.path if subject.source is None else subject.source
             try:
@@ -62,22 +77,71 @@ def describe(
                 yield _Progress(subject, 1), 0, error
                 continue
             progress = _Progress(subject, len(items))
-            yield from ((progress, *page) for page in enumerate(items) if not progress.has_failed)
+            yield from ((progress, *piece) for piece in enumerate(items) if not progress.has_failed)
 
-    def request(page: tuple[_Progress, int, Media | VischatError]) -> GenerateRequest:
-        if isinstance(page[2], VischatError):
-            raise ImageError(str(page[2]))
-        return _request(pair, settings, page[0].subject, page[2])
+    def request(piece: tuple[_Progress, int, Media | VischatError]) -> GenerateRequest:
+        if isinstance(piece[2], VischatError):
+            raise ImageError(str(piece[2]))
+        return _request(pair, settings, piece[0].subject, piece[2])
 
-    for (progress, page, _), event in engine.map(request, pages(), ordered=False):
+    for (progress, piece, _), event in engine.map(request, pieces(), ordered=False):
         if isinstance(event, Failed) and not progress.has_failed:
             progress.has_failed = True
             yield Described(progress.subject, error=_cause(progress.subject, event))
         elif isinstance(event, Finished):
-            progress.answers[page] = _answer(settings.wording, event.completion)
-            if len(progress.answers) == progress.pages:
-                answers = [progress.answers[page] for page in range(progress.pages)]
+            progress.answers[piece] = _answer(settings.wording, event.completion)
+            if len(progress.answers) == progress.pieces:
+                answers = [progress.answers[piece] for piece in range(progress.pieces)]
                 yield finished(settings.wording, progress.subject, answers)
+
+
+def _transcribe_pages(
+    pair: Pair, engine: Engine, settings: RunSettings, subjects: Iterable[Subject]
+) -> Generator[Described, None, list[Subject]]:
+    """Read pictures and documents as `vischat read` does. Returns the other subjects."""
+    wording, others = settings.wording, []
+    params = replace(settings.params, max_tokens=settings.params.max_tokens or wording.max_tokens)
+
+    def readings() -> Iterator[tuple[tuple[Subject, list[Page | None], int], PageReading]]:
+        for subject in subjects:
+            try:
+                media = open_media(
+                    subject.path if subject.source is None else subject.source, settings.media
+                )
+                document = open_pages(media)
+            except VischatError:  # It is a clip or a recording, or its error is reported later.
+                others.append(subject)
+                continue
+            recipe = recipe_for(pair)
+            if wording.prompt or recipe == Recipe():
+                recipe = Recipe(wording.prompt_for(subject), parse_plain)
+            recipe = replace(
+                recipe, system=fill(wording.system, subject), opening=wording.opening_for(subject)
+            )
+            pages: list[Page | None] = [None] * (
+                len(document) if isinstance(document, Pages) else 1
+            )
+            for index, page in enumerate(each_page(document)):
+                yield (subject, pages, index), PageReading(pair, recipe, page, params)
+
+    for (subject, pages, index), page in read_pages(engine, readings()):
+        pages[index] = replace(page, figures={})
+        if all(pages):
+            yield _transcription(wording, subject, list(filter(None, pages)))
+    return others
+
+
+def _transcription(wording: Wording, subject: Subject, pages: Sequence[Page]) -> Described:
+    if failed := next(filter(None, (page.failure for page in pages)), ""):
+        return Described(subject, error=_about(subject, failed.removeprefix(f"{subject.path}: ")))
+    if not (text := "\n\n".join(filter(None, (page.text for page in pages)))):
+        return Described(subject, error=_about(subject, "no text was read, so none was saved."))
+    flags = [(page.number, flag) for page in pages for flag in page.flags]
+    kind = flags[0][1].partition(":")[0] if flags else ""
+    notes = [f"page {number}, {flag.rstrip('.')}" for number, flag in flags[:_MOST_NOTES]]
+    return Described(
+        subject, Caption({TEXT: wording.framed(text, subject)}, kind), note="; ".join(notes)
+    )
 
 
 def _before_loop(wording: Wording, text: str) -> str | None:
@@ -91,12 +155,12 @@ def _answer(wording: Wording, completion: Completion) -> Answer:
 
 
 def finished(wording: Wording, subject: Subject, answers: Sequence[Answer]) -> Described:
-    """The caption that the answers make. A document has an answer for each page."""
+    """The caption that the answers make. A recording has an answer for each piece."""
     flag = next((answer.flag for answer in answers if answer.flag), "")
     if wording.json_schema is not None:
         return _in_columns(wording, subject, answers[0].text)
-    pages = [wording.tidied(a.text, subject, unfinished=bool(a.flag)) for a in answers]
-    if text := "\n\n".join(filter(None, pages)):
+    texts = [wording.tidied(a.text, subject, unfinished=bool(a.flag)) for a in answers]
+    if text := "\n\n".join(filter(None, texts)):
         return Described(subject, Caption({TEXT: wording.framed(text, subject)}, flag))
     way_out = "Raise --max-tokens" if flag else "Try another --prompt"
     cause = f"the model gave no caption, so none was saved. {way_out}."
@@ -127,8 +191,6 @@ def _items(pair: Pair, source: Any, settings: RunSettings) -> list[Media]:
             if not (pieces := list(audible_pieces(media))):
                 raise ImageError(f"{media.name}: it is silent, so there is nothing to transcribe.")
             return [*pieces]
-    if isinstance(media, Pages) and settings.wording.verbatim:
-        return [media[index : index + 1] for index in range(len(media))]
     return [media]
 
 

@@ -43,7 +43,7 @@ PRESETS = {
     ),
     "alt": Preset("Write one sentence of alt text that says what this image shows.", 96),
     "tags": Preset("List the main things in this image as keywords, separated by commas.", 96),
-    "transcription": Preset("Transcribe the text in this image exactly as it is written.", 1024),
+    "transcription": Preset("Transcribe the text in this image exactly as it is written.", 4096),
     "catalogue": Preset(
         "Describe this image as JSON, with a title of a few words, a description of one "
         "sentence, and keywords for the main things in it.",

@@ -73,9 +73,9 @@ class Page:
         return "\n".join(filter(None, lines))
 
     @property
-    def has_failed(self) -> bool:
-        """Whether the page could not be rendered, or the model could not run on it."""
-        return any(flag.startswith("failed") for flag in self.flags)
+    def failure(self) -> str:
+        """Why the page could not be rendered, or the model could not run on it. Usually empty."""
+        return next((f.removeprefix("failed: ") for f in self.flags if f.startswith("failed")), "")
 
     def to_json(self, link: Link | None = None) -> dict[str, Any]:
         elements = []

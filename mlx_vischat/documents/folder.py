@@ -187,14 +187,14 @@ class FileJob:
 
     def _is_done(self, number: int) -> bool:
         page = self._stored_page(number)
-        return page is not None and not page.has_failed
+        return page is not None and not page.failure
 
     def _stored_pages(self) -> Iterator[Page]:
         for number in self._numbers:
             if (page := self._stored_page(number)) is None:
                 raise OutputError(f"{self._state}: deleted during the run. Run the command again.")
-            if page.has_failed and len(self._numbers) == 1:
-                cause = page.flags[0].removeprefix("failed: ").removeprefix(f"{self.source}: ")
+            if page.failure and len(self._numbers) == 1:
+                cause = page.failure.removeprefix(f"{self.source}: ")
                 raise ImageError(f"{self.source}: {cause}")
             self.flags += ((number, flag) for flag in page.flags)
             yield page

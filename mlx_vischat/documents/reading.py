@@ -86,7 +86,7 @@ class _Attempt:
 
     def rank(self) -> tuple[int, ...]:
         """Lower is better. Of two broken readings of a scan, the longer keeps more."""
-        length = sum(len(element.text) for element in self.elements)
+        length = sum(len(element.text) + 1 for element in self.elements)
         return not length, self.wrong_words, len(self.faults), -length * bool(self.faults)
 
 
@@ -308,6 +308,6 @@ def read_document(
     readings = (PageReading(pair, recipe, page, params) for page in each_page(document))
     done = dict(read_pages(pair.model.create_engine(batch_size), enumerate(readings)))
     ordered = [done[index] for index in range(len(done))]
-    if all(page.has_failed for page in ordered):
-        raise ImageError(ordered[0].flags[0].removeprefix("failed: "))
+    if all(page.failure for page in ordered):
+        raise ImageError(ordered[0].failure)
     return Document(document.name if isinstance(document, Pages) else "picture", ordered)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import mlx_vischat as vc
 from mlx_vischat.caption.outputs.xmp import empty_sidecar_for, read_property, with_text
@@ -75,11 +76,11 @@ def test_a_clip_is_captioned_from_the_frames_that_are_asked_for(tiny):
 @pytest.mark.parametrize("name", ["a.pdf", "a.tiff"])
 def test_a_transcription_has_every_page_in_order(tiny, name):
     pair = tiny("qwen3vl", max_image_tokens=24)
-    pages = [printed_page("", (85, 110)).point(lambda _, v=v: v) for v in (0, 255, 90)]
+    pages = [Image.effect_mandelbrot((85, 110), (-2, -1, x, 1), 20) for x in (-1, 0, 1)]
     Path(name).write_bytes(document(pages, name[2:].upper()))
     each = [captions(pair, name, wording=TRANSCRIPTION, pages=page)[name].text for page in "123"]
     whole = captions(pair, ".", wording=TRANSCRIPTION, include=["pdf"], batch_size=2)[name]
-    assert (whole.text, whole.note) == ("\n\n".join(each), "")
+    assert whole.text == "\n\n".join(each)
     assert len(set(each)) > 1
     assert "no page 4" in captions(pair, name, pages="4")[name].error
 

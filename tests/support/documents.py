@@ -187,7 +187,8 @@ def text_pdf(*pages, extra=""):
         content = page if isinstance(page, str) else lines_of(page)
         objects += [
             f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 400 500]{extra}"
-            f"/Contents {len(objects) + 2} 0 R/Resources<</Font<</F 3 0 R>>/XObject<</Im 4 0 R>>>>>>",
+            f"/Contents {len(objects) + 2} 0 R"
+            "/Resources<</Font<</F 3 0 R>>/XObject<</Im 4 0 R>>>>>>",
             f"<</Length {len(content)}>>stream\n{content}\nendstream",
         ]
     parts, offsets, size = ["%PDF-1.4\n"], [], 9
