@@ -64,7 +64,7 @@ class ScriptedModel:
 
         settings = RunSettings(
             tuple if model else None,
-            wording,
+            wording=wording,
             shard=Shard.parse(shard),
             restart=options.pop("restart", False),
             redo=options.pop("redo", None),
