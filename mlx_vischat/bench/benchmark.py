@@ -23,12 +23,12 @@ from mlx_vischat.api.loading import load_model, load_vision_embedder
 from mlx_vischat.api.pair import DEFAULT_QUESTION
 from mlx_vischat.errors import ModelNotFoundError, VischatError
 from mlx_vischat.hub.resolve import default_model, resolve_decoder, resolve_pair
-from mlx_vischat.hub.user_cache import cache_folder
 from mlx_vischat.kernels.device import dtype_name
 from mlx_vischat.kernels.mlx.attention import SpanAttention
 from mlx_vischat.media.image.decode import VisionImage, load_image_rgb
 from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
 from mlx_vischat.text.message import Fragment, MediaSlot, Message
+from mlx_vischat.user_cache import cache_folder
 from mlx_vischat.vision.embedder import VisionEmbedder
 from mlx_vischat.weights.gguf_file import GGUFFile
 

@@ -17,7 +17,7 @@ from mlx_vischat.cli.chat import chat
 from mlx_vischat.cli.decide import decide
 from mlx_vischat.cli.doctor import doctor
 from mlx_vischat.cli.inspect import inspect
-from mlx_vischat.cli.models import models, pull
+from mlx_vischat.cli.models import models, pull, remove
 from mlx_vischat.cli.options import with_groups
 from mlx_vischat.cli.output import note, printable
 from mlx_vischat.cli.read import read
@@ -42,6 +42,7 @@ for command in (
     serve,
     models,
     pull,
+    remove,
     inspect,
     doctor,
     bench,

@@ -32,9 +32,9 @@ from mlx_vischat.documents.document import EXTENSIONS, FIGURES_ENDING, Page, ren
 from mlx_vischat.documents.reading import PageReading, each_page, open_pages, read_pages
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.errors import ImageError, InvalidInputError, OutputError, VischatError
-from mlx_vischat.hub.user_cache import cache_folder
 from mlx_vischat.media.files import PDF_EXTENSIONS
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
+from mlx_vischat.user_cache import cache_folder
 from mlx_vischat.walk import Found, FoundFile, Neighbours, find_files, stamp_of
 
 RECORD_VERSION = 1

@@ -29,9 +29,9 @@ from mlx_vischat.hub.quant_names import (
     without_drafts,
 )
 from mlx_vischat.hub.repository import HubError, Snapshot
-from mlx_vischat.hub.user_cache import recall, remember
 from mlx_vischat.kernels import Kernels, select_kernels
 from mlx_vischat.kernels.device import memory_limit
+from mlx_vischat.user_cache import recall, remember
 from mlx_vischat.vision.families import find_family, has_vision, is_mmproj
 from mlx_vischat.weights.gguf_file import SHARD_NAME, GGUFFile, Shard, locate_tensors
 from mlx_vischat.weights.gguf_header import Header

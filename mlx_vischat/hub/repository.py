@@ -18,7 +18,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from mlx_vischat.errors import ModelNotFoundError, VischatError
 from mlx_vischat.hub.pairing import PEEK_BYTES, peek, starts_like_mmproj
 from mlx_vischat.hub.quant_names import group_shards, is_gguf_name, named_mmproj
-from mlx_vischat.hub.user_cache import recall, remember
+from mlx_vischat.user_cache import recall, remember
 from mlx_vischat.weights.loader import gigabytes
 
 # Seconds to wait for the list of files: less if there is a cached copy to fall back on.

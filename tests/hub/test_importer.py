@@ -10,7 +10,7 @@ from mlx_vischat.errors import ModelFileError, UnsupportedModelError
 from mlx_vischat.hub.importer import convert, store
 from mlx_vischat.hub.importer.store import import_checkpoint
 from mlx_vischat.hub.resolve import resolve_decoder, resolve_mmproj, resolve_pair
-from mlx_vischat.hub.user_cache import cache_folder
+from mlx_vischat.user_cache import cache_folder
 from mlx_vischat.weights.gguf_file import GGUFFile
 from support.tiny_checkpoint import (
     HEAD_DIM,

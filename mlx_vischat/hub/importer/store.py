@@ -25,7 +25,7 @@ from mlx_vischat.hub.importer.checkpoint import (
     weight_files,
 )
 from mlx_vischat.hub.importer.convert import FORMAT_VERSION, VERSION_KEY, plan_pair
-from mlx_vischat.hub.user_cache import cache_folder, recall, remember
+from mlx_vischat.user_cache import cache_folder, recall, remember
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 # Smaller files are hashed on every run; a larger one only when the file system shows a change.

@@ -13,9 +13,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from mlx_vischat.errors import InvalidInputError, VischatError
+from mlx_vischat.user_cache import cache_folder
 
 _SOURCES = Path(__file__).parent / "c"
 _FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-Wno-psabi")
@@ -60,7 +59,7 @@ def load_library(source: str, instruction_set: str, *macros: str) -> ctypes.CDLL
     flags += [f"-m{feature.replace('_', '')}" for feature in _INSTRUCTION_SETS[instruction_set]]
     key = hashlib.sha256(repr((source, flags, platform.machine(), _source_digest())).encode())
     name = "-".join([Path(source).stem, *macros, instruction_set, key.hexdigest()[:16]]) + ".so"
-    folder = platformdirs.user_cache_path("mlx-vischat") / "loops"
+    folder = cache_folder() / "loops"
     with suppress(OSError):
         return ctypes.CDLL(str(folder / name))
     with suppress(OSError):

@@ -25,7 +25,9 @@ class SentencePiece:
         self._vocabulary = vocabulary
         self._scores: list[float] = vocabulary.per_token("scores", 0.0).tolist()
         self._models: dict[frozenset[int], tuple[SentencePieceProcessor, list[int]]] = {}
-        self.adds_space_prefix = vocabulary.flag("add_space_prefix", True)
+        # Gemma has no such prefix, and Google's own files leave the key out.
+        is_gemma = str(vocabulary.architecture).startswith("gemma")
+        self.adds_space_prefix = vocabulary.flag("add_space_prefix", not is_gemma)
 
     def encode(self, text: str, banned: Set[int]) -> list[int]:
         if (key := frozenset(banned)) not in self._models:

@@ -71,7 +71,7 @@ class Vocabulary:
         self, metadata: Mapping[str, Any], source: str, default_eos: int | None = None
     ) -> None:
         self._metadata = metadata
-        self.source = source
+        self.source, self.architecture = source, metadata.get("general.architecture")
         self.spellings = self._read_spellings()
         # Of two tokens with one spelling, the later wins.
         self.ids = dict(zip(self.spellings, range(len(self.spellings)), strict=True))

@@ -87,11 +87,12 @@ print(pair.model.kernels.describe(), pair.ask(None, "Hi", max_tokens=4).encode()
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["cc", "clang"])
-def test_loops_are_compiled_once(tmp_path, compiler):
+def test_loops_are_compiled_once_into_the_packages_cache(tmp_path, compiler):
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
     for name in (compiler, "no-such-compiler"):
-        assert " loops, " in run(PRODUCT, CC=name, XDG_CACHE_HOME=tmp_path, HOME=tmp_path).stdout
+        assert " loops, " in run(PRODUCT, CC=name, VISCHAT_CACHE=tmp_path).stdout
+    assert any(tmp_path.glob("loops/*.so"))
 
 
 @pytest.mark.slow
