@@ -62,7 +62,8 @@ def _small_cases(spec: PairSpec) -> Iterator[Case]:
         return
     if spec.name.endswith("-words"):
         # A special token between two probes keeps each from changing how the other is cut.
-        yield replace(text_only, turns=(prompt.turn(prompt.end.strip().join(["", *PROBES])),))
+        special = (prompt.end or prompt.user).strip()
+        yield replace(text_only, turns=(prompt.turn(special.join(["", *PROBES])),))
         return
     if "-subnormal" in spec.name:
         yield text_only
@@ -76,7 +77,7 @@ def _small_cases(spec: PairSpec) -> Iterator[Case]:
     yield text_only
     follow_up = prompt.turn("And this one?", ["wide.png"], first=False)
     yield Case(spec.name, "second-turn", (*asking("", "tall").turns, follow_up))
-    if spec.name in ("gemma4moe", "gemma4uv", "qwen25vl", "qwen3vl"):
+    if spec.name in ("gemma4moe", "gemma4uv", "qwen25vl", "qwen3vl", "ministral3", "lightonocr"):
         yield replace(asking("token-limits", "wide", "tiny"), min_tokens=4, max_tokens=10)
     if spec.name == "gemma4uv":
         yield asking("large", "large")
@@ -114,7 +115,7 @@ def _full_size_cases(spec: PairSpec) -> Iterator[Case]:
     yield Case(name, "full-picture", (photo,), reply=text(120))
 
     # The window fills early in the reply, so most of its tokens have a key at the window's edge.
-    rows_of_a_card = {"gemma3": 256, "idefics3": 320}.get(spec.tower.projector, 70)
+    rows_of_a_card = {"gemma3": 256, "idefics3": 320, "mlp": 729}.get(spec.tower.projector, 70)
     lead = (spec.decoder.window or 1024) - rows_of_a_card - 120
     opening = prompt.turn(text(40), [CARDS[0]], before=text(lead))
     follow_up = prompt.turn(text(300), [CARDS[1]], first=False)
@@ -128,7 +129,8 @@ def _full_size_cases(spec: PairSpec) -> Iterator[Case]:
         prompt.turn(text(20), [CARDS[turn // 4]] * (turn % 4 == 3), first=False)
         for turn in range(36)
     )
-    yield Case(name, "many-turns", (prompt.turn(QUESTION, CARDS), *later), reply=text(20))
+    cards = CARDS[:3] if spec.tower.projector == "mlp" else CARDS  # all would fill the context
+    yield Case(name, "many-turns", (prompt.turn(QUESTION, cards), *later), reply=text(20))
 
     if name.removesuffix("-full") in WITH_VIDEO:
         yield Case(name, "long-video", (prompt.turn(QUESTION, ["long-clip.json"]),), reply=text(20))

@@ -45,18 +45,20 @@ class PromptFormat:
     assistant: str
     end: str
     start: str = ""
+    reply_end: str = ""  # what closes a reply, where `end` does not
 
     def turn(
         self, question: str, pictures: Sequence[str] = (), *, first: bool = True, before: str = ""
     ) -> Turn:
         """A user's turn of `before`, the pictures and the question, up to the reply."""
-        opening = (self.start if first else self.end) + self.user + before
+        opening = (self.start if first else self.reply_end or self.end) + self.user + before
         text = opening + MEDIA_MARKER * len(pictures) + question + self.end + self.assistant
         return Turn(text, tuple(pictures))
 
 
 _GEMMA4 = PromptFormat("<|turn>user\n", "<|turn>model\n", "<turn|>\n")
 _QWEN = PromptFormat("<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>\n")
+_LLAMA3_HEADER = "<|start_header_id|>{}<|end_header_id|>\n\n"
 FORMATS = {
     "gemma3": PromptFormat("<start_of_turn>user\n", "<start_of_turn>model\n", "<end_of_turn>\n"),
     "gemma4v": _GEMMA4,
@@ -64,6 +66,13 @@ FORMATS = {
     "qwen2.5vl_merger": _QWEN,
     "qwen2.5o": _QWEN,
     "qwen3vl_merger": _QWEN,
+    "qwen2vl_merger": _QWEN,
+    "lightonocr": _QWEN,
+    "pixtral": PromptFormat("[INST]", "[/INST]", "", reply_end="</s>"),
+    "glm4v": PromptFormat("<|user|>\n", "<|assistant|>\n", "", "[gMASK]<sop>"),
+    "mlp": PromptFormat(
+        _LLAMA3_HEADER.format("user"), _LLAMA3_HEADER.format("assistant"), "<|eot_id|>"
+    ),
     "idefics3": PromptFormat("User:", "Assistant:", "<end_of_utterance>\n", "<|im_start|>"),
 }
 

@@ -41,7 +41,7 @@ class Tap:
     def __init__(self) -> None:
         self.trace: Trace | None = None
         self.deepstack_layers = 0
-        self.wants_pixels = False
+        self.wants_pixels = self.clears_leaves = False
         self.pixels = np.empty((3, 0, 0), np.float32)  # normalised, channels first
 
     def __call__(self, address: int, asking: bool, _: int) -> bool:
@@ -50,6 +50,8 @@ class Tap:
         if asking:
             if self.wants_pixels:
                 self._look_for_pixels(node)
+            if self.clears_leaves:
+                _clear_unnamed_leaves(node)
             return layer is not None
         if layer is not None and self.trace and all(node.ne):
             self.trace(layer, node.floats())
@@ -67,3 +69,10 @@ class Tap:
         for source in map(GgmlTensor.from_address, filter(None, node.src)):
             if source.name == b"inp_raw":
                 self.pixels, self.wants_pixels = source.floats()[0], False
+
+
+def _clear_unnamed_leaves(node: GgmlTensor) -> None:
+    """Pixtral's graph makes zeros by multiplying fresh memory by 0, which keeps any NaN in it."""
+    for source in map(GgmlTensor.from_address, filter(None, node.src)):
+        if source.name.startswith(b"leaf_"):
+            ctypes.memset(source.data, 0, source.nb[3] * source.ne[3])

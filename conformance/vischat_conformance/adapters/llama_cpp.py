@@ -204,7 +204,9 @@ class LlamaPair:
 
     def _encode_view(self, chunk: Any) -> View:
         self._tap.wants_pixels = True
+        self._tap.clears_leaves = self.facts.projector == "pixtral"
         _require(mtmd.mtmd_encode_chunk(self._vision, chunk) == 0, "encode a picture")
+        self._tap.clears_leaves = False
         count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
         shape = (count, self._row_width)
         rows = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self._vision), shape).copy()

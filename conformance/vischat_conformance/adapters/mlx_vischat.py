@@ -83,8 +83,8 @@ class MlxPair:
         prepared = self.embedder.prepare(_video(picture) if isinstance(picture, Clip) else picture)
         rows = mx.zeros((len(prepared.views), self.model.config.row_width))
         if prepared.timeline:
-            return SoftTokens(rows, timeline=prepared.timeline)
-        return SoftTokens(rows, tile_grid=prepared.tile_grid)
+            return SoftTokens(rows, family=self.embedder.family, timeline=prepared.timeline)
+        return SoftTokens(rows, tile_grid=prepared.tile_grid, family=self.embedder.family)
 
     def positions(self, parts: Sequence[Part]) -> np.ndarray:
         return self.model.prompter.prompt(self.engine_parts(parts)).positions.T

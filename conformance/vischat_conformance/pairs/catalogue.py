@@ -5,6 +5,12 @@ from dataclasses import replace
 from vischat_conformance.pairs.seeded import BLOCKS
 from vischat_conformance.pairs.spec import DecoderSpec, PairSpec, TowerSpec
 
+
+def yarn(arch: str, factor: float, original: int, **more: float) -> dict[str, object]:
+    keys = {"type": "yarn", "factor": factor, "original_context_length": original, **more}
+    return {f"{arch}.rope.scaling.{key}": value for key, value in keys.items()}
+
+
 # fmt: off
 # Windows are shorter than a picture, and Qwen's RoPE bases are small so that every pair turns.
 GEMMA3 = DecoderSpec(
@@ -37,6 +43,17 @@ QWEN35MOE = replace(
 SMOLVLM = DecoderSpec(
     "llama", "smolvlm", layers=3, width=64, heads=4, kv_heads=2, head_size=16, ffn=96,
     tied=False, rope_base=1000, epsilon=1e-5)
+# The original context is shorter than a picture, so that the scale on later queries shows.
+_TUNED = {"yarn_beta_fast": 2.0, "yarn_beta_slow": 0.25, "yarn_log_multiplier": 0.7}
+MINISTRAL = DecoderSpec(
+    "mistral3", "mistral", layers=3, width=48, heads=4, kv_heads=2, head_size=32, ffn=64,
+    rope_base=100, epsilon=1e-5, score_std=1.0, metadata={
+        **yarn("mistral3", 128.0, 24, **_TUNED), "mistral3.attention.temperature_scale": 0.4})
+LLAMA3 = replace(SMOLVLM, dialect="llama3", head_size=32, slowed_pairs=True)
+LIGHTON = replace(QWEN3, arch="qwen3", layers=3, sections=(), deepstack=0)
+GLM = DecoderSpec(
+    "glm4", "glm", layers=3, width=48, heads=4, kv_heads=2, head_size=32, ffn=64, tied=False,
+    rope_base=25, epsilon=1e-5, sections=(2, 3, 3, 0), rotated=16, mtp_blocks=1, attention_gain=2)
 
 GEMMA3_TOWER = TowerSpec(
     "gemma3", layers=2, width=32, heads=2, ffn=48, patch=14, image_size=280)
@@ -57,8 +74,20 @@ QWEN35_TOWER = replace(QWEN3_TOWER, layers=2, deepstack=())
 SMOLVLM_TOWER = TowerSpec(
     "idefics3", layers=2, width=32, heads=2, ffn=48, patch=8, image_size=64, merge=4,
     longest_edge=192)
-
 NO_GELU_KEY = {"clip.use_gelu": None}
+# The FFN length key holds the decoder's width.
+QWEN2_TOWER = TowerSpec(
+    "qwen2vl_merger", layers=2, width=32, heads=2, ffn=48, patch=14, image_size=560,
+    negative_ffn=True, metadata={**NO_GELU_KEY, "clip.vision.feed_forward_length": 64})
+PIXTRAL_TOWER = TowerSpec(
+    "pixtral", layers=2, width=32, heads=2, ffn=48, patch=14, image_size=1540, merge=2)
+LIGHTON_TOWER = replace(PIXTRAL_TOWER, projector="lightonocr", image_size=112)
+GLM_TOWER = TowerSpec("glm4v", layers=2, width=32, heads=2, ffn=48, patch=14, image_size=336)
+# As the legacy converter writes it.
+_LEGACY_LLAVA = {"general.type": None, "clip.vision.projection_dim": 0}
+LLAVA_TOWER = TowerSpec(
+    "mlp", layers=2, width=32, heads=2, ffn=48, patch=14, image_size=104, swapped_ffn=True,
+    metadata={**_LEGACY_LLAVA, "clip.vision.feature_layer": [2]})
 
 FAMILIES = (
     PairSpec("gemma3", "Gemma 3", GEMMA3, GEMMA3_TOWER),
@@ -87,6 +116,12 @@ FAMILIES = (
         "qwen35moe", "Qwen3.5-MoE: split tensors, experts and a shared expert",
         QWEN35MOE, QWEN35_TOWER),
     PairSpec("smolvlm", "SmolVLM2: tiles", SMOLVLM, SMOLVLM_TOWER),
+    PairSpec("qwen2vl", "Qwen2-VL: layer norms, quick-GELU, no windows", QWEN25, QWEN2_TOWER),
+    PairSpec(
+        "ministral3", "Ministral 3: break rows, YaRN, scaled queries", MINISTRAL, PIXTRAL_TOWER),
+    PairSpec("llava", "JoyCaption: SigLIP, a feature layer, Llama 3.1", LLAMA3, LLAVA_TOWER),
+    PairSpec("lightonocr", "LightOnOCR: a longest edge", LIGHTON, LIGHTON_TOWER),
+    PairSpec("glmocr", "GLM-OCR: a fused gate, four norms, an MTP block", GLM, GLM_TOWER),
 )
 
 VARIANTS = (
@@ -185,6 +220,30 @@ VARIANTS = (
     PairSpec(
         "smolvlm-quick-gelu", "A tower with no activation key, which means quick-GELU",
         SMOLVLM, replace(SMOLVLM_TOWER, negative_ffn=True, metadata=NO_GELU_KEY)),
+    PairSpec(
+        "ministral3-pixtral", "Pixtral 12B: a llama decoder, no patch merger, a biased projector",
+        replace(MINISTRAL, arch="llama", tied=False, metadata={}),
+        replace(PIXTRAL_TOWER, patch=16, image_size=1024, merge=0)),
+    PairSpec(
+        "ministral3-longest-edge", "Mistral Small 3 with no YaRN, and with preproc_image_size",
+        replace(MINISTRAL, metadata={}), replace(PIXTRAL_TOWER, longest_edge=126)),
+    PairSpec(
+        "llava-clip", "LLaVA 1.5: a class row; without a feature layer, the last block is skipped",
+        LLAMA3, replace(LLAVA_TOWER, layers=3, image_size=84, class_row=True,
+                        metadata={**_LEGACY_LLAVA, "clip.use_gelu": False})),
+    PairSpec(
+        "qwen25vl-yarn", "YaRN with M-RoPE, and keys for its ramp that only mistral3 reads",
+        replace(QWEN25, score_std=1.0, metadata=yarn("qwen2vl", 8.0, 64, **_TUNED)), QWEN25_TOWER),
+    PairSpec(
+        "qwen35-yarn", "YaRN on the part of a normalised head that rotates",
+        replace(QWEN35, layers=4, global_every=2, metadata=yarn("qwen35", 32.0, 64)), QWEN35_TOWER),
+    PairSpec(
+        "glmocr-yarn", "YaRN on the part of a head that rotates, with attn_factor",
+        replace(GLM, metadata=yarn("glm4", 4.0, 64, attn_factor=1.2)), GLM_TOWER),
+    PairSpec(
+        "gemma3-yarn", "YaRN in the global layers only",
+        replace(GEMMA3, layers=6, rope_base=100, metadata=yarn("gemma3", 16.0, 64)),
+        replace(GEMMA3_TOWER, layers=1, image_size=112)),
 )
 
 # One family for each tokenizer, with a vocabulary that shows where text was cut.
@@ -193,7 +252,8 @@ WORDS = tuple(
         f"{spec.name}-words", f"{spec.summary.partition(':')[0]}: where the pre-tokenizer cuts",
         replace(spec.decoder, dialect=f"{spec.decoder.dialect}-words"), spec.tower)
     for spec in FAMILIES
-    if spec.name in ("gemma3", "gemma4moe", "qwen25vl", "qwen3vl", "qwen35", "smolvlm"))
+    if spec.name in ("gemma3", "gemma4moe", "qwen25vl", "qwen3vl", "qwen35", "smolvlm",
+                     "ministral3", "llava", "glmocr"))
 
 SUBNORMAL_SCALE = 3e-5  # half of float16's smallest normal number
 

@@ -66,12 +66,15 @@ def _arch_keys(spec: DecoderSpec) -> dict[str, Any]:
             "attention.sliding_window_pattern": [spec.is_sliding(n) for n in range(spec.layers)],
             "embedding_length_per_layer_input": spec.per_layer_width,
         }
-    elif spec.arch == "llama":
+    elif spec.arch in ("llama", "mistral3"):
         keys["vocab_size"] = vocabulary_size(spec.dialect, spec.vocab_size)
         keys["rope.dimension_count"] = spec.head_size
     elif spec.state_size:
         keys |= qwen35.metadata(spec)
-    else:
+    elif spec.arch == "glm4":
+        keys["rope.dimension_count"] = spec.rotated or spec.head_size
+        keys["nextn_predict_layers"] = spec.mtp_blocks
+    elif spec.sections:
         keys["n_deepstack_layers"] = spec.deepstack
     return keys
 
@@ -90,6 +93,10 @@ def decoder_tensors(spec: DecoderSpec) -> Iterator[Tensor]:
         pairs = spec.head_size // 2
         divisors = (1.0,) * (pairs // 4) + (1e30,) * (pairs - pairs // 4)
         yield Tensor("rope_freqs.weight", (pairs,), values=divisors)
+    if spec.slowed_pairs:
+        pairs = spec.head_size // 2
+        divisors = tuple(min(max(pair - pairs / 4, 1.0), 8.0) for pair in range(pairs))
+        yield Tensor("rope_freqs.weight", (pairs,), values=divisors)
     if spec.per_layer_width:
         total = spec.layers * spec.per_layer_width
         yield Tensor(
@@ -99,7 +106,7 @@ def decoder_tensors(spec: DecoderSpec) -> Iterator[Tensor]:
         yield scale("per_layer_proj_norm.weight", spec.per_layer_width)
     for layer in range(spec.layers + spec.mtp_blocks):
         mixer = qwen35.delta_net if spec.is_recurrent(layer) else _attention
-        for part in (mixer, _feed_forward, _gemma_extras, qwen35.extras):
+        for part in (mixer, _feed_forward, _post_norms, qwen35.extras):
             for tensor in part(spec, layer):
                 yield replace(tensor, name=f"blk.{layer}.{tensor.name}")
 
@@ -134,7 +141,10 @@ def _attention(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
 def _feed_forward(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
     width, experts, hidden = spec.width, spec.experts, spec.expert_ffn
     yield scale("post_attention_norm.weight" if spec.state_size else "ffn_norm.weight", width)
-    if not spec.arch.endswith("moe"):
+    if spec.arch == "glm4":
+        yield matrix("ffn_up.weight", 2 * spec.ffn, width)  # the gate's rows come first
+        yield matrix("ffn_down.weight", width, spec.ffn)
+    elif not spec.arch.endswith("moe"):
         yield matrix("ffn_gate.weight", spec.ffn_at(layer), width)
         gain = spec.ffn_down_gains[layer] if spec.ffn_down_gains else 1.0
         yield matrix("ffn_up.weight", spec.ffn_at(layer), width, gain=1 / gain)
@@ -157,8 +167,8 @@ def _feed_forward(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
         yield scale(f"{name}.weight", width)
 
 
-def _gemma_extras(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
-    if not spec.arch.startswith("gemma"):
+def _post_norms(spec: DecoderSpec, layer: int) -> Iterator[Tensor]:
+    if not spec.arch.startswith(("gemma", "glm")):
         return
     # Each branch is normalised, so smaller ones keep a deep stack from amplifying noise.
     branch = min(0.35, 1.5 / math.sqrt(spec.layers))

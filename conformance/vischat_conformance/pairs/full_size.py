@@ -6,7 +6,7 @@ Widths stay tiny and layers few, so that thousands of rows take seconds.
 from dataclasses import replace
 from typing import Any
 
-from vischat_conformance.pairs.catalogue import FAMILIES
+from vischat_conformance.pairs.catalogue import FAMILIES, yarn
 from vischat_conformance.pairs.spec import PairSpec
 
 Changes = dict[str, Any]
@@ -22,6 +22,9 @@ _GEMMA4 = {**_GEMMA, "rope_base": 1e6, "attention_gain": 1.5}
 _QWEN25 = {"rope_base": 100}
 _QWEN3 = {"rope_base": 1000}
 _QWEN35 = {**_QWEN3, "layers": 4, "global_every": 2, "key_heads": 2, "value_heads": 4}
+# As published, but for an original context of 16,384, which no case would reach.
+_MINISTRAL = yarn("mistral3", 16.0, 2048, yarn_log_multiplier=1.0)
+_MINISTRAL["mistral3.attention.temperature_scale"] = 0.1
 
 # Changes to each family's decoder, and to its tower.
 _CHANGES: dict[str, tuple[Changes, Changes]] = {
@@ -40,6 +43,11 @@ _CHANGES: dict[str, tuple[Changes, Changes]] = {
     "qwen35": (_QWEN35, {}),
     "qwen35moe": (_QWEN35, {}),
     "smolvlm": ({"rope_base": 1e5}, {"patch": 16, "image_size": 512, "longest_edge": 2048}),
+    "qwen2vl": (_QWEN25, {}),
+    "ministral3": ({"rope_base": 1e6, "score_std": 2.5, "metadata": _MINISTRAL}, {}),
+    "llava": ({"rope_base": 5e5}, {"image_size": 384, "layers": 2}),
+    "lightonocr": ({"rope_base": 1e6}, {"image_size": 1540}),
+    "glmocr": (_QWEN25, {}),
 }
 
 

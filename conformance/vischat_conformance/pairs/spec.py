@@ -10,7 +10,7 @@ TypeRules = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    arch: str  # gemma3, gemma4, llama, qwen2, qwen2vl, qwen3vl(moe) or qwen35(moe)
+    arch: str  # as in general.architecture
     dialect: str  # a key of vocabulary.DIALECTS
     layers: int
     width: int
@@ -51,6 +51,7 @@ class DecoderSpec:
     sections: tuple[int, ...] = ()
     rotated: int = 0  # values of each head that RoPE rotates, if not all
     deepstack: int = 0
+    slowed_pairs: bool = False  # Llama 3.1: rope_freqs.weight slows the later pairs
 
     # Qwen3.5: every `global_every`th layer attends, and the others are gated delta-net layers.
     key_heads: int = 0
@@ -105,12 +106,13 @@ class TowerSpec:
     image_size: int
     positions: int = 0  # rows of each position table, where image_size does not decide it
     merge: int = 0  # pooling or pixel-shuffle factor; 0 leaves the key out
-    longest_edge: int = 0  # SmolVLM's preproc_image_size; 0 leaves the key out
+    longest_edge: int = 0  # preproc_image_size; 0 leaves the key out
     full_attention_every: int = 0
     deepstack: tuple[int, ...] = ()
     audio: str = ""  # projector type of an audio encoder in the same file
 
     swapped_ffn: bool = False
+    class_row: bool = False  # CLIP has one, and a norm before its layers
     clamps: bool = False
     std_bias: float = 0.0  # largest magnitude of v.std_bias; 0 leaves the tensors out
     negative_ffn: bool = False  # keeps activations in the tail where the GELU variants differ

@@ -126,3 +126,31 @@ SMOLVLM = (
     "{% endfor %}{{ '<end_of_utterance>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+
+MISTRAL = (
+    "{{ bos_token }}{% for message in messages %}{% set text %}"
+    + _content("[IMG]", "")
+    + "{% endset %}{% if message.role == 'system' %}[SYSTEM_PROMPT]{{ text }}[/SYSTEM_PROMPT]"
+    "{% elif message.role == 'tool' %}[TOOL_RESULTS]{{ text }}[/TOOL_RESULTS]"
+    "{% elif message.role == 'user' %}"
+    "{% if tools and 'user' not in messages[:loop.index0] | map(attribute='role') %}"
+    "[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}[INST]{{ text }}[/INST]"
+    "{% else %}{{ text }}{% for call in message.tool_calls or [] %}"
+    "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
+    "{% endfor %}</s>{% endif %}{% endfor %}"
+)
+
+LLAMA3 = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ '<|start_header_id|>' ~ message.role ~ '<|end_header_id|>\\n\\n' }}"
+    + _content("", "")
+    + "<|eot_id|>{% endfor %}{% if add_generation_prompt %}"
+    "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}{% endif %}"
+)
+
+# No token closes a turn: the next one's opening ends a reply.
+GLM = (
+    "[gMASK]<sop>{% for message in messages %}{{ '<|' ~ message.role ~ '|>\\n' }}"
+    + _content("<|begin_of_image|><|image|><|end_of_image|>", "")
+    + "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)

@@ -11,12 +11,17 @@ from vischat_conformance.pairs.spec import PairSpec, TowerSpec
 SCORE_STD = 1.6  # spread of attention scores
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
 CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
+_PIXTRAL = ("pixtral", "lightonocr")
+_GATED = ("qwen2.5vl_merger", "qwen2.5o", "glm4v", *_PIXTRAL)  # with SiLU and RMS norms
 
 
 def tower_metadata(pair: PairSpec) -> dict[str, Any]:
     spec = pair.tower
-    gemma4, qwen25 = spec.projector.startswith("gemma4"), spec.projector.startswith("qwen2.5")
+    gemma4, gated = spec.projector.startswith("gemma4"), spec.projector in _GATED
     mean, std = ([0.0] * 3, [1.0] * 3) if gemma4 else ([0.5] * 3, [0.5] * 3)
+    if gated or spec.class_row or spec.projector == "qwen2vl_merger":
+        mean, std = CLIP_MEAN, CLIP_STD
+    merge_key = "spatial_merge_size" if spec.projector in _PIXTRAL else "projector.scale_factor"
     keys: dict[str, Any] = {
         "projection_dim": pair.decoder.width,
         "image_size": spec.image_size,
@@ -26,9 +31,9 @@ def tower_metadata(pair: PairSpec) -> dict[str, Any]:
         "block_count": spec.layers,
         "attention.head_count": spec.heads,
         "attention.layer_norm_epsilon": 1e-6,
-        "image_mean": CLIP_MEAN if qwen25 else mean,
-        "image_std": CLIP_STD if qwen25 else std,
-        "projector.scale_factor": spec.merge or None,
+        "image_mean": mean,
+        "image_std": std,
+        merge_key: spec.merge or None,
         "preproc_image_size": spec.longest_edge or None,
         "n_wa_pattern": spec.full_attention_every or None,
     }
@@ -42,7 +47,7 @@ def tower_metadata(pair: PairSpec) -> dict[str, Any]:
         "general.quantization_version": 2,
         "clip.has_vision_encoder": True,
         "clip.vision.projector_type" if per_modality else "clip.projector_type": spec.projector,
-        "clip.use_silu" if qwen25 else "clip.use_gelu": True,
+        "clip.use_silu" if gated else "clip.use_gelu": True,
         **{f"clip.vision.{key}": value for key, value in keys.items()},
         **(audio_metadata(spec.audio, pair.decoder.width) if spec.audio else {}),
     }
@@ -115,13 +120,62 @@ def _qwen(spec: TowerSpec, output: int) -> Iterator[Tensor]:
     if third_generation:
         yield bias("v.patch_embd.bias", spec.width)
         yield _positions(spec.positions, spec.width)
-    yield from _biased_blocks(spec, fused=third_generation, gated=not third_generation)
+    yield from _biased_blocks(spec, fused=third_generation, gated=spec.projector in _GATED)
     for layer in spec.deepstack:
         yield from _norm(f"v.deepstack.{layer}.norm", merged)
         yield from _linear(f"v.deepstack.{layer}.fc1", merged, merged)
         yield from _linear(f"v.deepstack.{layer}.fc2", output, merged, 1.4)
     yield from _linear("mm.0", merged, merged)
     yield from _linear("mm.2", output, merged, 1.4)
+
+
+def _glm(spec: TowerSpec, output: int) -> Iterator[Tensor]:
+    width, head = spec.width, spec.width // spec.heads
+    for name in ("v.patch_embd.weight", "v.patch_embd.weight.1"):
+        yield _patches(name, spec, 0.7)
+    yield bias("v.patch_embd.bias", width)
+    yield from _biased_blocks(spec, fused=True, gated=True)
+    for layer in range(spec.layers):
+        yield scale(f"v.blk.{layer}.attn_q_norm.weight", head, SCORE_STD)
+        yield scale(f"v.blk.{layer}.attn_k_norm.weight", head)
+    yield Tensor("mm.patch_merger.weight", (output, width, 2, 2), 0.5 / math.sqrt(width))
+    yield bias("mm.patch_merger.bias", output)
+    yield matrix("mm.model.fc.weight", output, output)
+    yield from _norm("mm.post_norm", output)
+    yield matrix("mm.gate.weight", 3 * output, output, gain=1.5)
+    yield matrix("mm.up.weight", 3 * output, output, gain=1.5)
+    yield matrix("mm.down.weight", output, 3 * output, gain=1.5)
+
+
+def _llava(spec: TowerSpec, output: int) -> Iterator[Tensor]:
+    yield _patches("v.patch_embd.weight", spec, 2.0)
+    if spec.class_row:
+        yield Tensor("v.class_embd", (spec.width,), std=2.0)
+        yield from _norm("v.pre_ln", spec.width)
+    else:
+        yield bias("v.patch_embd.bias", spec.width)
+    yield _positions((spec.image_size // spec.patch) ** 2 + spec.class_row, spec.width)
+    blocks = _biased_blocks(spec, fused=False, gated=False)
+    yield from (tensor for tensor in blocks if not tensor.name.startswith("v.post_ln"))
+    yield from _linear("mm.0", output, spec.width, 0.5)
+    yield from _linear("mm.2", output, output, 1.4)
+
+
+def _pixtral(spec: TowerSpec, output: int) -> Iterator[Tensor]:
+    """Pixtral 12B merges no patches, and only its projector has biases."""
+    yield _patches("v.patch_embd.weight", spec, 1.0)
+    yield scale("v.pre_ln.weight", spec.width)
+    blocks = _biased_blocks(spec, fused=False, gated=True)
+    yield from (one for one in blocks if one.name.startswith("v.blk") and "weight" in one.name)
+    if spec.merge:
+        yield scale("mm.input_norm.weight", spec.width)
+        yield matrix("mm.patch_merger.weight", spec.width, spec.width * spec.merge**2)
+    for name, columns in (("mm.1", spec.width), ("mm.2", output)):
+        yield matrix(f"{name}.weight", output, columns, gain=1.2)
+        if not spec.merge:
+            yield bias(f"{name}.bias", output)
+    if spec.projector == "pixtral":
+        yield Tensor("v.token_embd.img_break", (output,), std=1.0)
 
 
 def _clamped(name: str, rows: int, columns: int, spec: TowerSpec) -> Iterator[Tensor]:
@@ -183,4 +237,9 @@ BUILDERS = {
     "qwen2.5vl_merger": _qwen,
     "qwen2.5o": _qwen,
     "qwen3vl_merger": _qwen,
+    "qwen2vl_merger": _qwen,
+    "glm4v": _glm,
+    "mlp": _llava,
+    "pixtral": _pixtral,
+    "lightonocr": _pixtral,
 }

@@ -38,6 +38,7 @@ class Dialect:
     keys: Mapping[str, Any] = field(default_factory=dict)
     words: str = WORDS
     probes: tuple[str, ...] = ()
+    unmerged: tuple[str, ...] = ()  # words that are tokens, though no merge leads to them
 
 
 _GEMMA_FIRST = ("<pad>", "<eos>", "<bos>", "<unk>", "<mask>")
@@ -122,6 +123,40 @@ DIALECTS = {
         },
         {"pre": "smollm", "add_space_prefix": False},
     ),
+    "mistral": Dialect(
+        "gpt2",
+        templates.MISTRAL,
+        (
+            *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"),
+            *("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+            *("[TOOL_CALLS]", "[ARGS]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"),
+        ),
+        (),
+        {"bos": "<s>", "eos": "</s>", "unknown": "<unk>"},
+        {"pre": "tekken", "add_bos_token": True},
+        unmerged=("Ġpx",),
+    ),
+    "llama3": Dialect(
+        "gpt2",
+        templates.LLAMA3,
+        ("<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"),
+        (),
+        {"bos": "<|begin_of_text|>", "eos": "<|eot_id|>"},
+        {"pre": "llama-bpe"},
+        unmerged=("Ġpx",),
+    ),
+    "glm": Dialect(
+        "gpt2",
+        templates.GLM,
+        (
+            *("<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>"),
+            *("<|begin_of_image|>", "<|image|>", "<|end_of_image|>"),
+        ),
+        (),
+        {"bos": "<|endoftext|>", "eos": "<|endoftext|>", "eot": "<|user|>"},
+        {"pre": "glm4"},
+        unmerged=("Ġpx",),
+    ),
 }
 DIALECTS |= {f"{name}-words": replace(each, probes=PROBES) for name, each in DIALECTS.items()}
 
@@ -150,7 +185,7 @@ def _pieces(dialect: Dialect) -> tuple[dict[str, TokenType], list[tuple[str, str
     if dialect.model == "gpt2":
         alphabet = _byte_alphabet()
         merges = _merges(dialect, lambda word: "".join(alphabet[byte] for byte in word.encode()))
-        normal = alphabet + [left + right for left, right in merges]
+        normal = [*alphabet, *(left + right for left, right in merges), *dialect.unmerged]
         return dict.fromkeys(normal, TokenType.NORMAL) | special, merges
     if dialect.model == "llama":
         special["<unk>"] = TokenType.UNKNOWN
