@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from vischat_conformance.cases import Case
 from vischat_conformance.deviations import known_deviations
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.golden import Golden
-from vischat_conformance.hf import write_checkpoint
+from vischat_conformance.hf import NoLayoutError, write_checkpoint
 from vischat_conformance.judge import judge
 from vischat_conformance.outcome import Check, Stage
 from vischat_conformance.results import read_results
@@ -43,7 +44,7 @@ def export(
 ) -> None:
     """Write the cases into `folder`, and set aside any results of an earlier export.
 
-    With `checkpoints`, each pair is also written in Hugging Face's layout.
+    With `checkpoints`, each pair that has a Hugging Face layout here is also written in it.
     """
     listing: dict[str, Any] = {
         "format": FORMAT_VERSION,
@@ -62,8 +63,9 @@ def export(
         decoder, mmproj = (_path_from(folder, path) for path in models)
         pairs[name] = {"decoder": decoder, "mmproj": mmproj}
         if checkpoints:
-            pairs[name]["checkpoint"] = f"checkpoints/{name}"
-            write_checkpoint(*models, folder / pairs[name]["checkpoint"])
+            with suppress(NoLayoutError):
+                write_checkpoint(*models, folder / "checkpoints" / name)
+                pairs[name]["checkpoint"] = f"checkpoints/{name}"
     entries = []
     for case in cases:
         golden = suite.golden(case, deviations)

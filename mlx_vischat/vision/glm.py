@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import mlx.core as mx
 
 from mlx_vischat.kernels.module import Module
@@ -19,10 +17,11 @@ _POST_NORM_EPS = 1e-5
 
 
 class GlmMerger(Module):
-    """ffn(gelu(norm(fc(convolution(cell))))), with the exact GELU."""
+    """ffn(gelu(norm(fc(convolution(cell)))))."""
 
     def __init__(self, weights: Weights, config: TowerConfig) -> None:
         super().__init__()
+        self.kernels = weights.kernels
         kernel = weights.tensor("mm.patch_merger.weight", (None, config.width, 2, 2)).floats()
         width = len(kernel)
         by_patch = kernel.transpose(0, 2, 3, 1).reshape(width, -1)
@@ -35,7 +34,7 @@ class GlmMerger(Module):
 
     def __call__(self, cells: mx.array) -> mx.array:
         x = self.post_norm(self.fc(self.patch_merger(cells)).astype(mx.float32))
-        return self.ffn(x * (1 + mx.erf(x / math.sqrt(2))) / 2)
+        return self.ffn(self.kernels.activate("exact_gelu", x))
 
 
 class GlmTower(QwenTower):

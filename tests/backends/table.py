@@ -14,8 +14,11 @@ from pathlib import Path
 from vischat_conformance import check_backend
 from vischat_conformance.backend import load_backend
 from vischat_conformance.deviations import DEVIATIONS
+from vischat_conformance.hf import CONVERTERS
 from vischat_conformance.outcome import Status
 from vischat_conformance.pairs.catalogue import FAMILIES
+
+PAIRS = [spec.name for spec in FAMILIES if spec.tower.projector in CONVERTERS]
 
 KNOWN = Path(__file__).parents[2] / "conformance" / "known-differences"
 FILES = "-m {decoder} --mmproj {mmproj} --host {host} --port {port}"
@@ -37,8 +40,7 @@ def run(name):
     backend, known = load_backend(*BACKENDS[name]), KNOWN / f"{name}.txt"
     if name == "vischat-serve":
         backend.deviations = DEVIATIONS
-    pairs = [spec.name for spec in FAMILIES]
-    report = check_backend(backend, pairs, expected_failures=known if known.exists() else None)
+    report = check_backend(backend, PAIRS, expected_failures=known if known.exists() else None)
     problems = [each.describe() for each in report.outcomes if each.status == Status.FAILED]
     print(f"{report.backend}: {report.summary}", *problems, *report.stale, sep="\n", flush=True)
     return report
@@ -65,7 +67,7 @@ def main(names):
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as processes:
         reports = list(processes.map(run, names))
     rows = [["Pair", *names], ["---"] * (len(names) + 1)]
-    rows += [[f"`{s.name}`", *(cell(report, s.name) for report in reports)] for s in FAMILIES]
+    rows += [[f"`{name}`", *(cell(report, name) for report in reports)] for name in PAIRS]
     print("", *(f"| {' | '.join(row)} |" for row in rows), sep="\n")
     return 0 if all(report.ok for report in reports) else 1
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from vischat_conformance.hf import write_checkpoint
+from vischat_conformance.hf import CONVERTERS, write_checkpoint
 from vischat_conformance.hf.source import GgufFile
 from vischat_conformance.pairs.catalogue import FAMILIES
 
 pytestmark = pytest.mark.backends
 
-NAMES = [spec.name for spec in FAMILIES]
+NAMES = [spec.name for spec in FAMILIES if spec.tower.projector in CONVERTERS]
 AUDIO = ("a.", "mm.a.", "clip.audio.", "clip.has_audio_encoder")
 NOT_CARRIED = (
     "GGUF.",

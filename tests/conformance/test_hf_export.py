@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from sentencepiece import SentencePieceProcessor
 
 from vischat_conformance import ConformanceError, Suite
-from vischat_conformance.hf import write_checkpoint
+from vischat_conformance.hf import CONVERTERS, write_checkpoint
 from vischat_conformance.hf.source import GgufFile
 from vischat_conformance.pairs import PAIRS, build_pair, write_pair
 from vischat_conformance.pairs.catalogue import FAMILIES
@@ -33,7 +33,9 @@ def exported(files, folder):
     return load_file(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("name", [spec.name for spec in FAMILIES])
+@pytest.mark.parametrize(
+    "name", [spec.name for spec in FAMILIES if spec.tower.projector in CONVERTERS]
+)
 def test_a_checkpoint_has_its_files_and_every_weight(name, pair_files, tmp_path):
     tensors = exported(pair_files(name), tmp_path)
     assert {path.name for path in tmp_path.iterdir()} - {"tokenizer.model"} == FILES
@@ -56,6 +58,13 @@ def test_the_command_lists_each_checkpoint_and_imports_no_torch(tmp_path):
     cases = json.loads((tmp_path / "cases.json").read_text())["cases"]
     configs = [json.loads((tmp_path / c["checkpoint"] / "config.json").read_text()) for c in cases]
     assert [config["model_type"] for config in configs] == ["qwen3_vl", "smolvlm"]
+
+
+def test_a_pair_with_no_layout_is_exported_without_a_checkpoint(command, tmp_path):
+    cases = ("llava/tiny", "gemma3-yarn/wide")
+    assert command("export", tmp_path, *cases, "--format", "hf").exit_code == 0
+    listed = json.loads((tmp_path / "cases.json").read_text())["cases"]
+    assert ["checkpoint" in case for case in listed] == [False, False]
 
 
 def test_an_unknown_format_is_wrong_usage(command, tmp_path):

@@ -25,6 +25,10 @@ CONVERTERS = {  # by projector type
 }
 
 
+class NoLayoutError(ConformanceError):
+    """The suite can't write this kind of pair as a checkpoint."""
+
+
 def write_checkpoint(decoder: Path, mmproj: Path, folder: Path) -> None:
     """Write the pair into `folder`, in float32 and in the layout that its family is published in.
 
@@ -33,10 +37,12 @@ def write_checkpoint(decoder: Path, mmproj: Path, folder: Path) -> None:
     text, vision = GgufFile(decoder), GgufFile(mmproj)
     projector = vision.keys.get("clip.projector_type") or vision["projector_type"]
     if projector not in CONVERTERS:
-        raise ConformanceError(
+        raise NoLayoutError(
             f"{mmproj} has the projector {projector!r}, which has no Hugging Face layout here; "
             f"there is one for {', '.join(CONVERTERS)}."
         )
+    if text.get("rope.scaling.type") == "yarn":
+        raise NoLayoutError(f"{decoder} uses YaRN, which has no Hugging Face layout here.")
     checkpoint = CONVERTERS[projector](text, vision)
     documents: dict[str, Any] = {
         "config.json": checkpoint.config | {"dtype": "float32"},

@@ -2,6 +2,7 @@
 
 from support.faults import (
     decoder,
+    families,
     pictures,
     ports,
     qwen35,
@@ -14,7 +15,19 @@ from support.faults import (
 )
 from vischat_conformance.outcome import Stage
 
-AREAS = (text, pictures, towers, weights, decoder, qwen35, sequence, thresholds, video, ports)
+AREAS = (
+    text,
+    pictures,
+    towers,
+    weights,
+    decoder,
+    qwen35,
+    families,
+    sequence,
+    thresholds,
+    video,
+    ports,
+)
 FAULTS = {
     stage.value: [fault for area in AREAS for fault in area.FAULTS.get(stage, ())]
     for stage in Stage

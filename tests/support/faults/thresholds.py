@@ -24,7 +24,8 @@ BIDIRECTIONAL = ("gemma3", "gemma4moe", "gemma4uv")
 RECURRENT = ("qwen35", "qwen35moe")
 EXPERTS = tuple(spec.name for spec in FAMILIES if spec.decoder.experts)
 MASK = ("wrong span mask",)
-DYNAMIC_SIZE = tuple(name for name in ALL if name not in ("gemma3", "smolvlm"))
+DYNAMIC_SIZE = tuple(name for name in ALL if name not in ("gemma3", "smolvlm", "llava"))
+OVER_1024_ROWS = tuple(name for name in DYNAMIC_SIZE if name != "ministral3")
 
 
 def segments(change):
@@ -188,14 +189,15 @@ FAULTS = {
     ],
     "geometry": [
         fault("at most 1024 rows a picture", "full-picture",
-              in_adapter("MlxVischat.load", _at_most_1024_rows), DYNAMIC_SIZE,
+              in_adapter("MlxVischat.load", _at_most_1024_rows), OVER_1024_ROWS,
               cause="sized differently"),
         fault("large pictures decoded at half size", "full-picture", _shortcut_for_large_pictures),
     ],
     "tower": [
-        fault("patches after the 1000th lost", "full-picture", _first_patches(1000)),
+        fault("patches after the 1000th lost", "full-picture", _first_patches(1000),
+              tuple(name for name in ALL if name != "llava")),
         fault("patches after the 8192nd lost", "full-picture", _first_patches(8192),
-              ("gemma4e", "gemma4moe", *QWEN)),
+              ("gemma4e", "gemma4moe", "lightonocr", "glmocr", *QWEN)),
         fault("row 1000 repeats row 999", "full-picture", views(_row_1000_repeated), DYNAMIC_SIZE),
         fault("the 17th tile is not encoded", "full-picture",
               views(lambda found: found[:16] + [replace(v, rows=0 * v.rows) for v in found[16:]]),
@@ -221,7 +223,8 @@ FAULTS = {
         fault("span cut every 512 rows", "full-picture",
               spans_cut(lambda span, _: range(span.start, span.stop, 512)), BIDIRECTIONAL[1:],
               also=MASK),
-        fault("grid coordinates held in int8", "long-prompt", positions(_grid_in_int8), QWEN),
+        fault("grid coordinates held in int8", "long-prompt", positions(_grid_in_int8),
+              (*QWEN, "glmocr")),
         fault("positions wrap at 8192", "long-text", positions(lambda axes: axes % 8192)),
         fault("deepstack for the first 1024 rows only", "full-picture",
               fed_views(_deepstack_for_1024_rows), ("qwen3vl", "qwen3vlmoe")),
