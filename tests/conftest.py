@@ -41,6 +41,8 @@ def tiny(pair_files):
 
     @functools.cache
     def load(name, kernels="host", dtype="float32", **options):
+        # Drafts follow the machine's speed, and would change the passes that tests count.
+        options.setdefault("draft", "off")
         _LOADED.append(vc.load(*pair_files(name), kernels=kernels, dtype=dtype, **options))
         return _LOADED[-1]
 

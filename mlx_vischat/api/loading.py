@@ -30,13 +30,15 @@ def load(
     context_length: int | None = None,
     chat_template: str | None = None,
     lora: AdapterSource = None,
+    draft: str | os.PathLike[str] = "auto",
 ) -> Pair:
     """Load a decoder and its mmproj, downloading them if needed, and return the Pair.
 
     `model` is a file, a folder, an alias such as "qwen3.5-4b", or a hub name such as
     "org/repo:Q4_K_M"; None is the default model. `min_image_tokens` and `max_image_tokens` limit
     the rows of each picture. `chat_template` is Jinja text to use in place of the file's. `lora`
-    is a GGUF adapter's path, a (path, scale), or a list of either.
+    is a GGUF adapter's path, a (path, scale), or a list of either. `draft` is "auto", "off", or a
+    file with a draft head.
 
     Raises ModelNotFoundError, ModelFileError, UnsupportedModelError, PairMismatchError or
     MemoryLimitError.
@@ -53,7 +55,7 @@ def load(
     for projector in projectors:
         check_supported(projector)
     check_memory(files, chosen, _count("context_length", context_length))
-    loaded = Model(decoder, chosen, context_length, chat_template, adapters)
+    loaded = Model(decoder, chosen, context_length, chat_template, adapters, draft)
     return Pair(loaded, *(open_embedder(projector, chosen, limits) for projector in projectors))
 
 
@@ -65,13 +67,14 @@ def load_model(
     context_length: int | None = None,
     chat_template: str | None = None,
     lora: AdapterSource = None,
+    draft: str | os.PathLike[str] = "auto",
 ) -> Model:
     """Load a decoder alone, and return the Model. The arguments and errors are those of `load`."""
     chosen = select_kernels(kernels, dtype)
     adapters = read_adapters(lora)
     file = GGUFFile(resolve_decoder(decoder, chosen))
     check_memory([file], chosen, _count("context_length", context_length))
-    return Model(file, chosen, context_length, chat_template, adapters)
+    return Model(file, chosen, context_length, chat_template, adapters, draft)
 
 
 def load_vision_embedder(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,8 +12,10 @@ import numpy as np
 
 from mlx_vischat.api.session import Session
 from mlx_vischat.decoder.cache import Cache
+from mlx_vischat.decoder.draft_heads import load_head
 from mlx_vischat.decoder.lora import apply_adapters, read_deltas
 from mlx_vischat.decoder.model import Decoder, Trace, join_rows
+from mlx_vischat.engine.drafts import Drafter
 from mlx_vischat.engine.engine import DEFAULT_SLOTS, Engine
 from mlx_vischat.engine.job import Resources
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS, MediaEncoder
@@ -20,6 +23,7 @@ from mlx_vischat.engine.params import SamplingParams, suggested_sampling
 from mlx_vischat.engine.prefix_cache import PrefixCache
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import InvalidInputError, require_count
+from mlx_vischat.hub.draft_files import find_draft
 from mlx_vischat.hub.fit import cache_budget
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import refuse_gradient, require_own_process, set_memory_limits
@@ -57,6 +61,7 @@ class Model:
         context_length: int | None = None,
         chat_template: str | None = None,
         adapters: Sequence[Adapter] = (),
+        draft: str | os.PathLike[str] = "auto",
     ) -> None:
         self.file, self.kernels, self.name = file, kernels, file.path.stem
         self.prompter = Prompter(file, chat_template)
@@ -65,6 +70,7 @@ class Model:
         self.context_length = self.config.context_length
         if context_length is not None:
             self.context_length = require_count("context_length", context_length)
+        head_file = None if draft == "off" else find_draft(file, self.config, kernels, draft)
         require_memory([file], kernels)
         set_memory_limits()
         self.adapters, self.adapter_key = tuple(adapters), adapters_key(adapters)
@@ -78,6 +84,8 @@ class Model:
                 file.path,
                 f"it has {len(self.tokenizer)} tokens but {self.decoder.vocabulary} embeddings",
             )
+        head = load_head(Weights(head_file, kernels), self.decoder) if head_file else None
+        self.drafter = None if draft == "off" else Drafter(head, kernels.batches_sequences)
         self._prefixes, self._media = _caches(cache_budget([file], kernels))
 
     def __repr__(self) -> str:
@@ -125,7 +133,9 @@ class Model:
             prefixes, media = _caches(cache_bytes)
         if workers != media.workers:
             media = MediaEncoder(media.max_bytes, workers)
-        resources = Resources(self.decoder, self.prompter, self.context_length, prefixes, media)
+        resources = Resources(
+            self.decoder, self.prompter, self.context_length, prefixes, media, self.drafter
+        )
         return Engine(resources, slots)
 
     def clear_cache(self) -> None:

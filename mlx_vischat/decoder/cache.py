@@ -55,7 +55,7 @@ class Cache:
         return sum(array.nbytes // len(array) for array in arrays.values())
 
     def commit(self, rows: int) -> None:
-        """Count the rows that the last pass staged. `rows` is all of them."""
+        """Count the rows that the last pass staged: all of them, or the next few of a draft."""
         self.length += rows
 
     def checkpoint(self) -> None:

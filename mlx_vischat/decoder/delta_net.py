@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -65,9 +66,15 @@ class DeltaNet(Module):
                 mixed.append(self._along_branches(rows, branches, before))
                 continue
             y, after = self.kernels.delta_rule(rows, self.ssm, len(own), before)
-            Recurrence.stage(own, group.lengths, group.staged, after)
+            replay = partial(self._replay, rows, before) if group.segments[0].has_draft else None
+            Recurrence.stage(own, group.lengths, group.staged, after, replay)
             mixed.append(y)
         return mixed[0] if len(mixed) == 1 else self.kernels.xp.concatenate(mixed)
+
+    def _replay(
+        self, projected: Sequence[Array], before: DeltaState | None, rows: int
+    ) -> DeltaState:
+        return self.kernels.delta_rule([x[:rows] for x in projected], self.ssm, 1, before)[1]
 
     def _along_branches(
         self, projected: Sequence[Array], branches: Branches, root: DeltaState | None

@@ -131,7 +131,7 @@ def _grouped(segments: Sequence[Segment], batches: bool) -> list[list[Segment]]:
     decoding, others = [], []
     for segment in segments:
         decodes = len(segment) == 1 and segment.wants_output and segment.branches is None
-        if batches and decodes and segment.cache.length:
+        if batches and decodes and segment.joins_batch and segment.cache.length:
             decoding.append(segment)
         else:
             others.append([segment])

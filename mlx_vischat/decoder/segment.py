@@ -113,6 +113,10 @@ class Segment:
     wants_output: bool = True
     """Whether the outputs of the `last_rows` are wanted. Branches name their own."""
     last_rows: int = 1
+    has_draft: bool = False
+    """Whether its cache may commit only some of the rows."""
+    joins_batch: bool = True
+    """False to keep its own buffers, since moving into a batch's and out again copies them."""
 
     def __len__(self) -> int:
         return self.positions.shape[1]

@@ -6,14 +6,19 @@ cache's length includes them. Each change is one assignment, so an interrupt lea
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
+
+import mlx.core as mx
 
 from mlx_vischat.decoder.config import AttentionConfig
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.specs import Array, DeltaState
 
 GROWTH_ROWS = 256
+# With its own token, a reply has 16 rows: the most that both kernel sets treat as decoding.
+MAX_DRAFT = 15
 
 
 class CacheSlot(NamedTuple):
@@ -122,6 +127,10 @@ def _move(
     return slots
 
 
+_Held = tuple[DeltaState | None, int]
+"""Arrays that are never written to, and one sequence's index in them."""
+
+
 class Recurrence:
     """A recurrent layer's state: its value at the committed length, and after the staged rows."""
 
@@ -129,18 +138,19 @@ class Recurrence:
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
-        self._by_length: dict[int, tuple[DeltaState | None, int]] = {0: (None, 0)}
-        """Arrays that are never written to, and this sequence's index in them."""
+        self._by_length: dict[int, _Held | Callable[[], DeltaState]] = {0: (None, 0)}
+        """The value at each length or, inside a draft, the call that computes it."""
 
     @property
     def arrays(self) -> list[Array]:
-        return [array for value, _ in self._by_length.values() for array in value or ()]
+        values = (held[0] for held in self._by_length.values() if not callable(held))
+        return [array for value in values for array in value or ()]
 
     def reaches(self, length: int, committed: int) -> bool:
         return length == committed
 
     def fork(self, length: int) -> Recurrence:
-        value, index = self._by_length[length]
+        value, index = self._at(length)
         if value is not None and len(value[0]) > 1:
             value = take_sequences(self.kernels, value, [index])
         forked = Recurrence(self.kernels)
@@ -152,7 +162,7 @@ class Recurrence:
     @staticmethod
     def read(states: Sequence[Recurrence], lengths: Sequence[int]) -> DeltaState | None:
         """The states' values, stacked. None for a sequence with no rows, which is always alone."""
-        held = [state._by_length[length] for state, length in zip(states, lengths, strict=True)]
+        held = [state._at(length) for state, length in zip(states, lengths, strict=True)]
         stacked = held[0][0]
         if stacked is None or _is_whole_batch(held, stacked):
             return stacked
@@ -166,15 +176,66 @@ class Recurrence:
 
     @staticmethod
     def stage(
-        states: Sequence[Recurrence], lengths: Sequence[int], rows: int, value: DeltaState
+        states: Sequence[Recurrence],
+        lengths: Sequence[int],
+        rows: int,
+        value: DeltaState,
+        replay: Callable[[int], DeltaState] | None = None,
     ) -> None:
-        """Keep the stacked values that the states have after `rows` more rows."""
-        for index, state in enumerate(states):
-            length = lengths[index]
-            state._by_length = {length: state._by_length[length], length + rows: (value, index)}
+        """Keep the stacked values that the states have after `rows` more rows.
+
+        `replay(k)` gives a lone state's value after the first k. A value takes megabytes, so
+        running those rows again when a draft is rejected costs less than saving one for each.
+        """
+        for index, (state, length) in enumerate(zip(states, lengths, strict=True)):
+            inner = {length + k: partial(replay, k) for k in range(1, rows)} if replay else {}
+            state._by_length = {length: state._at(length), **inner, length + rows: (value, index)}
+
+    def _at(self, length: int) -> _Held:
+        if callable(held := self._by_length[length]):
+            held = self._by_length[length] = held(), 0
+        return held
 
 
-def _is_whole_batch(held: Sequence[tuple[DeltaState | None, int]], stacked: DeltaState) -> bool:
+class LastOutput:
+    """For a draft head, the decoder's output for the sequence's last row."""
+
+    def __init__(self, forgets: bool) -> None:
+        self.forgets = forgets
+        """If not, a fork may go back to any length, and lacks the output until its next pass."""
+        self._by_length: dict[int, tuple[mx.array, int]] = {}
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [rows for rows, _ in self._by_length.values()]
+
+    def reaches(self, length: int, committed: int) -> bool:
+        return length == committed or not self.forgets
+
+    def fork(self, length: int) -> LastOutput:
+        forked = LastOutput(self.forgets)
+        if length in self._by_length:
+            rows, index = self._by_length[length]
+            forked._by_length = {length: (rows[mx.array([index])], 0)}
+        return forked
+
+    checkpoint = fork
+
+    def at(self, length: int) -> mx.array | None:
+        """[1, width]."""
+        rows, index = self._by_length.get(length, (None, 0))
+        return rows if rows is None or len(rows) == 1 else rows[index : index + 1]
+
+    def stage(self, length: int, rows: int, outputs: mx.array) -> None:
+        """`outputs` are those of the last of the `rows` staged rows."""
+        count = len(outputs)
+        staged = {
+            length + rows - k: (outputs, count - 1 - k) for k in range(count)[: MAX_DRAFT + 1]
+        }
+        self._by_length = {n: held for n, held in self._by_length.items() if n == length} | staged
+
+
+def _is_whole_batch(held: Sequence[_Held], stacked: DeltaState) -> bool:
     return len(stacked[0]) == len(held) and all(
         value is stacked and index == expected for expected, (value, index) in enumerate(held)
     )
@@ -187,4 +248,4 @@ def take_sequences(kernels: Kernels, value: DeltaState, indices: Sequence[int]) 
     return xp.take(value[0], index, axis=0), xp.take(value[1], index, axis=0)
 
 
-LayerState = KeyValues | Recurrence
+LayerState = KeyValues | Recurrence | LastOutput

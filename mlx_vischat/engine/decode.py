@@ -2,6 +2,9 @@
 
 A token is fed to the decoder, and the next one is drawn, before the token itself is read back.
 So the device is never idle, and the host waits for it once a token.
+
+A pass may also stage a draft after that token. Tokens are still drawn and committed one at a time,
+exactly as without it, and one that equals the draft's next token merely needs no pass.
 """
 
 from __future__ import annotations
@@ -13,6 +16,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_vischat.decoder.segment import Segment
+from mlx_vischat.engine.draft_sources import DraftSource, Lookup
+from mlx_vischat.engine.drafts import Offer
 from mlx_vischat.engine.events import (
     Completion,
     Event,
@@ -21,6 +26,7 @@ from mlx_vischat.engine.events import (
     Token,
     TokenLogprob,
 )
+from mlx_vischat.engine.job import Resources
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.engine.sampling import Draw, Sampler, all_finite, require_finite
 from mlx_vischat.engine.scheduler import PendingWork, Work
@@ -30,6 +36,9 @@ from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.grammar import Constraint
 from mlx_vischat.text.reply.stream import Delta, ReplyStream
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
+
+# A reply that has drafted is likely to again, so it stays out of a batch for this many passes.
+_PASSES_ALONE = 4
 
 
 class Decode(DecoderStage):
@@ -42,18 +51,29 @@ class Decode(DecoderStage):
         tokenizer: Tokenizer,
         constraint: Constraint | None,
         stream: ReplyStream,
+        sources: Sequence[DraftSource],
     ) -> None:
         self._completion, self._constraint, self._stream = completion, constraint, stream
         self._sampler, self._stop_ids = Sampler(request.params, tokenizer), tokenizer.stop_ids
         self._top_logprobs, self._should_cancel = request.top_logprobs, request.should_cancel
+        self._sources, self._draft, self._passes_alone = list(sources), list[int](), 0
+        self._draft_is_prediction = False
+        self._token: int | None = None
+        """The token of `_drawn`, once it has been read."""
 
-    def start(self, state: SequenceState, context_length: int) -> tuple[Prefilled, Decode]:
+    def start(self, state: SequenceState, resources: Resources) -> tuple[Prefilled, Decode]:
         """Draw the first token, from the logits that the prefill left."""
-        self.state, self._cursor, self._room = state, state.cursor, context_length - state.length
+        self.state, self._cursor = state, state.cursor
+        self._room = resources.context_length - state.length
+        state.draft.clear()
+        if resources.drafter is not None and state.trace is None:
+            self._sources += resources.drafter.sources(state)
+        else:
+            self._sources = []  # A trace would show rejected rows.
         self._logits = self._next_logits = state.require_logits()
         require_finite(bool(all_finite(self._logits)))
-        self._token = self._next_token = self._draw(self._logits)
-        mx.eval(self._token.result)
+        self._drawn = self._next_drawn = self._draw(self._logits)
+        mx.eval(self._drawn.result)
         return Prefilled(), self
 
     @property
@@ -63,30 +83,85 @@ class Decode(DecoderStage):
     def pending(self) -> PendingWork:
         return PendingWork(Work.DECODE, 1)
 
+    def offer(self) -> Offer:
+        """What it could draft. Until the token is read, that starts with a guess of the token."""
+        room = 0 if self._token in self._stop_ids else min(self._tokens_left(), self._room_left())
+        return Offer(self._sources, int(max(room - 1, 0)))
+
+    def read(self) -> int:
+        """Wait for the token that was drawn last, and show it to the grammar and the sources."""
+        self._require_same_sequence()
+        while (token := self._read_drawn()) is None:
+            pass
+        return token
+
+    def add_draft(self, source: DraftSource, length: int) -> None:
+        """Verify the source's guesses in the next pass. The token before them has been read."""
+        self._draft, self._passes_alone = source.draft(length), _PASSES_ALONE
+        self._draft_is_prediction = isinstance(source, Lookup) and source.is_prediction
+        self._completion.usage.drafted_tokens += length
+        self._completion.prediction_drafted += length * self._draft_is_prediction
+
+    def accept_drafted(self) -> Sequence[Event]:
+        """If the next token is the one that the last pass staged, commit it."""
+        token, (drafted, self._next_logits) = self.read(), self.state.draft.popleft()
+        if token != drafted and token not in self._stop_ids:
+            self.state.draft.clear()
+            return ()
+        if token not in self._stop_ids:
+            self._completion.usage.accepted_tokens += 1
+            self._completion.prediction_accepted += self._draft_is_prediction
+        return self._commit(token, has_drawn_next=False)
+
     def segment(self, rows: int) -> Segment:
+        self._require_same_sequence()
+        self._passes_alone -= 1
+        return self.state.token_segment(self._drawn.result[:1], self._draft, self._passes_alone < 0)
+
+    def queue(self, output: mx.array | None) -> Sequence[mx.array | Draw]:
+        assert output is not None
+        self._next_logits, *later = logits = list(output)
+        self._staged, self._draft = list(zip(self._draft, later, strict=True)), []
+        if self._constraint is not None:
+            return logits  # What is allowed next depends on the token, which may not be read yet.
+        self._next_drawn = self._draw(self._next_logits, unread=self._drawn.result[:1])
+        return [self._next_drawn, *logits]
+
+    def settle(self) -> Sequence[Event]:
+        if (token := self._read_drawn()) is None:
+            return ()  # The row that was just staged is for the wrong token, and is not committed.
+        events = self._commit(token, has_drawn_next=self._constraint is None)
+        if self._staged and not self.is_done:
+            mx.eval(self._drawn.result)  # So that the pass is over when it is timed.
+            self.state.draft.extend(self._staged)
+        self._staged = []
+        return events
+
+    def _require_same_sequence(self) -> None:
         if self.state.cursor is not self._cursor:
             raise InvalidInputError(
                 "The session was used while this reply was open, so the reply can't go on. "
                 "Read or close a reply first, or generate on a fork of the session."
             )
-        return self.state.token_segment(self._token.result[:1])
 
-    def queue(self, output: mx.array | None) -> Sequence[mx.array | Draw]:
-        assert output is not None
-        self._next_logits = output
-        if self._constraint is not None:
-            return [output]  # What is allowed next depends on the token that is not yet read.
-        self._next_token = self._draw(output, unread=self._token.result[:1])
-        return [self._next_token, output]
+    def _read_drawn(self) -> int | None:
+        """The token, or None if it was void and has been drawn again."""
+        if self._token is None:
+            token, needs_whole_sort, was_finite = cast("list[int]", self._drawn.result.tolist())
+            require_finite(bool(was_finite))
+            if needs_whole_sort:
+                self._drawn = self._draw(self._logits, whole_sort=True)
+                mx.eval(self._drawn.result)
+                return None
+            self._token = token
+            if token not in self._stop_ids:
+                if self._constraint is not None:
+                    self._constraint.accept(token)
+                for source in self._sources:
+                    source.observe(token)
+        return self._token
 
-    def settle(self) -> Sequence[Event]:
-        token, needs_whole_sort, was_finite = cast("list[int]", self._token.result.tolist())
-        require_finite(bool(was_finite))
-        if needs_whole_sort:
-            # The row that was just staged is for the wrong token, and is never committed.
-            self._token = self._draw(self._logits, whole_sort=True)
-            mx.eval(self._token.result)
-            return ()
+    def _commit(self, token: int, has_drawn_next: bool) -> Sequence[Event]:
         if token in self._stop_ids:
             return [self._finish("stop")]
         completion, logprob = self._completion, None
@@ -102,12 +177,12 @@ class Decode(DecoderStage):
             return [event]
         if reason := self._reason_to_end():
             return [event, self._finish(reason)]
-        if self._constraint is None:
-            self._token = self._next_token
+        self._token = None
+        if has_drawn_next:
+            self._drawn = self._next_drawn
         else:
-            self._constraint.accept(token)
-            self._token = self._draw(self._logits)
-            mx.async_eval(self._token.result)
+            self._drawn = self._draw(self._logits)
+            mx.async_eval(self._drawn.result)
         return [event]
 
     def _draw(
@@ -126,13 +201,16 @@ class Decode(DecoderStage):
     def _reason_to_end(self) -> FinishReason | None:
         if self._stream.stopped:
             return "stop"
-        completion = self._completion
-        if (
-            self._sampler.params.tokens_left(len(completion.tokens), completion.reasoning_tokens)
-            <= 0
-        ):
+        if self._tokens_left() <= 0:
             return "length"
-        return "context" if len(self._completion.tokens) >= self._room else None
+        return "context" if self._room_left() <= 0 else None
+
+    def _tokens_left(self) -> float:
+        completion = self._completion
+        return self._sampler.params.tokens_left(len(completion.tokens), completion.reasoning_tokens)
+
+    def _room_left(self) -> int:
+        return self._room - len(self._completion.tokens)
 
     def _finish(self, reason: FinishReason) -> Token:
         held_back = self._record(self._stream.finish())

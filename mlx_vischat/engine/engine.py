@@ -7,14 +7,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count
+from itertools import accumulate, count
 from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
 
+from mlx_vischat.decoder.model import join_rows
 from mlx_vischat.decoder.segment import Segment
+from mlx_vischat.engine.decode import Decode
 from mlx_vischat.engine.events import Event, Failed, LastEvent
 from mlx_vischat.engine.handlers import handle
 from mlx_vischat.engine.job import Job, Resources
@@ -148,7 +150,9 @@ class Engine:
         self._scheduler.admit()
         self._advance()
         if not self._updates:  # Report events before doing work that the caller may cancel.
-            self._work()
+            self._accept_drafted()
+            if not self._updates:
+                self._work()
             self._advance()
         updates, self._updates = self._updates, []
         return updates
@@ -160,6 +164,17 @@ class Engine:
                     self._updates += (Update(group, job.number, e) for e in job.advance())
                     if job.stage is None:
                         self._end(job)
+
+    def _accept_drafted(self) -> None:
+        """Commit a token of each verified draft. One a step lets a reader stop at any token."""
+        for job, group in list(self._scheduler.running.items()):
+            if isinstance(stage := job.stage, Decode) and stage.state.draft:
+                started = time.perf_counter()
+                with self._failing([job]):
+                    self._updates += (Update(group, job.number, e) for e in stage.accept_drafted())
+                seconds = time.perf_counter() - started
+                job.completion.timings.decode_seconds += seconds
+                group.seconds[Work.DECODE] += seconds
 
     def _work(self) -> None:
         stages = {job: job.stage for job in self._scheduler.running if job.stage is not None}
@@ -178,10 +193,14 @@ class Engine:
                 self.resources.media.step(list(chosen.values()), everyone)
 
     def _decoder_pass(self, stages: dict[Job, DecoderStage], plan: dict[Job, int]) -> None:
+        drafter, started = self.resources.drafter, time.perf_counter()
+        replies = {job: stage for job, stage in stages.items() if isinstance(stage, Decode)}
+        if drafted := self._add_drafts(replies):
+            started = time.perf_counter()
         segments: dict[Job, Segment] = {}
-        for job, stage in stages.items():
+        for job in filter(self._scheduler.running.__contains__, stages):
             with self._failing([job]):
-                segments[job] = stage.segment(plan[job])
+                segments[job] = stages[job].segment(plan[job])
         if not segments:
             return
         outputs = self._outputs(segments, stages[next(iter(segments))])
@@ -194,22 +213,47 @@ class Engine:
             group = self._scheduler.running[job]
             with self._failing([job]):
                 self._updates += (Update(group, job.number, e) for e in stages[job].settle())
+        if drafter is not None and len(replies) == len(stages):
+            drafter.costs.record(len(replies), drafted, time.perf_counter() - started)
+
+    def _add_drafts(self, replies: dict[Job, Decode]) -> int:
+        """Give a draft to each reply for which one pays, and return their total length."""
+        if (drafter := self.resources.drafter) is None or not replies:
+            return 0
+        # Drafting needs the last token, and waiting for that leaves a GPU idle for a moment.
+        is_pipelined = self.resources.decoder.kernels.name == "mlx"
+        if is_pipelined and not drafter.plan([reply.offer() for reply in replies.values()]):
+            return 0
+        ready = []
+        for job, reply in replies.items():
+            with self._failing([job]):
+                reply.read()
+                ready.append(job)
+        drafts = drafter.plan([replies[job].offer() for job in ready])
+        for index, (source, length) in drafts.items():
+            with self._failing([ready[index]]):
+                replies[ready[index]].add_draft(source, length)
+        return sum(length for _, length in drafts.values())
 
     def _outputs(self, segments: dict[Job, Segment], first: DecoderStage) -> dict[Job, mx.array]:
         """Run the pass. One product gives the logits of every sequence that wants them."""
-        decoder = self.resources.decoder
-        trees = [job for job, segment in segments.items() if segment.branches is not None]
-        chains = [job for job in segments if job not in trees]
-        hidden = decoder([segments[job] for job in chains + trees], first.state.trace)
-        if hidden is None:
-            return {}
-        wanted = [job for job in chains if segments[job].wants_output]
-        start = len(wanted)
-        logits = decoder.logits(hidden[:start] if trees else hidden) if wanted else ()
-        outputs = dict(zip(wanted, logits, strict=True))
-        for job in trees:
-            outputs[job] = hidden[start : (start := start + len(segments[job].output_rows))]
-        return outputs
+        decoder, drafter = self.resources.decoder, self.resources.drafter
+        head = None if drafter is None else drafter.head
+        chains = {job: segment for job, segment in segments.items() if segment.branches is None}
+        fed = chains | segments  # Trees last.
+        if head is not None and head.reads_every_row:
+            fed |= {j: replace(s, wants_output=True, last_rows=len(s)) for j, s in chains.items()}
+        hidden = decoder(list(fed.values()), first.state.trace)
+        counts = {job: len(segment.output_rows) for job, segment in fed.items()}
+        outputs = {} if hidden is None else _split(hidden, counts)
+        if head is not None:
+            head.follow(decoder, {fed[job]: outputs.get(job) for job in chains})
+        wanted = {job: len(segment.output_rows) for job, segment in chains.items()}
+        if hidden is not None and any(wanted.values()):
+            if wanted != counts:
+                hidden = join_rows([outputs[job][-rows:] for job, rows in wanted.items() if rows])
+            outputs |= _split(decoder.logits(hidden), wanted)
+        return {job: rows for job, rows in outputs.items() if wanted.get(job, True)}
 
     @contextmanager
     def _failing(self, jobs: Iterable[Job]) -> Iterator[None]:
@@ -251,3 +295,11 @@ class Engine:
             self._scheduler.remove(job)
         if job.scope is not None and group not in self:
             self.resources.prefixes.drop_scope(job.scope)
+
+
+def _split(rows: mx.array, counts: dict[Job, int]) -> dict[Job, mx.array]:
+    """Each job's share of the rows, for those that have any."""
+    counts = {job: size for job, size in counts.items() if size}
+    if len(counts) == 1:
+        return dict.fromkeys(counts, rows)
+    return dict(zip(counts, mx.split(rows, list(accumulate(counts.values()))[:-1]), strict=True))

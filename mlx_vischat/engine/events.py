@@ -60,6 +60,9 @@ class Completion:
     finish_reason: FinishReason | None = None
     usage: Usage = field(default_factory=Usage)
     timings: Timings = field(default_factory=Timings)
+    prediction_drafted: int = 0
+    prediction_accepted: int = 0
+    """The part of the usage's two counts that came from the request's prediction."""
     warnings: list[str] = field(default_factory=list)
     """What was left out of the request's media, such as a clip's sound."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from mlx_vischat.engine.attachments import encode_attachments, encode_messages
 from mlx_vischat.engine.decode import Decode
+from mlx_vischat.engine.draft_sources import DraftSource, ForcedText, prediction_sources
 from mlx_vischat.engine.events import Encoded, Finished, Scored, Started, Usage
 from mlx_vischat.engine.job import Job, Result, Steps
 from mlx_vischat.engine.prefix_cache import branch_points, media_bounds, row_keys
@@ -75,7 +76,7 @@ def _generate(request: GenerateRequest, job: Job) -> Steps[None]:
     prefill = yield from job.resume(prompt, row_keys(parts), checkpoints, request.pinned)
     yield Started(completion)
     yield prefill
-    yield from decode.start(prefill.state, job.resources.context_length)
+    yield from decode.start(prefill.state, job.resources)
     yield Finished(completion)
 
 
@@ -108,7 +109,7 @@ def _feed(request: FeedRequest, job: Job) -> Steps[None]:
     yield Started(completion)
     yield Prefill(state, rows)
     if decode is not None:
-        yield from decode.start(state, job.resources.context_length)
+        yield from decode.start(state, job.resources)
     yield Finished(completion)
 
 
@@ -149,7 +150,12 @@ def _decode_stage(job: Job, request: GenerateRequest, recent: Sequence[int]) -> 
         tools=tools,
         **({"tool_format": template.tool_format} if tools else {}),
     )
-    return Decode(job.completion, request, tokenizer, constraint, stream)
+    sources: list[DraftSource] = [] if constraint is None else [ForcedText(constraint, tokenizer)]
+    if params.prediction and job.resources.drafter is not None:
+        predict = partial(prediction_sources, params.prediction, tokenizer)
+        is_long = len(params.prediction) > _LONG_TEXT
+        sources += (yield from job.in_thread(predict)) if is_long else predict()
+    return Decode(job.completion, request, tokenizer, constraint, stream, sources)
 
 
 def _follows_result(messages: Sequence[Message]) -> bool:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from mlx_vischat.decoder.model import Decoder
+from mlx_vischat.engine.drafts import Drafter
 from mlx_vischat.engine.events import Completion, Event, Usage
 from mlx_vischat.engine.media_encoder import MediaEncoder, Pool
 from mlx_vischat.engine.prefix_cache import PrefixCache, last_cut
@@ -38,6 +39,8 @@ class Resources:
     context_length: int
     prefixes: PrefixCache
     media: MediaEncoder
+    drafter: Drafter | None
+    """None if drafts are off."""
 
     def require_room(self, rows: int, name: str = "", at_least: bool = False) -> None:
         if rows > self.context_length:

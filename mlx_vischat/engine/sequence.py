@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from array import array
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -48,6 +50,8 @@ class SequenceState:
         self.cache = Cache(decoder)
         self._keys = array("q")
         self._cursors = {0: Cursor()}
+        self.draft: deque[tuple[int, mx.array]] = deque()
+        """The drafted tokens that are staged after the last row, each with its logits."""
 
     @property
     def length(self) -> int:
@@ -90,10 +94,23 @@ class SequenceState:
         vars(self).update(vars(saved))
 
     def chunk_segment(self, chunk: Prompt, wants_output: bool) -> Segment:
+        self.draft.clear()
         return chunk.segment(self.decoder, self.cache, self.cursor.position, wants_output)
 
-    def token_segment(self, token: mx.array) -> Segment:
-        return Segment(self.cache, token, np.full((POSITION_AXES, 1), self.cursor.position))
+    def token_segment(
+        self, token: mx.array, draft: Sequence[int] = (), joins_batch: bool = True
+    ) -> Segment:
+        """The next token, and guesses of those after it."""
+        self.draft.clear()
+        rows = 1 + len(draft)
+        return Segment(
+            self.cache,
+            mx.concatenate([token, mx.array(list(draft), token.dtype)]) if draft else token,
+            np.full((POSITION_AXES, rows), self.cursor.position + np.arange(rows)),
+            last_rows=rows,
+            has_draft=bool(draft),
+            joins_batch=joins_batch,
+        )
 
     def commit_chunk(self, chunk: Prompt, keys: np.ndarray, logits: mx.array | None) -> None:
         self._commit(keys.tolist(), self.cursor.after(chunk, logits))
@@ -114,5 +131,5 @@ class SequenceState:
     def _copy(self, cache: Cache, cursor: Cursor) -> SequenceState:
         other = copy.copy(self)
         other.cache, other._keys = cache, self._keys[: cache.length]
-        other._cursors = {cache.length: cursor}
+        other._cursors, other.draft = {cache.length: cursor}, deque()
         return other

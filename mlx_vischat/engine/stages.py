@@ -52,7 +52,7 @@ class DecoderStage(Stage):
     def queue(self, output: mx.array | None) -> Sequence[mx.array | Draw]:
         """Take its output, not yet computed, and return what the device should start on.
 
-        The output is its last row's logits or, in scoring, its scored rows' hidden states.
+        The output is the logits of the rows that it wants or, in scoring, their hidden states.
         """
         raise NotImplementedError
 
@@ -95,8 +95,8 @@ class Prefill(DecoderStage):
         return self.state.chunk_segment(self._chunk, self._wants_logits and self.is_done)
 
     def queue(self, output: mx.array | None) -> list[mx.array]:
-        self._logits = output
-        return [] if output is None else [output]
+        self._logits = None if output is None else output[0]
+        return [] if self._logits is None else [self._logits]
 
     def settle(self) -> Sequence[Event]:
         state = self.state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Sequence
 from weakref import WeakKeyDictionary
 
@@ -154,6 +155,12 @@ class Constraint:
         self._raise_any_fault()
         bits = np.bitwise_or.reduce(masks)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
+
+    def forced_text(self) -> str:
+        """The text that must come next."""
+        each = [matcher.compute_ff_bytes() for matcher in self._matchers]
+        forced = os.path.commonprefix(each) or b""  # noqa: RUF071
+        return forced.partition(_NOT_TEXT)[0].decode(errors="ignore")
 
     def accept(self, token: int) -> None:
         """Move past a token. Raises InvalidInputError if it was not allowed."""
