@@ -150,6 +150,9 @@ class ModelFlags:
     lora_scaled: Annotated[
         list[str] | None, Option(metavar="FILE:SCALE", help="An adapter at another strength.")
     ] = None
+    draft: Annotated[
+        str, Option(metavar="auto|off|FILE", help="Verify guessed tokens, to decode faster.")
+    ] = "auto"
 
     def adapters(self) -> list[tuple[Path, float]]:
         return [(path, 1.0) for path in self.lora or ()] + [*map(_scaled, self.lora_scaled or ())]
@@ -169,6 +172,7 @@ class ModelFlags:
             context_length=self.context,
             chat_template=read_text_file(self.chat_template) if self.chat_template else None,
             lora=self.adapters(),
+            draft=self.draft,
         )
 
 
