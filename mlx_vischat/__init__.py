@@ -28,6 +28,7 @@ from mlx_vischat.caption.api import Captioner, caption_pictures
 from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.run import CaptionResult
 from mlx_vischat.caption.wording import Wording
+from mlx_vischat.documents.document import Document
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import (
     ContextOverflowError,
@@ -70,6 +71,7 @@ __all__ = [
     "Chat",
     "ChatRenderer",
     "ContextOverflowError",
+    "Document",
     "ForwardOutput",
     "GPUTimeoutError",
     "ImageError",
