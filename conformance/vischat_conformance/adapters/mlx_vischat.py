@@ -55,13 +55,14 @@ class MlxVischat:
 class MlxPair:
     def __init__(self, model: Model, embedder: VisionEmbedder) -> None:
         self.model, self.embedder = model, embedder
+        self._stand_ins: dict[Medium, SoftTokens] = {}
 
     def encode(self, picture: Medium, trace: Trace) -> list[View]:
         if isinstance(picture, Clip):
             clip = self.embedder.encode_video(_video(picture), trace=_as_numpy(trace))
             return [View(np.array(view.rows), view.grid) for view in clip.views]
         prepared = self.embedder.prepare(picture)
-        soft = self.embedder.encode_image(picture, trace=_as_numpy(trace))
+        (soft,) = self.embedder.encode_prepared([prepared], trace=_as_numpy(trace))
         return [
             View(np.array(view.rows), view.grid, pixels)
             for view, pixels in zip(soft.views, prepared.views, strict=True)
@@ -73,7 +74,8 @@ class MlxPair:
         return View(np.array(soft.rows), soft.grid)
 
     def tokenize(self, text: str, pictures: Sequence[Medium], first: bool) -> list[int]:
-        parts = self.model.tokenize_mm(text, [self._stand_in(picture) for picture in pictures])
+        self._stand_ins |= {p: self._stand_in(p) for p in pictures if p not in self._stand_ins}
+        parts = self.model.tokenize_mm(text, [self._stand_ins[picture] for picture in pictures])
         tokens = [t for part in parts for t in (part if isinstance(part, list) else [VIEW_TOKEN])]
         # tokenize_mm starts a prompt. What it makes of no text at all is its BOS.
         return tokens if first else tokens[sum(map(len, self.model.tokenize_mm(""))) :]
