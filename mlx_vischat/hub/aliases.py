@@ -37,6 +37,8 @@ ALIASES = {
     "gemma4-12b": Alias("unsloth/gemma-4-12b-it-GGUF", "gemma4", 7.1, 0.2),
     "gemma4-26b-a4b": Alias("unsloth/gemma-4-26B-A4B-it-GGUF", "gemma4", 16.9, 1.2),
     "gemma4-31b": Alias("unsloth/gemma-4-31B-it-GGUF", "gemma4", 18.3, 1.2),
+    "qwen2-vl-2b": Alias("ggml-org/Qwen2-VL-2B-Instruct-GGUF", "qwen2vl", 1.0, 1.3),
+    "qwen2-vl-7b": Alias("ggml-org/Qwen2-VL-7B-Instruct-GGUF", "qwen2vl", 4.7, 1.4),
     "qwen2.5-vl-3b": Alias("ggml-org/Qwen2.5-VL-3B-Instruct-GGUF", "qwen2vl", 1.9, 1.3),
     "qwen2.5-vl-7b": Alias("ggml-org/Qwen2.5-VL-7B-Instruct-GGUF", "qwen2vl", 4.7, 1.4),
     "qwen3-vl-2b": Alias("Qwen/Qwen3-VL-2B-Instruct-GGUF", "qwen3vl", 1.1, 0.8),
@@ -51,6 +53,18 @@ ALIASES = {
     "qwen3.5-35b-a3b": Alias("unsloth/Qwen3.5-35B-A3B-GGUF", "qwen35moe", 22.0, 0.9),
     "qwen3.6-27b": Alias("unsloth/Qwen3.6-27B-GGUF", "qwen35", 16.8, 0.9),
     "qwen3.6-35b-a3b": Alias("unsloth/Qwen3.6-35B-A3B-GGUF", "qwen35moe", 22.1, 0.9),
+    "ministral3-3b": Alias("mistralai/Ministral-3-3B-Instruct-2512-GGUF", "mistral3", 2.1, 0.8),
+    "ministral3-8b": Alias("mistralai/Ministral-3-8B-Instruct-2512-GGUF", "mistral3", 5.2, 0.9),
+    "ministral3-14b": Alias("mistralai/Ministral-3-14B-Instruct-2512-GGUF", "mistral3", 8.2, 0.9),
+    "mistral-small3.2": Alias(
+        "unsloth/Mistral-Small-3.2-24B-Instruct-2506-GGUF", "llama", 14.3, 0.9
+    ),
+    "pixtral-12b": Alias("ggml-org/pixtral-12b-GGUF", "llama", 7.5, 0.9),
+    "joycaption": Alias(
+        "concedo/llama-joycaption-beta-one-hf-llava-mmproj-gguf", "llama", 4.9, 0.9
+    ),
+    "lightonocr": Alias("ggml-org/LightOnOCR-2-1B-GGUF", "qwen3", 0.6, 0.8),
+    "glm-ocr": Alias("ggml-org/GLM-OCR-GGUF", "glm4", 1.0, 0.5),
 }
 
 

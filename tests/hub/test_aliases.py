@@ -38,7 +38,8 @@ def listed():
 def test_every_alias_is_of_a_supported_family_and_a_known_publisher():
     for alias in ALIASES.values():
         assert families_of_decoder(alias.architecture)
-        assert alias.repo.split("/")[0] in ("HuggingFaceTB", "Qwen", "ggml-org", "unsloth")
+        makers = ("HuggingFaceTB", "Qwen", "ibm-granite", "mistralai")
+        assert alias.repo.split("/")[0] in (*makers, "concedo", "ggml-org", "unsloth")
 
 
 def test_pull_fetches_the_pair_and_models_then_shows_it_cached(hub, tmp_path):
