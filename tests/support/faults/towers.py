@@ -20,8 +20,8 @@ EMBEDDER = "vision.embedder.VisionEmbedder"
 def soft_rows(change):
     """`change(rows, grid)` alters what the encoder returns."""
     return result(
-        f"{EMBEDDER}.encode_image",
-        lambda soft: replace(soft, rows=change(np.array(soft.rows), soft.grid)),
+        f"{EMBEDDER}.encode_prepared",
+        lambda each: [replace(s, rows=change(np.array(s.rows), s.grid)) for s in each],
     )
 
 
