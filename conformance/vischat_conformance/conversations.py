@@ -8,6 +8,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vischat_conformance.backend import MEDIA_MARKER
 from vischat_conformance.cases import Case, Turn
+from vischat_conformance.deviations import SMOLVLM_SPACE, SPACED_PICTURE
 from vischat_conformance.pairs.decoder import decoder_metadata
 from vischat_conformance.pairs.spec import PairSpec
 
@@ -36,10 +37,12 @@ TEMPLATE_ARGUMENTS = {"enable_thinking": False}
 def chat_cases(spec: PairSpec) -> list[Case]:
     """One case for each conversation, whose text is what the pair's own template makes of it."""
     template = decoder_metadata(spec.decoder)["tokenizer.chat_template"]
-    return [
-        Case(spec.name, name, (_render(template, conversation),))
-        for name, conversation in CONVERSATIONS.items()
-    ]
+    cases = []
+    for name, conversation in CONVERSATIONS.items():
+        turn = _render(template, conversation)
+        met = (SMOLVLM_SPACE,) if SPACED_PICTURE in turn.text else ()
+        cases.append(Case(spec.name, name, (turn,), deviations=met))
+    return cases
 
 
 def _render(template: str, conversation: Conversation) -> Turn:

@@ -216,6 +216,10 @@ def _record(
         spaced = f"\n\n{MEDIA_MARKER}\n\n"
         turns = (replace(turn, text=turn.text.replace(MEDIA_MARKER, spaced)) for turn in case.turns)
         case = replace(case, turns=tuple(turns))
+    if deviations.SMOLVLM_SPACE in undone:
+        (turn,), spaced = case.turns, deviations.SPACED_PICTURE
+        text = turn.text.replace(spaced, spaced.replace(" ", ""))
+        case = replace(case, turns=(replace(turn, text=text),))
     markers = OMNI_MARKERS if deviations.OMNI_MARKERS in undone else ()
     return record(pair, case, folder, steps, markers)
 

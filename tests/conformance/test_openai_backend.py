@@ -114,6 +114,16 @@ def test_vischat_serve_passes_and_only_conversations_are_sent():
     assert [outcome.case.name for outcome in report.outcomes] == list(CONVERSATIONS)
 
 
+@pytest.mark.slow
+def test_vischat_serve_gives_smolvlm_a_picture_as_its_template_does():
+    command = f"{PYTHON} -m mlx_vischat serve -m {{decoder}} --mmproj {{mmproj}} --port {{port}}"
+    backend = OpenAiServer(f"{command} --dtype float32")
+    backend.deviations = ["smolvlm-space"]
+    report = check_backend(backend, ["smolvlm/chat-*"])
+    assert report.ok, [outcome.describe() for outcome in report.outcomes]
+    assert [outcome.deviation for outcome in report.outcomes] == ["", "smolvlm-space", ""]
+
+
 def test_a_server_that_exits_fails_with_its_last_words():
     backend = OpenAiServer(f"""{PYTHON} -c "exit('no such model')" {{port}}""")
     (outcome,) = check_backend(backend, ["qwen3vl/chat-text"]).outcomes
