@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_vischat.decoder.attention import Attention
 from mlx_vischat.decoder.config import AttentionConfig, DecoderConfig
@@ -17,6 +19,7 @@ from mlx_vischat.decoder.feed_forward import load_feed_forward, residual_dtype, 
 from mlx_vischat.decoder.layout import Layout
 from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.decoder.state import LayerState
+from mlx_vischat.kernels.device import acts_as_gpu
 from mlx_vischat.kernels.mlx.compiled import compile_for_decoding
 from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Array
@@ -101,7 +104,7 @@ class PerLayerInputs(Module):
         super().__init__()
         self.config = config
         total = config.per_layer_width * len(config.layers)
-        self.token_embd = weights.matrix(
+        self.token_embd: Any = weights.matrix(
             weights.tensor("per_layer_token_embd.weight", (vocabulary, total))
         )
         self.model_proj = Linear(weights, "per_layer_model_proj", total, config.width)
@@ -109,11 +112,25 @@ class PerLayerInputs(Module):
             weights, "per_layer_proj_norm", config.per_layer_width, config.eps, mx.float32
         )
 
-    def __call__(self, tokens: mx.array, x: mx.array) -> mx.array:
-        """[rows, layers, per-layer width]."""
+    def __call__(self, tokens: mx.array, x: mx.array, later: ExitStack | None) -> mx.array:
+        """[rows, layers, per-layer width]. With `later`, it is valid only once that has closed.
+
+        The table stays in the file, so this thread must read the tokens. In decoding the GPU is
+        still drawing them: the pass's graph is built meanwhile, on rows that are filled in last.
+        """
         shape = (len(x), len(self.config.layers), self.config.per_layer_width)
         projected = self.proj_norm(self.model_proj(x * self.config.width**-0.5).reshape(shape))
-        looked_up = self.token_embd.rows(tokens).reshape(shape) * math.sqrt(shape[-1])
+        rows = mx.array(np.zeros(shape, np.float32))
+
+        def look_up() -> None:
+            ids, places = np.unique(np.asarray(tokens), return_inverse=True)
+            np.array(rows, copy=False)[:] = self.token_embd.rows(ids)[places].reshape(shape)
+
+        if later is None:
+            look_up()
+        else:
+            later.callback(look_up)
+        looked_up = rows * math.sqrt(shape[-1])
         return ((projected + looked_up) * math.sqrt(0.5)).astype(self.model_proj.dtype)
 
 
@@ -137,6 +154,7 @@ class Decoder(Module):
         # Once this layer has stored its keys and values, only the output rows matter.
         last = config.stateful_layers[-1]
         self._narrowing_layer = last.state_layer if isinstance(last, AttentionConfig) else None
+        mx.eval(self.parameters())
 
     def empty_states(self) -> list[LayerState]:
         """A state for each layer that has one, for a `Cache` of no rows."""
@@ -151,10 +169,23 @@ class Decoder(Module):
 
     def __call__(self, segments: Sequence[Segment], trace: Trace | None = None) -> mx.array | None:
         """Stage every row in its cache. Return the wanted rows' outputs in order, or None."""
-        kernels, layout = self.kernels, Layout(segments, self.kernels)
+        layout = Layout(segments, self.kernels)
+        # Only then is nothing evaluated before the pass returns.
+        is_lazy = (
+            layout.continues and trace is None and self.kernels.name == "mlx" and acts_as_gpu()
+        )
+        with ExitStack() as later:
+            return self._pass(layout, trace, later if is_lazy else None)
+
+    def _pass(
+        self, layout: Layout, trace: Trace | None, later: ExitStack | None
+    ) -> mx.array | None:
+        kernels = self.kernels
         tokens = _join([segment.tokens for segment in layout.segments])
         rows, slices = self._inputs(layout.segments, tokens)
-        per_layer = None if self.per_layer is None else kernels.adopt(self.per_layer(tokens, rows))
+        per_layer = None
+        if self.per_layer is not None:
+            per_layer = kernels.adopt(self.per_layer(tokens, rows, later))
         x, deepstack = kernels.adopt(rows), [kernels.adopt(extra) for extra in slices]
         for index, block in enumerate(self.blocks):
             if index == self._narrowing_layer and len(wanted := layout.output_rows()) < len(x):

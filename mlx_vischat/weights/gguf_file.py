@@ -20,6 +20,7 @@ from mlx_vischat.weights.gguf_header import Header, TensorEntry, corrupt
 _VALUES_PER_CHUNK = 1 << 21
 # Reading a chunk can map pages this far before it again, so they are released with it.
 _LARGEST_PAGE = 2 << 20
+_READ_AHEAD_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,19 +57,23 @@ class TensorInfo:
     def chunks(self, values: int = _VALUES_PER_CHUNK) -> Iterator[tuple[slice, TensorInfo]]:
         """The tensor as a matrix, a few rows at a time, so that converting it takes little memory.
 
-        Each chunk's pages leave resident memory once the next chunk is asked for.
+        The disk reads ahead of the chunks, and each one's pages leave resident memory once the
+        next is asked for.
         """
         data = self.data.reshape(-1, self.data.shape[-1])
         matrix = replace(self, shape=(len(data), self.shape[-1]), data=data)
         step = max(1, values // self.shape[-1])
         for start in range(0, len(data), step):
             chunk = matrix.rows(start, start + step)
+            chunk._advise(mmap.MADV_WILLNEED, _READ_AHEAD_BYTES)
             yield slice(start, start + chunk.shape[0]), chunk
-            if self._mapping is None:
-                continue
-            first_page = chunk._start - chunk._start % _LARGEST_PAGE
-            length = chunk._start + chunk.data.nbytes - first_page
-            self._mapping.madvise(mmap.MADV_DONTNEED, first_page, length)
+            chunk._advise(mmap.MADV_DONTNEED)
+
+    def _advise(self, advice: int, bytes_beyond: int = 0) -> None:
+        if self._mapping is not None:
+            first = self._start - self._start % _LARGEST_PAGE
+            stop = self._start + self.data.nbytes + bytes_beyond
+            self._mapping.madvise(advice, first, stop - first)
 
 
 SHARD_NAME = re.compile(

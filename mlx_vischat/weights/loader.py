@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from mlx_vischat.errors import MemoryLimitError, ModelFileError, UnsupportedModelError
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import memory_limit
+from mlx_vischat.kernels.host.matrices import HostMatrix
 from mlx_vischat.kernels.mlx.matrices import Matrix
 from mlx_vischat.kernels.specs import Plan
 from mlx_vischat.weights.gguf_file import GGUFFile, TensorInfo
@@ -21,10 +22,12 @@ Shape = Sequence[int | None]
 """An expected shape; None stands for any length."""
 
 _AUDIO_PREFIXES = ("a.", "mm.a.")
+# A token reads one row of it, and it is half of the file, so it is not copied to the device.
+_PER_LAYER_TABLE = "per_layer_token_embd.weight"
 
 
 class Weights:
-    """A file's tensors on one kernel set. What it returns is evaluated, for any thread to use."""
+    """A file's tensors on one kernel set. What it returns is queued, for any thread to use."""
 
     def __init__(self, file: GGUFFile, kernels: Kernels) -> None:
         self.file = file
@@ -60,7 +63,7 @@ class Weights:
 
     def constant(self, values: np.ndarray, dtype: mx.Dtype | None = None) -> mx.array:
         array = mx.array(values).astype(dtype or self.kernels.dtype)
-        mx.eval(array)
+        mx.async_eval(array)
         return array
 
     def matrix(self, *sources: TensorInfo | np.ndarray, dtype: mx.Dtype | None = None) -> Matrix:
@@ -74,6 +77,8 @@ class Weights:
         return matrices[0] if len(matrices) == 1 else self.kernels.join(matrices)
 
     def plan(self, tensor: TensorInfo, dtype: mx.Dtype | None = None) -> Plan:
+        if tensor.name == _PER_LAYER_TABLE and self.kernels.name == "mlx":
+            return Plan("mapped file", 0, True, lambda table: HostMatrix([table]))
         return self.kernels.plan(tensor.type, tensor.shape, dtype or self.kernels.dtype)
 
     def plans(self) -> dict[str, Plan]:

@@ -160,14 +160,14 @@ def test_the_listing_alone_refuses_a_model_far_too_large(hub, folder, monkeypatc
     assert weights not in hub.downloads and hub.ranges == []
 
 
-@pytest.mark.parametrize("kind", [Type.IQ2_XXS, Type.Q2_K, Type.Q4_K], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", [Type.IQ1_S, Type.Q2_K, Type.Q4_K], ids=lambda kind: kind.name)
 def test_only_a_type_that_grows_is_warned_of(hub, folder, recwarn, kind):
     write_tensors(folder / "m.gguf", {"token_embd.weight": (kind, seeded_rows(kind, 8))})
     hub.publish("org/m", folder)
     resolve_pair("org/m", kernels=select_kernels("mlx", "float32"))
     warned = [str(one.message) for one in recwarn if "will grow" in str(one.message)]
-    assert len(warned) == (kind == Type.IQ2_XXS)
-    assert all("round its IQ2_XXS tensors to 8 bits" in text for text in warned)
+    assert len(warned) == (kind == Type.IQ1_S)
+    assert all("round its IQ1_S tensors to 8 bits" in text for text in warned)
 
 
 def test_a_mirror_that_refuses_ranges_still_serves(hub, folder):

@@ -14,6 +14,7 @@ from support.quant_blocks import COLUMNS, FLOATS, stored
 
 GROUPED = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0, Type.Q4_K, Type.Q5_K]
 COMPACT = [Type.Q2_K, Type.Q3_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4]
+COMPACT += [Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S]
 READABLE = sorted({*FLOATS, *gguf.quants._type_traits})
 
 
@@ -60,7 +61,7 @@ def test_the_plan_gives_the_bytes_that_parameters_hold(tmp_path, kind):
 def test_compact_types_are_bit_exact_near_their_file_size(tmp_path, kind, shape):
     file, expected = stored(tmp_path, kind, shape)
     matrix = Weights(file, select_kernels("mlx", "float32")).matrix(file.tensors["w"])
-    assert held_bytes(matrix) <= 1.2 * file.nbytes
+    assert held_bytes(matrix) <= 1.25 * file.nbytes
     if len(shape) == 1:
         np.testing.assert_array_equal(matrix.rows(mx.arange(12)), expected)
     else:

@@ -18,6 +18,7 @@ from gguf import GGMLQuantizationType as Type
 
 from mlx_vischat.kernels.device import refuse_gradient
 from mlx_vischat.kernels.host.build import load_library
+from mlx_vischat.kernels.mlx.sub_blocks import FORMATS, grid_of
 from mlx_vischat.kernels.specs import Array
 
 PACKED_TYPES = frozenset(
@@ -25,6 +26,7 @@ PACKED_TYPES = frozenset(
     for names in (
         ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"),
         ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+        ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
     )
     for name in names
 )
@@ -126,9 +128,11 @@ def load_loops(instruction_set: str) -> ctypes.CDLL:
 @functools.cache
 def format_address(kind: Type, instruction_set: str) -> int:
     """Where a weight type's `Format` lies. Only the types that files use are ever compiled."""
-    return ctypes.addressof(
-        c_char.in_dll(load_library("format.c", instruction_set, kind.name), "format")
-    )
+    library = load_library("format.c", instruction_set, kind.name)
+    if kind in FORMATS and FORMATS[kind].grid_unit:
+        grid = grid_of(FORMATS[kind]).tobytes()
+        (c_char * len(grid)).in_dll(library, "grid").raw = grid
+    return ctypes.addressof(c_char.in_dll(library, "format"))
 
 
 def pointer(x: np.ndarray) -> Any:

@@ -43,6 +43,23 @@ _WINDOWS = {
     ),
 }
 
+# With a grid, the windows are its entries' magnitudes, a byte each. GRID holds four to a word.
+_GRID_WINDOWS = {
+    2: """const uint signs = words[at] >> 16;
+      const uint one = 2 * ((words[at] & 255) | (extra & @HIGH) << 8);
+      const uint two = 2 * ((words[at] >> 8 & 255) | (extra >> 2 & @HIGH) << 8);
+      const uint windows[4] = {GRID[one], GRID[one + 1], GRID[two], GRID[two + 1]};""",
+    3: """const auto packed = words + size_t(at) * 3 / 2;
+      const uint low = at % 2 ? (packed[0] >> 16) | (packed[1] << 16) : packed[0];
+      const uint signs = at % 2 ? packed[1] >> 16 : packed[1];
+      uint windows[4];
+      #pragma clang loop unroll(full)
+      for (uint w = 0; w < 4; ++w) {
+        windows[w] = GRID[(low >> 8 * w & 255) | (extra >> w & @HIGH) << 8];
+      }""",
+}
+_GRID_LEVEL = "float(windows[i / 4] >> 8 * (i % 4) & 255) * (signs >> i & 1 ? -1.0f : 1.0f)"
+
 # A SIMD group makes OUTPUTS outputs for TILE rows of x. Each lane takes every 32nd sub-block, so
 # the group reads adjacent words. Without a codebook, a q is masked where it lies in its window
 # and never shifted down: x is scaled down to match, once for all outputs. What is subtracted
@@ -129,27 +146,35 @@ def _kernel(job: str, form: Format) -> Any:
     mask, block = f"{2**form.bits - 1}u", f"at / {form.block // SUB_BLOCK}"
     quant = f"({window} >> {shift}) & {mask}"
     level = f"CODEBOOK[{quant}]" if form.codebook else f"float({quant})"
+    scale, table = "float(scales[at])", ", ".join(f"{value}.0f" for value in form.codebook)
+    header = f"constant float CODEBOOK[16] = {{{table}}};\n" if table else ""
+    if form.grid_unit:
+        grid = sub_blocks.grid_of(form)
+        table = ", ".join(f"{word}u" for word in grid.view("<u4").flat)
+        header = f"constant uint GRID[{grid.size // 4}] = {{{table}}};\n"
+        windows = "const uint extra = uint(scales[at]) >> 4;\n      " + _GRID_WINDOWS[form.bits]
+        windows = windows.replace("@HIGH", f"{len(grid) // 256 - 1}u")
+        level, scale = _GRID_LEVEL, f"float(2 * (scales[at] & 15) + 1) * {form.grid_unit:f}f"
     minimum = f"static_cast<float>(block_mins[{block}]) * float(mins[at])"
     parts = {
         "@MATRIX": _ROUTED_MATRIX if job == "routed" else _ONE_MATRIX,
         "@READ": f"""{windows}
-      const float scale = static_cast<float>(block_scales[{block}]) * float(scales[at]);
+      const float scale = static_cast<float>(block_scales[{block}]) * {scale};
       const float minimum = {minimum if form.has_mins else "0.0f"};""",
         "@LEVEL": level,
-        "@FACTOR": level if form.codebook else f"float({window} & ({mask} << {shift}))",
-        "@INPUT": "value" if form.codebook else f"value * (1.0f / float(1u << {shift}))",
+        "@FACTOR": level if header else f"float({window} & ({mask} << {shift}))",
+        "@INPUT": "value" if header else f"value * (1.0f / float(1u << {shift}))",
         "@ZERO": f"{form.zero}.0f",
     }
     source = _UNPACK if job == "unpack" else _PRODUCT
     for name, part in parts.items():
         source = source.replace(name, part)
-    codebook = ", ".join(f"{value}.0f" for value in form.codebook)
     inputs = {"product": ["x"], "routed": ["x", "experts"], "unpack": ["ids"]}[job]
     return mx.fast.metal_kernel(
         name=f"vischat_{job}_{form.name}",
         input_names=[*inputs, *SubBlocks._fields[1 : 6 if form.has_mins else 4]],
         output_names=["y"],
-        header=f"constant float CODEBOOK[16] = {{{codebook}}};\n" if codebook else "",
+        header=header,
         source=source,
     )
 

@@ -205,5 +205,5 @@ def _concatenated(matrices: Sequence[Matrix]) -> Matrix:
     fused.outputs = sum(matrix.outputs for matrix in matrices)
     for name in fused.parameters():
         fused[name] = mx.concatenate([matrix[name] for matrix in matrices], axis=-2)
-    mx.eval(fused.parameters())
+    mx.async_eval(fused.parameters())
     return fused

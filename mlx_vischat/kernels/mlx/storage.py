@@ -109,14 +109,59 @@ def _iq4_xs(blocks: mx.array) -> Sequence[mx.array]:
     return _fields(blocks[:, 8:], 4, 16), mx.repeat(scales, 2, axis=1), _half(blocks, 0)
 
 
+def _grid_words(indices: mx.array, signs: mx.array) -> mx.array:
+    """Each sub-block's index bytes, then its two bytes of signs."""
+    parts = [part.astype(mx.uint8).reshape(len(part), 16, -1) for part in (indices, signs)]
+    return mx.concatenate(parts, axis=2)
+
+
+def _with_parity(signs: mx.array) -> mx.array:
+    """Seven sign bits, and an eighth that makes the number of minus signs even."""
+    return mx.array([n | n.bit_count() % 2 << 7 for n in range(128)], mx.uint8)[signs & 127]
+
+
+def _xxs(blocks: mx.array, indices: mx.array, words: mx.array) -> Sequence[mx.array]:
+    """A word for each 32 values holds four fields of signs, and then the scale."""
+    signs = _with_parity(words[..., None] >> mx.arange(0, 28, 7, dtype=mx.uint32))
+    scales = mx.repeat((words >> 28).astype(mx.int8), 2, axis=1)
+    return _grid_words(indices, signs), scales, _half(blocks, 0)
+
+
+def _iq2_xxs(blocks: mx.array) -> Sequence[mx.array]:
+    groups = blocks[:, 2:].reshape(-1, 8, 8)
+    return _xxs(blocks, groups[..., :4], groups.view(mx.uint32)[..., 1])
+
+
+def _iq2_xs(blocks: mx.array) -> Sequence[mx.array]:
+    low, high = blocks[:, 2:66:2], blocks[:, 3:66:2]
+    scales = _fields(blocks[:, 66:], 4, 1) | (high[:, ::2] & 1) << 4 | (high[:, 1::2] & 1) << 6
+    return _grid_words(low, _with_parity(high >> 1)), scales.view(mx.int8), _half(blocks, 0)
+
+
+def _iq2_s(blocks: mx.array) -> Sequence[mx.array]:
+    scales = _fields(blocks[:, 74:], 4, 1) | _fields(blocks[:, 66:74], 4, 1) << 4
+    return _grid_words(blocks[:, 2:34], blocks[:, 34:66]), scales.view(mx.int8), _half(blocks, 0)
+
+
+def _iq3_s(blocks: mx.array) -> Sequence[mx.array]:
+    low = mx.repeat(_fields(blocks[:, 106:], 4, 1), 2, axis=1)
+    scales = low | _fields(blocks[:, 66:74], 4, 1) << 4
+    return _grid_words(blocks[:, 2:66], blocks[:, 74:106]), scales.view(mx.int8), _half(blocks, 0)
+
+
 SUB_BLOCK_READERS: dict[Type, Reader] = {
     Type.Q2_K: _q2_k,
     Type.Q3_K: _q3_k,
     Type.Q6_K: _q6_k,
     Type.IQ4_NL: _iq4_nl,
     Type.IQ4_XS: _iq4_xs,
+    Type.IQ2_XXS: _iq2_xxs,
+    Type.IQ2_XS: _iq2_xs,
+    Type.IQ2_S: _iq2_s,
+    Type.IQ3_XXS: lambda b: _xxs(b, b[:, 2:66], b[:, 66:].view(mx.uint32)),
+    Type.IQ3_S: _iq3_s,
 }
-"""Each gives the arrays of `SubBlocks`, in its order."""
+"""Each gives the arrays of `SubBlocks`, in its order. With a grid, the first is already packed."""
 
 
 def repacked(chunk: StoredTensor, read: Reader, bits: int) -> list[mx.array]:
@@ -168,7 +213,8 @@ def plan(kind: Type, shape: tuple[int, ...], dtype: mx.Dtype) -> Plan:
         load = _loader(DenseMatrix, lambda chunk: [dense(chunk)[0].astype(dtype)])
         return Plan(dtype_name(dtype), values * dtype.size, True, load)
     if form := FORMATS.get(kind):
-        convert = partial(repacked, read=SUB_BLOCK_READERS[kind], bits=form.bits)
+        bits = 8 if form.grid_unit else form.bits
+        convert = partial(repacked, read=SUB_BLOCK_READERS[kind], bits=bits)
         load = _loader(partial(SubBlockMatrix, form, dtype), convert)
         scratch = min(values, UNPACKED_VALUES) * dtype.size
         return Plan(f"{form.bits}-bit sub-blocks", form.nbytes(values), True, load, scratch)
@@ -196,7 +242,11 @@ def _loader(make: Callable[..., Matrix], convert: _Convert) -> Callable[[StoredT
 
 
 def _converted(tensor: StoredTensor, convert: _Convert) -> list[mx.array]:
-    """Fill the results in place, a chunk at a time, so that no tensor is ever held twice."""
+    """Fill the results in place, a chunk at a time, so that no tensor is ever held twice.
+
+    Two chunks are in flight: the device converts one, of this tensor or the one before, while
+    this thread copies the next out of the file.
+    """
     row_count = tensor.size // tensor.shape[-1]
     results: list[mx.array] = []
     for rows, chunk in tensor.chunks(_VALUES_A_CHUNK):
@@ -204,11 +254,12 @@ def _converted(tensor: StoredTensor, convert: _Convert) -> list[mx.array]:
         if chunk.shape[0] == row_count:
             # A piece may be a view that would keep all of the chunk's bytes alive.
             results = [mx.contiguous(piece) for piece in pieces]
-            continue
-        results = results or [mx.zeros((row_count, p.shape[1]), p.dtype) for p in pieces]
-        for result, piece in zip(results, pieces, strict=True):
-            result[rows] = piece
-        mx.eval(results)
+        else:
+            results = results or [mx.zeros((row_count, p.shape[1]), p.dtype) for p in pieces]
+            for result, piece in zip(results, pieces, strict=True):
+                result[rows] = piece
+        mx.synchronize()  # Work that still held the results would make MLX copy them.
+        mx.async_eval(results)
     results = [result.reshape(*tensor.shape[:-1], -1) for result in results]
-    mx.eval(results)
+    mx.async_eval(results)
     return results

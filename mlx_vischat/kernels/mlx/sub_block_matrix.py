@@ -86,6 +86,8 @@ class SubBlockMatrix(Matrix):
             return metal.product(x, stack, experts)
         if 0 < len(x) <= min(count, _FEW_ROWS):
             return sub_blocks.plain_routed(x, stack, experts)
+        if len(x) and self.format.bits == 6 and x.dtype != mx.float32:  # It rounds the offsets.
+            return sub_blocks.routed_six_bits(x, stack, experts, is_sorted)
         return self._unpacked(x, lambda block: routed_product(x, block, experts, is_sorted))
 
     def _unpacker(self, dtype: mx.Dtype) -> tuple[Callable[..., mx.array], int]:

@@ -12,6 +12,7 @@ from mlx_vischat.kernels import select_kernels
 from mlx_vischat.kernels.host.build import NO_LOOPS
 from mlx_vischat.kernels.host.loops import PACKED_TYPES
 from mlx_vischat.weights.gguf_file import TensorInfo
+from support.quant_blocks import seeded_rows
 from vischat_conformance.pairs.seeded import BLOCKS, matrix, stored_chunks
 
 TYPES = [*sorted(PACKED_TYPES), Type.TQ2_0]
@@ -29,6 +30,9 @@ def seeded(kind, *shape):
     """Random bytes where the suite knows the layout, so that every bit pattern occurs."""
     if kind.name in BLOCKS:
         data = np.concatenate(list(stored_chunks(matrix("w", *shape), kind, str(shape))))
+    elif kind.name.startswith(("IQ2", "IQ3")):
+        rows = seeded_rows(kind, 37, shape[-1])
+        data = np.resize(rows, (*shape[:-1], rows.shape[1]))
     else:
         data = quantize(normal(*shape, seed=9) * 0.05, kind).view(np.uint8)
     data = data.reshape(*shape[:-1], -1)

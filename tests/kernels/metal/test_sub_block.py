@@ -47,6 +47,8 @@ def assert_close(got, wanted, dtype=mx.float32):
         (Type.Q3_K, 5, 9, 5376, mx.float32),
         (Type.IQ4_NL, 4, 10, 704, mx.float32),
         (Type.IQ4_XS, 1, 7, 1024, mx.float32),
+        (Type.IQ2_S, 2, 7, 768, mx.float32),
+        (Type.IQ3_S, 1, 9, 512, mx.float32),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
@@ -125,3 +127,15 @@ def test_gradients_pass_through_a_stack(metal, load, rows):
         lambda x: stack.routed(x, mx.array(experts), False), [normal(rows, 768)], [cotangent]
     )
     assert_close(gradient, np.einsum("noi,no->ni", values[experts], floats(cotangent)))
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_q6_k_experts_are_not_unpacked_for_a_prompt(metal, load, monkeypatch, dtype, is_sorted):
+    stack, values = load(Type.Q6_K, 3, 10, 256, dtype=dtype)
+    x, experts = normal(40, 256, dtype=dtype), np.arange(40, dtype=np.uint32) % 3
+    experts = np.sort(experts) if is_sorted else experts
+    monkeypatch.delattr(mx, "dequantize")
+    got = stack.routed(x, mx.array(experts), is_sorted)
+    assert_close(got, np.einsum("noi,ni->no", values[experts], floats(x)), dtype)
+    assert metal.launches == []

@@ -90,7 +90,7 @@ FAULTS = {
               misreading("gemma4.attention.shared_kv_layers"), layer="layer 3"),
         Fault("per-layer token 1 for image rows", "gemma4e-narrow/wide",
               around("decoder.model.PerLayerInputs.__call__",
-                     lambda f, inputs, tokens, x: f(inputs, mx.maximum(tokens, 1), x))),
+                     lambda f, inputs, tokens, *rest: f(inputs, mx.maximum(tokens, 1), *rest))),
         Fault("per-expert scale dropped", "gemma4moe/wide", ignoring_tensors("*_exps.scale")),
         Fault("router scale dropped", "gemma4moe/wide",
               built("decoder.feed_forward.DenseAndRouted",

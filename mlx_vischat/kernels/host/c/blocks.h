@@ -110,6 +110,46 @@ INLINE Floats six_bit_factors(const uint8_t *chunk, int first, Bytes16 groups) {
     ((Bytes16){1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241})
 #define FP4_VALUES ((Bytes16){12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0})
 
+// IQ2 and IQ3 take magnitudes from a grid, 8 or 4 to an entry. Python fills it in, from gguf.
+uint8_t grid[8192] __attribute__((aligned(64)));
+
+// 32 quants around a ZERO of 64, from their grid indices and a sign bit for each.
+INLINE Bytes32 grid_quants(int entry_bytes, const int indices[], uint32_t signs) {
+    Longs4 longs;
+    VECTOR(uint32_t, 8) words;
+    UNROLL for (int i = 0; i < 32 / entry_bytes; i++) {
+        if (entry_bytes == 8) longs[i] = ((const uint64_t *)grid)[indices[i]];
+        else words[i] = ((const uint32_t *)grid)[indices[i]];
+    }
+    Bytes32 magnitudes = entry_bytes == 8 ? (Bytes32)longs : (Bytes32)words;
+    Bytes32 is_negative = (Bytes32)(fifth_bits((const uint8_t *)&signs) != 0);
+    return (magnitudes ^ is_negative) - is_negative + 64;
+}
+
+// Four fields of seven sign bits, `step` bits apart. An eighth makes the count of minus signs even.
+INLINE uint32_t even_signs(uint64_t fields, int step) {
+    uint32_t signs = 0;
+    UNROLL for (int i = 0; i < 4; i++) signs |= (fields >> step * i & 127) << 8 * i;
+    uint32_t parity = signs ^ (signs >> 4 & 0x0f0f0f0f);
+    parity ^= parity >> 2;
+    return signs | ((parity ^ parity >> 1) & 0x01010101) << 7;
+}
+
+// The float16 that starts a chunk, times `unit` and 2s + 1. Group g's s is nibble
+// `first + g / shared * step` of the chunk.
+INLINE Floats odd_scales(const uint8_t *chunk, Bytes16 groups, int first, int shared, int step,
+                         float unit) {
+    Bytes16 table;
+    UNROLL for (int g = 0; g < 16; g++) {
+        int nibble = first + g / shared * step;
+        table[g] = chunk[nibble / 2] >> nibble % 2 * 4;
+    }
+    return scaled_entries(chunk, (table & 15) * 2 + 1, groups) * unit;
+}
+#define INDICES(count, index) \
+    int indices[count];       \
+    UNROLL for (int i = 0; i < count; i++) indices[i] = (index)
+
 #define LAYOUT(values, bytes, zero, largest) \
     enum { BLOCK = values, BLOCK_BYTES = bytes, ZERO = zero, LARGEST = largest };
 #define QUANTS INLINE Bytes32 quants(const uint8_t *chunk, int n)
@@ -229,5 +269,46 @@ SCALES {
     Ints high = ((Ints){0} + short_at(chunk + 2)) >> 2 * n & 3;
     return widen_halves((Shorts){0} + (int16_t)short_at(chunk)) * to_floats((low | high << 4) - 32);
 }
+
+#elif defined(IQ2_XXS)
+LAYOUT(256, 66, 64, 107)
+QUANTS {
+    INDICES(4, chunk[2 + 8 * n + i]);
+    return grid_quants(8, indices, even_signs(word_at(chunk + 6 + 8 * n), 7));
+}
+SCALES { return odd_scales(chunk, groups, 19, 2, 16, 0.125f); }
+
+#elif defined(IQ2_XS)
+LAYOUT(256, 74, 64, 107)
+QUANTS {
+    uint64_t entries = word_at(chunk + 2 + 8 * n) | (uint64_t)word_at(chunk + 6 + 8 * n) << 32;
+    INDICES(4, entries >> 16 * i & 511);
+    return grid_quants(8, indices, even_signs(entries >> 9, 16));
+}
+SCALES { return odd_scales(chunk, groups, 2 * 66, 1, 1, 0.125f); }
+
+#elif defined(IQ2_S)
+LAYOUT(256, 82, 64, 107)
+QUANTS {
+    INDICES(4, chunk[2 + 4 * n + i] | (chunk[66 + n] >> 2 * i & 3) << 8);
+    return grid_quants(8, indices, word_at(chunk + 34 + 4 * n));
+}
+SCALES { return odd_scales(chunk, groups, 2 * 74, 1, 1, 0.125f); }
+
+#elif defined(IQ3_XXS)
+LAYOUT(256, 98, 64, 126)
+QUANTS {
+    INDICES(8, chunk[2 + 8 * n + i]);
+    return grid_quants(4, indices, even_signs(word_at(chunk + 66 + 4 * n), 7));
+}
+SCALES { return odd_scales(chunk, groups, 2 * 66 + 7, 2, 8, 0.25f); }
+
+#elif defined(IQ3_S)
+LAYOUT(256, 110, 64, 79)
+QUANTS {
+    INDICES(8, chunk[2 + 8 * n + i] | (chunk[66 + n] >> i & 1) << 8);
+    return grid_quants(4, indices, word_at(chunk + 74 + 4 * n));
+}
+SCALES { return odd_scales(chunk, groups, 2 * 106, 2, 1, 1); }
 
 #endif
