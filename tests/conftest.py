@@ -7,6 +7,7 @@ from hypothesis import settings
 
 import mlx_vischat as vc
 from mlx_vischat.decoder.model import Decoder
+from mlx_vischat.engine.drafts import PassCosts
 from vischat_conformance.pairs import build_pair
 
 # The newest GPUs would multiply float32 with a 10-bit mantissa. MLX reads this once.
@@ -68,3 +69,9 @@ def rows_fed(monkeypatch):
 
     monkeypatch.setattr(Decoder, "__call__", counting)
     return counts
+
+
+@pytest.fixture
+def untimed_drafts(monkeypatch):
+    """Drafts are planned by the prior costs alone, so the machine's speed can't change them."""
+    monkeypatch.setattr(PassCosts, "record", lambda *_: None)

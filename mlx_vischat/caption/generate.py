@@ -206,6 +206,7 @@ def _request(pair: Pair, settings: RunSettings, subject: Subject, item: Any) -> 
         params,
         max_tokens=params.max_tokens or wording.max_tokens,
         json_schema=wording.json_schema or params.json_schema,
+        prediction=params.prediction or subject.caption,
     )
     return GenerateRequest(
         messages,

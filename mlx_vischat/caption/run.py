@@ -85,11 +85,7 @@ def _results(
             yield _result(plan, write)
     if not waiting:
         return
-    uses_caption = plan.settings.wording.uses_caption
-    subjects = (
-        Subject(path, plan.existing_caption(task) if uses_caption else "")
-        for path, task in waiting.items()
-    )
+    subjects = (Subject(path, plan.existing_caption(task)) for path, task in waiting.items())
 
     def write_for(one: Described) -> Write:
         error = OutputError(one.error) if one.error else None

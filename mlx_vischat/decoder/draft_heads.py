@@ -29,6 +29,7 @@ from mlx_vischat.kernels.module import Module
 from mlx_vischat.kernels.specs import Array, CacheView
 from mlx_vischat.layers import Linear
 from mlx_vischat.weights.gguf_file import GGUFFile
+from mlx_vischat.weights.gguf_header import Metadata
 from mlx_vischat.weights.loader import Weights
 
 _ASSISTANT = "gemma4-assistant"
@@ -218,11 +219,12 @@ def load_head(weights: Weights, decoder: Decoder) -> DraftHead:
 def _assistant_config(file: GGUFFile) -> DecoderConfig:
     """Its keys are Gemma 4's under another name, but for those that make every layer a drafter."""
     as_decoder = copy.copy(file)
-    as_decoder.metadata = {
-        key.replace(_ASSISTANT, "gemma4"): value
-        for key, value in file.metadata.items()
-        if not key.endswith((".nextn_predict_layers", ".shared_kv_layers"))
-    } | {"general.architecture": "gemma4"}
+    values = {
+        key.replace(_ASSISTANT, "gemma4"): file.metadata[key]
+        for key in file.metadata
+        if key.startswith(_ASSISTANT) and not key.endswith(("_predict_layers", "_kv_layers"))
+    }
+    as_decoder.metadata = Metadata(values | {"general.architecture": "gemma4"})
     config = read_config(as_decoder)
     layers = tuple(replace(layer, state_layer=-1) for layer in config.layers)
     return replace(config, layers=layers, per_layer_width=0)

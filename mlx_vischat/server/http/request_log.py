@@ -38,6 +38,8 @@ class LogEntry:
         counts: Counter[str] = Counter()
         for usage in self.work.usages:
             counts.update(vars(usage))
+        if not counts["drafted_tokens"]:
+            del counts["drafted_tokens"], counts["accepted_tokens"]
         group = self.work.group
         spent = [(work, group.seconds[work]) for work in Work if group.passes[work]]
         return [

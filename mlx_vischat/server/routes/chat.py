@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
-from mlx_vischat.api.messages import CallEntry, ChatConversation, written_call
+from mlx_vischat.api.messages import CallEntry, ChatConversation, TextPart, written_call
 from mlx_vischat.engine.events import Completion, Token, TokenLogprob
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.errors import InvalidInputError
@@ -50,10 +50,18 @@ class TemplateOptions(Strict):
     enable_thinking: bool | None = None
 
 
+class Prediction(Strict):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 class ChatBody(ChatConversation, GenerateBody):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
-    hints = GenerateBody.hints | {"prediction"}
     unsupported: ClassVar = {
         "functions": ([[]], "Send tools instead"),
         "function_call": (["none", "auto"], "Send tool_choice instead"),
@@ -83,6 +91,7 @@ class ChatBody(ChatConversation, GenerateBody):
     response_format: ResponseFormat | None = None
     reasoning_effort: Effort = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
+    prediction: Prediction | None = Field(None, description="Text that the reply probably repeats.")
 
     def requests(self, service: Service) -> list[GenerateRequest]:
         if self.top_logprobs and not self.logprobs:
@@ -101,6 +110,8 @@ class ChatBody(ChatConversation, GenerateBody):
         answer_format = wanted.json_schema if isinstance(wanted, SchemaFormat) else wanted
         first = self.served_request(service, limit, answer_format, option if thinking else None)
         first = replace(first, top_logprobs=self.top_logprobs if self.logprobs else None)
+        if self.prediction is not None:
+            first = replace(first, params=replace(first.params, prediction=self.prediction.text()))
         seed = first.params.seed
         seeds = [None if seed is None else seed + number for number in range(1, self.n)]
         return [first, *(replace(first, params=replace(first.params, seed=one)) for one in seeds)]
@@ -139,6 +150,9 @@ class ChatUsage(BaseModel):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    completion_tokens_details: dict[
+        Literal["accepted_prediction_tokens", "rejected_prediction_tokens"], int
+    ]
 
 
 class ChatCompletion(BaseModel):
@@ -233,11 +247,17 @@ class ChatWriter:
         """The choices share one prompt, which counts once."""
         usages = [done.usage for done in self._done.values()]
         prompt, written = usages[0].prompt_tokens, sum(one.completion_tokens for one in usages)
+        drafted = sum(done.prediction_drafted for done in self._done.values())
+        accepted = sum(done.prediction_accepted for done in self._done.values())
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
             "prompt_tokens_details": {"cached_tokens": min(one.cached_tokens for one in usages)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
+            },
         }
         seconds = [vars(done.timings) for done in self._done.values()]
         timings = {
