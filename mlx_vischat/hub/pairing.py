@@ -93,8 +93,12 @@ def refuse_ollama_layout(file: GGUFFile) -> GGUFFile:
     # Its keys prove nothing: Google's Gemma 3 QAT files have them too, without the tensors.
     if is_mmproj(file) or not any(name.startswith("v.") for name in file.tensors):
         return file
-    architecture = "qwen2vl" if file.architecture == "qwen25vl" else file.architecture
-    alike = [name for name, alias in ALIASES.items() if alias.architecture == architecture]
+    # Ollama's qwen25vl is qwen2vl to llama.cpp, and qwen2.5-vl among the aliases.
+    alike = [
+        name
+        for name, alias in ALIASES.items()
+        if file.architecture in (alias.architecture, re.sub(r"-\d+b$|\W", "", name))
+    ]
     nearest = min(
         alike, key=lambda name: abs(ALIASES[name].download_bytes - file.nbytes), default=""
     )

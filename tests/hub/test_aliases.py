@@ -72,6 +72,7 @@ def test_models_says_what_fits(hub, monkeypatch, limit, pick, too_large):
     assert [name for name, row in rows.items() if row["run_with_real_weights"]] == [
         "smolvlm-256m",
         "smolvlm2-500m",
+        "granite-docling",
     ]
     assert f"offers {limit} GB" in vischat("models")
 
