@@ -23,6 +23,7 @@ from mlx_vischat.cli.output import note, printable
 from mlx_vischat.cli.read import read
 from mlx_vischat.cli.serve import serve
 from mlx_vischat.cli.transcribe import transcribe
+from mlx_vischat.cli.tune import tune
 from mlx_vischat.errors import VischatError
 
 app = typer.Typer(
@@ -36,6 +37,7 @@ for command in (
     ask,
     chat,
     caption,
+    tune,
     read,
     decide,
     transcribe,
