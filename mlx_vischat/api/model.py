@@ -86,6 +86,7 @@ class Model:
             )
         head = load_head(Weights(head_file, kernels), self.decoder) if head_file else None
         self.drafter = None if draft == "off" else Drafter(head, kernels.batches_sequences)
+        self._files = [file, head_file] if head_file else [file]
         self._prefixes, self._media = _caches(cache_budget([file], kernels))
 
     def __repr__(self) -> str:
@@ -134,7 +135,13 @@ class Model:
         if workers != media.workers:
             media = MediaEncoder(media.max_bytes, workers)
         resources = Resources(
-            self.decoder, self.prompter, self.context_length, prefixes, media, self.drafter
+            self.decoder,
+            self.prompter,
+            self.context_length,
+            prefixes,
+            media,
+            self.drafter,
+            self._files,
         )
         return Engine(resources, slots)
 
@@ -149,6 +156,7 @@ class Model:
         ContextOverflowError.
         """
         require_own_process()
+        self.file.require_unchanged()
         prompt = self.prompter.prompt([parts] if isinstance(parts, SoftTokens) else parts)
         if not len(prompt):
             raise InvalidInputError("parts holds no rows. Give at least one token or picture.")
@@ -167,6 +175,7 @@ class Model:
     def embed_text_rows(self, tokens: Sequence[int] | Any) -> Rows:
         """The rows that these tokens stand for, as wide as image rows."""
         require_own_process()
+        self.file.require_unchanged()
         ids = self.prompter.checked_tokens(tokens)
         parts = [mx.zeros((0, self.config.row_width))]
         if len(ids):

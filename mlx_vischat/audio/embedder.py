@@ -130,6 +130,7 @@ class AudioEmbedder:
     ) -> Steps[list[SoftTokens]]:
         """The soft tokens of each result of `prepare`. It yields after each layer of the tower."""
         require_own_process()
+        self.file.require_unchanged()
         results = []
         for sound in sounds:
             encoded = []

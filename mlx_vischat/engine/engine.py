@@ -148,6 +148,9 @@ class Engine:
         """
         require_own_process()
         self._scheduler.admit()
+        with self._failing(list(self._scheduler.running)):
+            for file in self.resources.files:
+                file.require_unchanged()
         self._advance()
         if not self._updates:  # Report events before doing work that the caller may cancel.
             self._accept_drafted()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from mlx_vischat.errors import ContextOverflowError, MemoryLimitError
 from mlx_vischat.kernels.device import reporting_exhaustion
 from mlx_vischat.prompt.layout import Prompt, shared_length
 from mlx_vischat.prompt.prompter import Prompter
+from mlx_vischat.weights.gguf_file import GGUFFile
 
 Result = TypeVar("Result")
 Steps = Generator[Stage | Event, None, Result]
@@ -41,6 +42,8 @@ class Resources:
     media: MediaEncoder
     drafter: Drafter | None
     """None if drafts are off."""
+    files: Sequence[GGUFFile]
+    """Those that the decoder and its drafter read."""
 
     def require_room(self, rows: int, name: str = "", at_least: bool = False) -> None:
         if rows > self.context_length:

@@ -161,6 +161,7 @@ class VisionEmbedder:
         blank tiles or the frames of a still scene, are encoded once.
         """
         require_own_process()
+        self.file.require_unchanged()
         if trace is not None:
             return [
                 self._soft_tokens(one, [self.tower(view[None], trace)[0] for view in one.views])

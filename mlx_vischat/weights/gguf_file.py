@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,7 @@ class GGUFFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
+        self._mapped: dict[Path, os.stat_result] = {}
         header, self.tensors = self._read_shard(self.path)
         self.version = header.version
         self.metadata = header.metadata
@@ -109,6 +111,21 @@ class GGUFFile:
     @property
     def nbytes(self) -> int:
         return sum(tensor.data.nbytes for tensor in self.tensors.values())
+
+    def require_unchanged(self) -> None:
+        """Raises ModelFileError if the file was written to, since its tensors are views of it.
+
+        A file that is deleted, or replaced by renaming another, stays whole for those who have it.
+        """
+        for path, then in self._mapped.items():
+            with suppress(OSError):
+                now = path.stat()
+                is_written = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+                if is_written and os.path.samestat(now, then):
+                    raise ModelFileError(
+                        f"{path} was written to after it was loaded. Load the model again. To "
+                        "replace a file that is in use, write a new one and move it into place."
+                    )
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
         value = self._get(key, default)
@@ -146,6 +163,7 @@ class GGUFFile:
 
     def _read_shard(self, path: Path) -> Shard:
         mapping = _map(path)
+        self._mapped[path.absolute()] = path.stat()
         header = Header(path, mapping)
         return header, locate_tensors(path, header, mapping)
 
