@@ -21,12 +21,18 @@ from mlx_vischat.server.http.guards import Guard, check_key, check_site
 from mlx_vischat.server.http.intake import Intake
 from mlx_vischat.server.http.request_log import RequestLog
 from mlx_vischat.server.http.wire import SCHEMA_REFERENCE, WARNINGS_HEADER, Json, error_reply
-from mlx_vischat.server.routes import about, chat, decisions, responses, transcriptions
+from mlx_vischat.server.routes import about, chat, decisions, read, responses, transcriptions
 from mlx_vischat.server.routes.page import page_router
 from mlx_vischat.server.service import Service
 
 _GRACE_SECONDS = 1
-_BODIES = (chat.ChatBody, responses.ResponsesBody, DecisionBody, transcriptions.TranscriptionForm)
+_BODIES = (
+    chat.ChatBody,
+    responses.ResponsesBody,
+    DecisionBody,
+    read.ReadBody,
+    transcriptions.TranscriptionForm,
+)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -55,7 +61,7 @@ def create_app(service: Service) -> FastAPI:
         ],
     )
     app.state.service = service
-    for routes in (chat, responses, decisions, transcriptions, about):
+    for routes in (chat, responses, decisions, read, transcriptions, about):
         app.include_router(routes.router)
     if settings.ui:
         app.include_router(page_router())

@@ -23,7 +23,7 @@ def check_media(requests: Sequence[GenerateRequest | ScoreRequest], service: Ser
         raise no_mmproj(media[0].name)
     count = len(media)
     if count <= settings.images:
-        count = sum(_checked_count(attachment, settings.pixels) for attachment in media)
+        count = sum(checked_count(attachment, settings.pixels) for attachment in media)
     if count > settings.images:
         raise InvalidInputError(
             f"The request has {count:,} pictures, and the limit is {settings.images:,}. "
@@ -31,7 +31,7 @@ def check_media(requests: Sequence[GenerateRequest | ScoreRequest], service: Ser
         )
 
 
-def _checked_count(attachment: Attachment, most_pixels: int) -> int:
+def checked_count(attachment: Attachment, most_pixels: int) -> int:
     # An animation is opened as a picture, as opening it as a clip decodes it.
     media = open_media(MediaFile(attachment.name, attachment.source))
     if isinstance(media, Audio):

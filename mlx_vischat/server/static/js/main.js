@@ -3,9 +3,10 @@ import { mountConnection } from "./server.js";
 import { mountChat } from "./views/chat.js";
 import { mountDecide } from "./views/decide.js";
 import { mountFind } from "./views/find.js";
+import { mountRead } from "./views/read.js";
 import { mountScore } from "./views/score.js";
 
-const MOUNTS = { chat: mountChat, decide: mountDecide, find: mountFind, score: mountScore };
+const MOUNTS = { chat: mountChat, read: mountRead, decide: mountDecide, find: mountFind, score: mountScore };
 const views = [...document.querySelectorAll("[data-view]")];
 
 function showView() {
