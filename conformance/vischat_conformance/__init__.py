@@ -1,6 +1,16 @@
 """Checks a vision-language runtime against llama.cpp, and says where it first went wrong."""
 
-from vischat_conformance.backend import Backend, Batch, Clip, Pair, Part, Session, Trace, View
+from vischat_conformance.backend import (
+    Backend,
+    Batch,
+    Clip,
+    Pair,
+    Part,
+    Session,
+    Sound,
+    Trace,
+    View,
+)
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.runner import check_backend
 from vischat_conformance.suite import Suite
@@ -13,6 +23,7 @@ __all__ = [
     "Pair",
     "Part",
     "Session",
+    "Sound",
     "Suite",
     "Trace",
     "View",

@@ -26,11 +26,13 @@ VIEW_TOKEN = -1
 
 @dataclass(frozen=True)
 class View:
-    """One pass of the tower: a whole picture, or one of its tiles."""
+    """One pass of the tower: a whole picture, one of its tiles, or a whole sound."""
 
     rows: np.ndarray  # [count, width]
     grid: tuple[int, int] = (0, 0)  # (x, y) under M-RoPE
     pixels: np.ndarray | None = None  # uint8 [height, width, 3], resized but not normalised
+    features: np.ndarray | None = None  # a sound's [frames, bins]: all that its front end gave
+    is_sound: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,14 @@ class Clip:
     times: tuple[float, ...]
 
 
-Medium = Path | Clip  # only a backend with `video = True` is given clips
+@dataclass(frozen=True)
+class Sound:
+    """A WAV file of 16-bit mono samples at 16 kHz."""
+
+    path: Path
+
+
+Medium = Path | Clip | Sound  # clips need a backend with `video = True`, and sounds `audio = True`
 Part = list[int] | View
 Trace = Callable[[int, ArrayLike], None]  # (layer, some of its output rows); calling it is optional
 
@@ -65,7 +74,7 @@ class Pair(Protocol):
     """
 
     def encode(self, picture: Any, trace: Trace) -> Sequence[View]:
-        """The views of a picture's Path or a Clip, in the order that the prompt holds them."""
+        """The views of a picture's Path, a Clip or a Sound, in the prompt's order."""
 
     def tokenize(self, text: str, pictures: Sequence[Any], first: bool) -> Sequence[int]:
         """Token ids, with -1 for each view. Only the `first` text of a context may get a BOS."""
@@ -81,7 +90,9 @@ class Backend(Protocol):
     """A runtime under test.
 
     Optional attributes: `deviations`, those it follows; `profile` and `stages`, its defaults; and
-    `video`, true if it takes clips. One that cannot be driven stage by stage has, in place of
+    `video` and `audio`, true if it takes clips and sounds.
+
+    One that cannot be driven stage by stage has, in place of
     `load`, `judge(case, golden, files, pictures, limits)`, which returns its own checks, and
     perhaps `close()`.
     """

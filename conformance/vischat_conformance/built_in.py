@@ -38,11 +38,23 @@ _UNMERGED = ".,bdfgjklnqrvwxzBCEFGHJKLMNPQRTVXZ0123456789"
 
 
 def built_in_cases(spec: PairSpec) -> list[Case]:
+    if spec.audio:
+        return _sound_cases(spec)
     if spec in FULL_SIZE:
         cases = [replace(c, quick=c.id == QUICK_AT_FULL_SIZE) for c in _full_size_cases(spec)]
     else:
         cases = [*_small_cases(spec), *(chat_cases(spec) if spec in FAMILIES else ())]
     return with_family_deviations(cases, spec.tower.projector)
+
+
+def _sound_cases(spec: PairSpec) -> list[Case]:
+    """Three seconds, and 35, which make several pieces. One pair has a second turn instead."""
+    prompt = FORMATS[spec.tower.projector]
+    short, long = (prompt.turn(QUESTION, [name]) for name in ("short.wav", "long.wav"))
+    if spec.audio and spec.audio.alone:
+        return [Case(spec.name, "short", (short, prompt.turn("", ["short.wav"], first=False)))]
+    is_cheap = spec.tower.audio == "qwen3a"
+    return [Case(spec.name, "short", (short,)), Case(spec.name, "long", (long,), quick=is_cheap)]
 
 
 def _small_cases(spec: PairSpec) -> Iterator[Case]:

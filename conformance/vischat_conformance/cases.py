@@ -7,12 +7,13 @@ from vischat_conformance.backend import MEDIA_MARKER
 from vischat_conformance.deviations import OF_EVERY_PICTURE
 
 CLIP_SUFFIX = ".json"  # a clip is a file that lists its frames and their times
+SOUND_SUFFIX = ".wav"
 
 
 @dataclass(frozen=True)
 class Turn:
     text: str  # rendered, with a marker for each picture and no BOS
-    pictures: tuple[str, ...] = ()  # file names of pictures and clips
+    pictures: tuple[str, ...] = ()  # file names of pictures, clips and sounds
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Case:
     @property
     def pictures(self) -> list[str]:
         return [picture for turn in self.turns for picture in turn.pictures]
+
+    @property
+    def has_sound(self) -> bool:
+        return any(name.endswith(SOUND_SUFFIX) for name in self.pictures)
 
     @property
     def has_video(self) -> bool:

@@ -180,6 +180,7 @@ def export(
     quick: Quick = False,
     video: Annotated[bool, typer.Option("--video", help="Include the cases with clips.")] = False,
     deviation: Deviations = None,
+    audio: Annotated[bool, typer.Option("--audio", help="Also the cases with sounds.")] = False,
     model_format: Annotated[
         Literal["gguf", "hf"],
         typer.Option("--format", help="hf also writes each pair as a Hugging Face checkpoint."),
@@ -190,8 +191,9 @@ def export(
     with _clear_errors(debug):
         suite = Suite(golden, models)
         cases = [c for c in suite.select(patterns or (), quick=quick) if video or not c.has_video]
+        cases = [c for c in cases if audio or not c.has_sound]
         if not cases:
-            raise ConformanceError("These cases all have clips; add --video.")
+            raise ConformanceError("These cases all have clips or sounds; add --video or --audio.")
         declared = known_deviations(deviation or ())
         exchange.export(suite, cases, declared, folder, checkpoints=model_format == "hf")
     print(f"{folder / exchange.CASE_LIST} lists {len(cases)} of the {len(suite.cases)} cases.")

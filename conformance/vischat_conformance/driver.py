@@ -53,6 +53,8 @@ def encode_all(
     for number, view in enumerate(views):
         if view.pixels is not None:
             arrays[f"pixels_{number}"] = np.asarray(view.pixels)
+    if heard := [v.features for v in views if getattr(v, "features", None) is not None]:
+        arrays["features"] = np.concatenate(heard)
     return views, arrays
 
 
@@ -101,8 +103,8 @@ def drive(
     results, wanted = Results(tracebacks=tracebacks), set(stages)
     arrays = results.arrays
     views: list[View] | None = None
-    if wanted & {Stage.GEOMETRY, Stage.TOWER, Stage.ROWS, *_SESSION_STAGES}:
-        with results.attempt("spans", "rows", *_SESSION_RESULTS):
+    if wanted & {Stage.GEOMETRY, Stage.FRONT_END, Stage.TOWER, Stage.ROWS, *_SESSION_STAGES}:
+        with results.attempt("spans", "features", "rows", *_SESSION_RESULTS):
             views, encoded = encode_all(pair, [media[name] for name in case.pictures], traced)
             arrays |= encoded
     if golden.view_files and wanted & {Stage.TOWER, *_SESSION_STAGES}:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from vischat_conformance import deviations, pictures
+from vischat_conformance import deviations, pictures, sounds
 from vischat_conformance.backend import MEDIA_MARKER
 from vischat_conformance.cases import FORMATS, Case, own_cases
 from vischat_conformance.errors import ConformanceError
@@ -160,6 +160,7 @@ def dump_built_in(target: Path, progress: Progress, patterns: Sequence[str] = ()
         if patterns and (target / MANIFEST).exists():
             draft.keep(Suite(target), [case for case in cases if case not in chosen])
         pictures.write_built_in(draft.pictures)
+        sounds.write_built_in(draft.pictures)
         for name, own in groupby(chosen, lambda case: case.pair):
             progress(name)
             _dump_seeded(draft, PAIRS[name], list(own))
@@ -181,7 +182,7 @@ def _dump_seeded(draft: Draft, spec: PairSpec, cases: Sequence[Case]) -> None:
             golden = _record(draft, pair, case, STEPS, undone)
             if case.reply:
                 golden = shorten(golden)
-            elif case.pictures and not (undone or case.has_video):
+            elif case.pictures and not (undone or case.has_video or case.has_sound):
                 picture = draft.pictures / case.pictures[0]
                 golden |= record_decoys(pair, golden, picture, draft.scratch)
             draft.save(case, golden, undone)

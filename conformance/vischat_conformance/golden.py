@@ -42,6 +42,10 @@ class Golden:
         return "+".join(self.deviations)
 
     @property
+    def is_sound(self) -> bool:
+        return "features" in self
+
+    @property
     def has_all_rows(self) -> bool:
         return "rows" in self and "row_index" not in self
 
@@ -83,7 +87,7 @@ class Golden:
         if not self.has_all_rows:
             rows = np.zeros((counts.sum(), rows.shape[1]), np.float32)
         return [
-            View(rows[stop - count : stop], (int(x), int(y)))
+            View(rows[stop - count : stop], (int(x), int(y)), is_sound=self.is_sound)
             for stop, (count, x, y) in zip(counts.cumsum(), self["spans"], strict=True)
         ]
 

@@ -27,6 +27,7 @@ def judge(
     applies: dict[Stage, tuple[bool, Callable[[], Check]]] = {
         Stage.TOKENS: (True, lambda: judge_inputs.tokens(results, golden)),
         Stage.GEOMETRY: ("rows" in golden, lambda: judge_inputs.geometry(results, golden)),
+        Stage.FRONT_END: (golden.is_sound, lambda: judge_inputs.front_end(results, golden)),
         Stage.POSITIONS: (True, lambda: judge_inputs.positions(results, golden)),
         Stage.TOWER: (numbers.had_golden_pixels, numbers.tower),
         Stage.ROWS: ("rows" in golden, numbers.rows),
@@ -121,6 +122,7 @@ class _Numbers:
             maps=tuple(
                 ErrorMap(f"view {view}", self._backdrop(view), cells)
                 for view, cells in enumerate(split_by_view(golden, errors))
+                if not golden.is_sound
             ),
         )
 

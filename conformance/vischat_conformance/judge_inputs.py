@@ -11,7 +11,7 @@ from vischat_conformance.golden import Golden
 from vischat_conformance.outcome import Check, ErrorMap, Stage, failure
 from vischat_conformance.pictures import read_size
 from vischat_conformance.results import Results
-from vischat_conformance.tolerances import PIXEL_LEVELS, pixels_agree
+from vischat_conformance.tolerances import FEATURES, PIXEL_LEVELS, pixels_agree
 
 
 def tokens(results: Results, golden: Golden, name: str = "tokens") -> Check:
@@ -83,9 +83,28 @@ def positions(results: Results, golden: Golden) -> Check:
 
 def geometry(results: Results, golden: Golden) -> Check:
     # A clip's frames are given at size, so there is no resizing to judge.
-    resized = range(0 if "is_video" in golden else len(golden["spans"]))
+    resized = range(0 if "is_video" in golden or golden.is_sound else len(golden["spans"]))
     pixel_faults = filter(None, (_pixels(results, golden, view) for view in resized))
     return _spans(results, golden) or next(pixel_faults, Check(Stage.GEOMETRY))
+
+
+def front_end(results: Results, golden: Golden) -> Check:
+    index, want = golden["feature_index"], golden["features"]
+    got = results.shaped("features", (int(index[-1]) + 1, want.shape[1]))[index]
+    errors = np.abs(got - want) / want.std()
+    if errors.max() <= FEATURES:
+        return Check(Stage.FRONT_END, error=float(errors.max()), limit=FEATURES)
+    row, column = np.unravel_index(errors.argmax(), errors.shape)
+    only_quiet = (want[errors > FEATURES] < want.min() + want.std()).all()
+    return failure(
+        Stage.FRONT_END,
+        f"frame {index[row]}, bin {column} is {got[row, column]:.4g}, not {want[row, column]:.4g}; "
+        f"{(errors > FEATURES).mean():.0%} of the sampled values are off"
+        + ", all of them near the log's floor"
+        * bool(only_quiet),
+        error=float(errors.max()),
+        limit=FEATURES,
+    )
 
 
 def view_pixels(results: Results, golden: Golden, view: int) -> np.ndarray:
@@ -104,7 +123,9 @@ def _spans(results: Results, golden: Golden) -> Check | None:
     return failure(
         Stage.GEOMETRY,
         f"view {view} has (rows, grid x, grid y) = {got[view].tolist()}, not {want[view].tolist()}",
-        cause=diagnosis.span_cause(got[view], results.arrays.get(f"pixels_{view}"), golden, view),
+        cause=""
+        if golden.is_sound
+        else diagnosis.span_cause(got[view], results.arrays.get(f"pixels_{view}"), golden, view),
     )
 
 

@@ -29,6 +29,8 @@ def read_mmproj(path: Path) -> MmprojFacts:
         def value(key: str) -> Any:
             return fields[key].contents()
 
+        if "clip.vision.image_size" not in fields and "clip.audio.projector_type" in fields:
+            return MmprojFacts(value("clip.audio.projector_type"), [], [], 0)
         named = "clip.projector_type" in fields and value("clip.projector_type")
         return MmprojFacts(
             named or value("clip.vision.projector_type"),

@@ -18,6 +18,7 @@ class Stage(StrEnum):
 
     TOKENS = "tokens"
     GEOMETRY = "geometry"
+    FRONT_END = "front-end"
     POSITIONS = "positions"
     TOWER = "tower"
     ROWS = "rows"
@@ -28,7 +29,7 @@ class Stage(StrEnum):
 
 
 # The others can pass without reading a single weight.
-MODEL_STAGES = frozenset(Stage) - {Stage.TOKENS, Stage.GEOMETRY, Stage.POSITIONS}
+MODEL_STAGES = frozenset(Stage) - {Stage.TOKENS, Stage.GEOMETRY, Stage.FRONT_END, Stage.POSITIONS}
 
 
 def known_stages(names: Iterable[str]) -> tuple[Stage, ...]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from vischat_conformance.backend import Clip, Medium
-from vischat_conformance.cases import CLIP_SUFFIX
+from vischat_conformance.backend import Clip, Medium, Sound
+from vischat_conformance.cases import CLIP_SUFFIX, SOUND_SUFFIX
 from vischat_conformance.errors import ConformanceError
 
 # 144 is 4.5 cells of 32 pixels and 182 is 6.5 of 28, so rounding a tie up or to even shows.
@@ -80,7 +80,9 @@ def read_size(path: Path) -> tuple[int, int]:
 
 
 def open_medium(path: Path) -> Medium:
-    """The path of a picture as it is, or the clip that the file describes."""
+    """The path of a picture as it is, or the clip or sound that the file holds."""
+    if path.suffix == SOUND_SUFFIX:
+        return Sound(path)
     if path.suffix != CLIP_SUFFIX:
         return path
     listed = json.loads(path.read_text(encoding="utf-8"))

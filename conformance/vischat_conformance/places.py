@@ -10,6 +10,8 @@ from vischat_conformance.golden import Golden
 def view_grid(golden: Golden, view: int) -> tuple[int, int]:
     """(columns, rows) of cells. Without M-RoPE it follows from the view's shape."""
     count, columns, _ = golden["spans"][view].tolist()
+    if golden.is_sound:
+        return count, 1
     width, height = golden["view_sizes"][view].tolist()
     columns = columns or round(math.sqrt(count * width / height))
     return (columns, count // columns) if columns and count % columns == 0 else (count, 1)
@@ -29,6 +31,8 @@ def place_of(golden: Golden, row: int) -> str:
     view = int(np.searchsorted(stops, row, side="right"))
     columns, lines = view_grid(golden, view)
     y, x = divmod(int(row - stops[view] + columns * lines), columns)
+    if golden.is_sound:
+        return f"sound {view}, row {x} of {columns}"
     width, height = golden["view_sizes"][view].tolist()
     left, top = x * width // columns, y * height // lines
     return (

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 VIEW_PREFIX = "pixels_"  # of the whole views, which are stored as pictures and not as arrays
 SAMPLED_ROWS = 40
+SAMPLED_FRAMES = 48
 SAMPLED_LOGITS = 1024
 SAMPLED_STEP_LOGITS = 24
 MOST_ROW_VALUES = 40_000  # a long case with more than this keeps samples of its rows
@@ -38,7 +39,7 @@ def record(
         "tokens": np.array(turns[0], np.int32),
         "spans": encoded["spans"],
         "positions": pair.positions(parts),
-        **_vision_samples(views, encoded),
+        **_view_samples(views, encoded),
     }
     if case.has_video:
         golden["is_video"] = np.array(True)
@@ -84,15 +85,17 @@ def _tokenize(
     return tokens
 
 
-def _vision_samples(views: list[View], encoded: Arrays) -> Arrays:
+def _view_samples(views: list[View], encoded: Arrays) -> Arrays:
     if not views:
         return {}
-    pixels = [encoded[f"{VIEW_PREFIX}{number}"] for number in range(len(views))]
-    arrays = {
-        "rows": encoded["rows"],
-        "view_sizes": np.array([view.shape[1::-1] for view in pixels], np.int32),
-        "pixels": np.stack([samples.pixel_lattice(view) for view in pixels]),
-    }
+    arrays = {"rows": encoded["rows"]}
+    if "features" in encoded:
+        index = samples.spread(len(encoded["features"]), SAMPLED_FRAMES)
+        arrays |= {"feature_index": index, "features": encoded["features"][index]}
+    else:
+        pixels = [encoded[f"{VIEW_PREFIX}{number}"] for number in range(len(views))]
+        arrays["view_sizes"] = np.array([view.shape[1::-1] for view in pixels], np.int32)
+        arrays["pixels"] = np.stack([samples.pixel_lattice(view) for view in pixels])
     layers = [rows for name, rows in encoded.items() if name.startswith("tower_layer")]
     if layers:
         arrays["tower_layers"] = np.stack([samples.tower_sample(rows) for rows in layers])

@@ -70,6 +70,8 @@ class AdapterSource:
     ) -> Sequence[Check]:
         if case.has_video and not getattr(self.backend, "video", False):
             return ()
+        if case.has_sound and not getattr(self.backend, "audio", False):
+            return ()
         if not hasattr(self.backend, "judge"):
             return self._drive_and_judge(case, golden, limits, stages)
         files, media = self._pair_files(case), {n: self.suite.medium(n) for n in case.pictures}

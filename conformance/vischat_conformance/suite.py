@@ -174,7 +174,7 @@ class Suite:
                 undone,
                 tuple(views),
                 case.turns[0].text,
-                () if case.has_video else tuple(pictures),
+                () if case.has_video or case.has_sound else tuple(pictures),
                 partial(self._spellings, case.pair),
             )
 

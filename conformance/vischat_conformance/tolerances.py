@@ -10,6 +10,7 @@ PIXEL_LEVELS = 2  # of 255: resizing in floats instead of fixed point moves a le
 # llama.cpp clips a filter's overshoot between its two passes. A resizer that does not, or that runs
 # them in the other order, differs by more, but only in a few values near black or white.
 CLIPPED_LEVELS, CLIPPED_SHARE, NEAR_THE_ENDS = 16, 1 / 8, 64
+FEATURES = 0.01  # of their standard deviation, in any profile: a front end runs in float32
 
 
 @dataclass(frozen=True)

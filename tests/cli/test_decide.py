@@ -120,7 +120,7 @@ def test_a_folders_clips_and_pdfs_are_counted_unless_they_are_included(decide, t
     assert run(".") == (0, "ab", [clips, pdfs])
     assert run(".", "e.pdf") == run(".", "--include", "pdf") == (0, "abe", [clips])
     assert run(".", "--include", "video,pdf") == (0, "abcde", [])
-    assert run(".", "--include", "audio")[0] == 2
+    assert run(".", "--include", "raw")[0] == 2
 
 
 def test_the_chosen_frames_and_pages_are_decided_on(decide, pair_files, tmp_path):

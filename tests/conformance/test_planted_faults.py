@@ -34,7 +34,7 @@ def test_fault_is_caught_at_its_stage(stage, fault):
     found = failed[0]
     assert found.stage == stage, found.message
     assert "Traceback" not in found.message, "the patch no longer fits the engine"
-    if found.error is not None and stage != Stage.GEOMETRY:
+    if found.error is not None and stage not in (Stage.GEOMETRY, Stage.FRONT_END):
         half = limits_for("half", SUITE.pairs[SUITE.case(fault.case).pair].weights)
         measure, limit = (
             (ROW_STAGES, half.rows) if stage in ROW_STAGES else (LOGIT_STAGES, half.logits)

@@ -17,7 +17,16 @@ from llama_cpp import mtmd_cpp as mtmd
 from llama_cpp._ggml import libggml
 
 from vischat_conformance.adapters.ggml_tap import Tap
-from vischat_conformance.backend import MEDIA_MARKER, VIEW_TOKEN, Clip, Medium, Part, Trace, View
+from vischat_conformance.backend import (
+    MEDIA_MARKER,
+    VIEW_TOKEN,
+    Clip,
+    Medium,
+    Part,
+    Sound,
+    Trace,
+    View,
+)
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.model_facts import read_mmproj
 from vischat_conformance.suite import shards
@@ -61,7 +70,7 @@ def _require(succeeded: object, action: str) -> None:
 class LlamaCpp:
     """`precision="float32"` is the reference; `"half"` is llama.cpp's default set-up."""
 
-    video = True
+    video = audio = True
 
     def __init__(self, precision: str = "float32") -> None:
         if precision not in ("float32", "half"):
@@ -132,6 +141,7 @@ class LlamaPair:
         self._tap = Tap()
         self._callback = llama.ggml_backend_sched_eval_callback(self._tap)
         self._chunks: dict[tuple[int, tuple[int, int]], Any] = {}
+        self._sound_chunks: dict[int, list[Any]] = {}
         self._position = 0
         self.flip_span_mask = False
         threads = 1 if mmproj.stat().st_size < SMALL_FILE else os.cpu_count() or 1
@@ -194,22 +204,34 @@ class LlamaPair:
         for chunk in self._split(text, pictures, first):
             count = ctypes.c_size_t()
             ids = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
-            tokens += [VIEW_TOKEN] if _is_image(chunk) else ids[: count.value]
+            if _is_sound(chunk):  # A sound's pieces are one view.
+                tokens += [VIEW_TOKEN] * (tokens[-1:] != [VIEW_TOKEN])
+            else:
+                tokens += [VIEW_TOKEN] if _is_image(chunk) else ids[: count.value]
         return tokens
 
     def encode(self, picture: Medium, trace: Trace) -> list[View]:
         self._tap.trace = trace
         chunks = self._split(MEDIA_MARKER, [picture], False)
+        if isinstance(picture, Sound):
+            return [self._encode_sound(list(filter(_is_sound, chunks)))]
         return [self._encode_view(chunk) for chunk in chunks if _is_image(chunk)]
 
-    def _encode_view(self, chunk: Any) -> View:
+    def _encode_chunk(self, chunk: Any) -> np.ndarray:
         self._tap.wants_pixels = True
-        self._tap.clears_leaves = self.facts.projector == "pixtral"
-        _require(mtmd.mtmd_encode_chunk(self._vision, chunk) == 0, "encode a picture")
-        self._tap.clears_leaves = False
-        count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
-        shape = (count, self._row_width)
-        rows = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self._vision), shape).copy()
+        _require(mtmd.mtmd_encode_chunk(self._vision, chunk) == 0, "encode a picture or a sound")
+        shape = (mtmd.mtmd_input_chunk_get_n_tokens(chunk), self._row_width)
+        return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self._vision), shape).copy()
+
+    def _encode_sound(self, chunks: list[Any]) -> View:
+        """The tower's input is the front end's result, [1, bins, frames]."""
+        pieces = [(self._encode_chunk(chunk), self._tap.pixels[0].T) for chunk in chunks]
+        rows, features = map(np.concatenate, zip(*pieces, strict=True))
+        self._sound_chunks[len(rows)] = chunks
+        return View(rows, features=features, is_sound=True)
+
+    def _encode_view(self, chunk: Any) -> View:
+        count = len(rows := self._encode_chunk(chunk))
         grid = (0, 0)
         if mtmd.mtmd_decode_use_mrope(self._vision):
             _, y, x = _view_positions(chunk, 0)[-1]
@@ -228,13 +250,14 @@ class LlamaPair:
         positions: list[tuple[int, int, int]] = []
         start = 0
         for part in parts:
-            if isinstance(part, View):
+            if isinstance(part, View) and not part.is_sound:
                 chunk = self._chunk_of(part)
                 positions += _view_positions(chunk, start)
                 start += mtmd.mtmd_input_chunk_get_n_pos(chunk)
             else:
-                positions += [(p, p, p) for p in range(start, start + len(part))]
-                start += len(part)
+                count = len(part.rows if isinstance(part, View) else part)
+                positions += [(p, p, p) for p in range(start, start + count)]
+                start += count
         return np.array(positions, np.int32)
 
     def start(self, trace: Trace) -> "LlamaPair":
@@ -244,8 +267,13 @@ class LlamaPair:
 
     def feed(self, parts: Sequence[Part]) -> np.ndarray:
         for part in parts:
-            if isinstance(part, View):
-                self._feed_view(part)
+            if isinstance(part, View) and part.is_sound:
+                chunks = self._sound_chunks[len(part.rows)]
+                stops = np.cumsum([mtmd.mtmd_input_chunk_get_n_tokens(chunk) for chunk in chunks])
+                for chunk, rows in zip(chunks, np.split(part.rows, stops[:-1]), strict=True):
+                    self._feed_rows(chunk, rows)
+            elif isinstance(part, View):
+                self._feed_rows(self._chunk_of(part), part.rows)
             else:
                 self._feed_tokens(part, wants_logits=part is parts[-1])
         size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
@@ -266,9 +294,8 @@ class LlamaPair:
         _require(status == 0, "decode the tokens")
         self._position += len(tokens)
 
-    def _feed_view(self, view: View) -> None:
-        chunk = self._chunk_of(view)
-        rows = np.ascontiguousarray(view.rows, np.float32)
+    def _feed_rows(self, chunk: Any, rows: np.ndarray) -> None:
+        rows = np.ascontiguousarray(rows, np.float32)
         bidirectional = mtmd.mtmd_decode_use_non_causal(self._vision, chunk)
         # A row that is decoded alone cannot see the later ones, whatever the mask.
         batch = 1 if self.flip_span_mask and bidirectional else BATCH
@@ -306,7 +333,7 @@ def _with_frames(text: str, media: Sequence[Medium]) -> tuple[str, list[tuple[Pa
                 times = medium.times[first : first + 2]
                 written += f"<{sum(times) / len(times):.1f} seconds>" + MEDIA_MARKER * len(times)
         else:
-            pictures.append((medium, False))
+            pictures.append((medium.path if isinstance(medium, Sound) else medium, False))
             written += MEDIA_MARKER
         written += following
     return written, pictures
@@ -314,6 +341,10 @@ def _with_frames(text: str, media: Sequence[Medium]) -> tuple[str, list[tuple[Pa
 
 def _is_image(chunk: Any) -> bool:
     return mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE
+
+
+def _is_sound(chunk: Any) -> bool:
+    return mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_AUDIO
 
 
 def _view_positions(chunk: Any, start: int) -> list[tuple[int, int, int]]:

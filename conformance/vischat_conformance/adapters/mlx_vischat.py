@@ -7,8 +7,8 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_vischat.api.loading import load_model, load_vision_embedder
-from mlx_vischat.api.model import Model
+from mlx_vischat.api.loading import load
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.api.session import Session
 from mlx_vischat.engine.events import Failed
 from mlx_vischat.engine.requests import FeedRequest
@@ -17,7 +17,7 @@ from mlx_vischat.kernels import select_kernels
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
-from vischat_conformance.backend import VIEW_TOKEN, Clip, Medium, Part, Trace, View
+from vischat_conformance.backend import VIEW_TOKEN, Clip, Medium, Part, Sound, Trace, View
 from vischat_conformance.deviations import DEVIATIONS
 from vischat_conformance.driver import ignore_layers
 
@@ -27,7 +27,7 @@ PROFILES = {mx.float32: "float32", mx.float16: "half", mx.bfloat16: "quantised"}
 
 class MlxVischat:
     deviations = DEVIATIONS
-    video = True
+    video = audio = True
 
     def __init__(self, kernels: str | None = None, dtype: str | None = "float32") -> None:
         self.kernels, self.dtype = kernels, dtype
@@ -40,24 +40,33 @@ class MlxVischat:
     def load(
         self, decoder: Path, mmproj: Path, min_tokens: int | None, max_tokens: int | None
     ) -> "MlxPair":
-        model = load_model(decoder, kernels=self.kernels, dtype=self.dtype)
-        embedder = load_vision_embedder(
+        pair = load(
+            decoder,
             mmproj,
             kernels=self.kernels,
             dtype=self.dtype,
             min_image_tokens=min_tokens,
             max_image_tokens=max_tokens,
         )
-        self._ran = model.kernels.describe()
-        return MlxPair(model, embedder)
+        self._ran = pair.model.kernels.describe()
+        return MlxPair(pair)
 
 
 class MlxPair:
-    def __init__(self, model: Model, embedder: VisionEmbedder) -> None:
-        self.model, self.embedder = model, embedder
+    def __init__(self, pair: Pair) -> None:
+        self.pair, self.model = pair, pair.model
         self._stand_ins: dict[Medium, SoftTokens] = {}
 
+    @property
+    def embedder(self) -> VisionEmbedder:
+        return self.pair.require_embedder()
+
     def encode(self, picture: Medium, trace: Trace) -> list[View]:
+        if isinstance(picture, Sound):
+            embedder = self.pair.require_audio_embedder()
+            features = np.concatenate(embedder.prepare(picture.path).views)
+            rows = embedder.encode_audio(picture.path, trace=_as_numpy(trace)).rows
+            return [View(np.array(rows), features=features, is_sound=True)]
         if isinstance(picture, Clip):
             clip = self.embedder.encode_video(_video(picture), trace=_as_numpy(trace))
             return [View(np.array(view.rows), view.grid) for view in clip.views]
@@ -82,6 +91,8 @@ class MlxPair:
 
     def _stand_in(self, picture: Medium) -> SoftTokens:
         """The tiles or times without the rows, so that tokens do not depend on the tower."""
+        if isinstance(picture, Sound):
+            return self._soft(View(np.zeros((1, self.model.config.width)), is_sound=True))
         prepared = self.embedder.prepare(_video(picture) if isinstance(picture, Clip) else picture)
         rows = mx.zeros((len(prepared.views), self.model.config.row_width))
         if prepared.timeline:
@@ -98,12 +109,13 @@ class MlxPair:
         return MlxBatch(self, size)
 
     def engine_parts(self, parts: Sequence[Part]) -> list[list[int] | SoftTokens]:
-        return [
-            SoftTokens(mx.array(part.rows), part.grid, family=self.embedder.family)
-            if isinstance(part, View)
-            else part
-            for part in parts
-        ]
+        return [self._soft(part) if isinstance(part, View) else part for part in parts]
+
+    def _soft(self, view: View) -> SoftTokens:
+        if view.is_sound:
+            family = self.pair.require_audio_embedder().family
+            return SoftTokens(mx.array(view.rows), family=family, seconds=0.0)
+        return SoftTokens(mx.array(view.rows), view.grid, family=self.embedder.family)
 
 
 class MlxSession:

@@ -5,13 +5,14 @@ from pathlib import Path
 from vischat_conformance.pairs.catalogue import FAMILIES, QUANTISED, VARIANTS, WORDS
 from vischat_conformance.pairs.decoder import decoder_metadata, decoder_tensors
 from vischat_conformance.pairs.full_size import FULL_SIZE
-from vischat_conformance.pairs.spec import DecoderSpec, PairSpec, TowerSpec
+from vischat_conformance.pairs.hearing import HEARING
+from vischat_conformance.pairs.spec import AudioSpec, DecoderSpec, PairSpec, TowerSpec
 from vischat_conformance.pairs.tower import tower_metadata, tower_tensors
 from vischat_conformance.pairs.writer import write_gguf
 
-__all__ = ["PAIRS", "DecoderSpec", "PairSpec", "TowerSpec", "build_pair", "write_pair"]
+__all__ = ["PAIRS", "AudioSpec", "DecoderSpec", "PairSpec", "TowerSpec", "build_pair", "write_pair"]
 
-PAIRS = {spec.name: spec for spec in FAMILIES + VARIANTS + WORDS + QUANTISED + FULL_SIZE}
+PAIRS = {spec.name: spec for spec in FAMILIES + VARIANTS + WORDS + QUANTISED + FULL_SIZE + HEARING}
 
 
 def build_pair(name: str, directory: str | Path, *, twin: bool = False) -> tuple[Path, Path]:

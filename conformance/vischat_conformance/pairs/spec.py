@@ -122,11 +122,24 @@ class TowerSpec:
 
 
 @dataclass(frozen=True)
+class AudioSpec:
+    """The sizes of the audio tower that `TowerSpec.audio` names."""
+
+    layers: int
+    width: int
+    heads: int
+    ffn: int
+    channels: tuple[int, ...] = ()  # of its 2-D convolutions
+    alone: bool = False  # the mmproj has no vision tower
+
+
+@dataclass(frozen=True)
 class PairSpec:
     name: str  # also the seed
     summary: str
     decoder: DecoderSpec
     tower: TowerSpec
+    audio: AudioSpec | None = None
 
     @property
     def tensor_types(self) -> frozenset[str]:

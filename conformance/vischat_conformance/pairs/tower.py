@@ -16,6 +16,8 @@ _GATED = ("qwen2.5vl_merger", "qwen2.5o", "glm4v", *_PIXTRAL)  # with SiLU and R
 
 
 def tower_metadata(pair: PairSpec) -> dict[str, Any]:
+    if pair.audio and pair.audio.alone:
+        return {"general.architecture": "clip", "general.type": "mmproj", **audio_metadata(pair)}
     spec = pair.tower
     gemma4, gated = spec.projector.startswith("gemma4"), spec.projector in _GATED
     mean, std = ([0.0] * 3, [1.0] * 3) if gemma4 else ([0.5] * 3, [0.5] * 3)
@@ -49,15 +51,16 @@ def tower_metadata(pair: PairSpec) -> dict[str, Any]:
         "clip.vision.projector_type" if per_modality else "clip.projector_type": spec.projector,
         "clip.use_silu" if gated else "clip.use_gelu": True,
         **{f"clip.vision.{key}": value for key, value in keys.items()},
-        **(audio_metadata(spec.audio, pair.decoder.width) if spec.audio else {}),
+        **(audio_metadata(pair) if spec.audio else {}),
     }
 
 
 def tower_tensors(pair: PairSpec) -> Iterator[Tensor]:
     spec = pair.tower
-    yield from BUILDERS[spec.projector](spec, pair.decoder.width)
+    if not (pair.audio and pair.audio.alone):
+        yield from BUILDERS[spec.projector](spec, pair.decoder.width)
     if spec.audio:
-        yield from audio_tensors(spec.audio, pair.decoder.width)
+        yield from audio_tensors(pair)
 
 
 def _linear(name: str, rows: int, columns: int, gain: float = 1.0) -> Iterator[Tensor]:

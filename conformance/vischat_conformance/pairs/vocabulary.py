@@ -79,7 +79,20 @@ def _qwen(markers: tuple[str, str, str], *, default_system: bool, bos: bool) -> 
 _VL_MARKERS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 _OMNI_MARKERS = ("<|vision_bos|>", "<|IMAGE|>", "<|vision_eos|>")
 
+
+def _hearing(dialect: Dialect, markers: tuple[str, str], *visible: str) -> Dialect:
+    return replace(dialect, control=dialect.control + markers, visible=dialect.visible + visible)
+
+
 DIALECTS = {
+    "qwen25omni-audio": _hearing(
+        _qwen(_OMNI_MARKERS, default_system=True, bos=False), ("<|audio_bos|>", "<|audio_eos|>")
+    ),
+    "qwen3-audio": _hearing(
+        _qwen(_VL_MARKERS, default_system=False, bos=True),
+        ("<|audio_start|>", "<|audio_end|>"),
+        "<asr_text>",
+    ),
     "gemma3": Dialect(
         "llama",
         templates.GEMMA3,

@@ -12,6 +12,7 @@ STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.EXPECTED: "y
 # Short enough for the table to fit in 80 columns.
 HEADINGS = {
     Stage.GEOMETRY: "geo-\nmetry",
+    Stage.FRONT_END: "front\nend",
     Stage.POSITIONS: "posi-\ntions",
     Stage.DECODER: "de-\ncoder",
     Stage.END_TO_END: "end-\nto-end",

@@ -1,6 +1,7 @@
 """Faults that ports of these models really have, by the stage that exposes each."""
 
 from support.faults import (
+    audio,
     decoder,
     families,
     pictures,
@@ -20,6 +21,7 @@ AREAS = (
     pictures,
     towers,
     weights,
+    audio,
     decoder,
     qwen35,
     families,
