@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -127,6 +128,7 @@ def plain_jinja(source, messages, **variables):
             messages=list(as_openai(messages, as_parts)),
             add_generation_prompt=True,
             bos_token="<bos>",
+            eos_token="<eos>",
             **variables,
         )
         if MARKER in prompt:
@@ -159,6 +161,7 @@ def check(source):
         ("Qwen-Qwen3-0.6B", "<think>"),
         ("Qwen-QwQ-32B", "<think>"),
         ("Qwen3.5-4B", "<think>"),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]"),
     ],
 )
 def test_llama_cpp_templates(published, name, opening):
@@ -238,6 +241,25 @@ def test_any_order_of_roles_gets_a_prompt(published, name):
                 messages.append(Message(role, [f"text {number}"]))
         prompt = flat(chat.render(messages, tools=rng.choice([TOOLS, None])))
         assert all(f"text {earlier}" in prompt for earlier in range(number + 1)), messages
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("mistralai-Ministral-3-14B-Reasoning-2512", r"now\[ARGS\]\{\}.*\[TOOL_RESULTS\]"),
+        (
+            "Mistral-Small-3.2-24B-Instruct-2506",
+            r"now\[CALL_ID\](\w{9})\[ARGS\]\{\}.*\[TOOL_RESULTS\]\1\[TOOL_CONTENT\]",
+        ),
+    ],
+)
+def test_mistrals_templates_write_calls_whatever_their_ids(published, name, call):
+    chat = load(published(name))
+    fragments = chat.render(TOOL_MESSAGES, tools=TOOLS)
+    assert chat.tool_format.name == "mistral"
+    assert re.search(r"\[TOOL_CALLS\]" + call + '{"hour": 5}', flat(fragments), re.DOTALL)
+    assert_typed_text_is_plain(fragments)
 
 
 @pytest.mark.reference

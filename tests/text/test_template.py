@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -261,3 +262,35 @@ def test_a_misplaced_call_or_result_is_refused():
             template(VERBATIM).render(messages)
     with pytest.raises(InvalidInputError, match="Put it in an assistant message"):
         template(VERBATIM).render([user(*call.content)])
+
+
+def test_joycaptions_pictures_go_in_the_place_that_its_template_writes():
+    start, place, end = (f"<|reserved_special_token_{number}|>" for number in (70, 69, 71))
+    chat = template(looping(f"[user]{start}{place}{end}{{{{ m.content.lstrip() }}}}<|eot_id|>"))
+    picture = SimpleNamespace(is_picture=True)
+    assert chat.render([user(" Describe ", picture, place)]) == [
+        Markup(f"[user]{start}"),
+        MediaSlot(picture),
+        Markup(end),
+        Plain(f"Describe {place}"),
+        Markup("<|eot_id|>[go]"),
+    ]
+    assert flat(chat.render([user("Hi")])) == "[user]Hi<|eot_id|>[go]"
+
+
+def test_glm_ocr_is_not_told_not_to_think():
+    text = looping(TURN, "{{ '/nothink' if enable_thinking is defined and not enable_thinking }}")
+    glm = template(text, qwen_like() | {"general.architecture": "glm4"})
+    assert flat(glm.render([user("Hi")])) == "[user]Hi[end]"
+    assert flat(template(text).render([user("Hi")])) == "[user]Hi[end]/nothink"
+
+
+def test_a_mistral_file_with_no_template_gets_mistrals_format():
+    metadata = vocabulary("llama", ["a"], control=["<unk>", "<s>", "</s>", "[/SYSTEM_PROMPT]"])
+    metadata |= {
+        f"tokenizer.ggml.{name}_token_id": metadata["tokenizer.ggml.tokens"].index(text)
+        for name, text in (("bos", "<s>"), ("eos", "</s>"))
+    }
+    messages = [Message("system", ["S"]), user("Q"), Message("assistant", ["A"]), user("R")]
+    prompt = "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]Q[/INST]A</s>[INST]R[/INST]"
+    assert flat(template(None, metadata).render(messages)) == prompt

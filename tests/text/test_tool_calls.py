@@ -76,6 +76,7 @@ WRITTEN = {
     "tags": "<tool_call>\n<function=weather>\n<parameter=city>\n5\n</parameter>\n"
     "<parameter=days>\n5\n</parameter>\n</function>\n</tool_call>",
     "gemma4": '<|tool_call>call:weather{city:<|"|>5<|"|>,days:5}<tool_call|>',
+    "mistral": '[TOOL_CALLS]weather[ARGS]{"city": "5", "days": 5}',
     "plain": '{"tool": "weather", "arguments": {"city": "5", "days": 5}}',
 }
 
@@ -208,7 +209,7 @@ def test_calls_come_apart_from_text_and_reasoning(form, kind):
     assert read(form, USE, reply, kind) == ("Let me see.", [CALL, CALL])
 
 
-@pytest.mark.parametrize("form", ["json", "tags", "gemma4"])
+@pytest.mark.parametrize("form", ["json", "tags", "gemma4", "mistral"])
 @each_marker_type
 def test_a_call_ends_reasoning_that_was_left_open(form, kind):
     reply = f"<think>I will look.\n{WRITTEN[form]}"
@@ -231,7 +232,7 @@ def test_each_choice(form):
     assert not allows(form, replace(USE, name="now"), call)
 
 
-@pytest.mark.parametrize("form", ["json", "tags", "gemma4"])
+@pytest.mark.parametrize("form", ["json", "tags", "gemma4", "mistral"])
 def test_none_bars_a_call(form):
     use = replace(USE, choice="none")
     assert [allows(form, use, text) for text in ("Hi", "Hi" + WRITTEN[form])] == [True, False]
@@ -244,6 +245,15 @@ def test_the_plain_format_makes_the_model_choose_except_after_a_result():
     assert all(allows("plain", USE, text, ask_for_tool=False) for text in replies[:3])
     assert not allows("plain", replace(USE, choice="required"), declined)
     assert read("plain", USE, declined) == ("Hi", [])
+
+
+def test_a_mistral_call_may_carry_an_id_and_hold_braces_in_a_string():
+    reply = '[TOOL_CALLS]weather[CALL_ID]aB3456789[ARGS]{"city": "}[ARGS]{"}'
+    assert allows("mistral", USE, reply, "control")
+    assert read("mistral", USE, reply, "control") == (
+        "",
+        [ToolCall("weather", {"city": "}[ARGS]{"})],
+    )
 
 
 def test_a_free_reply_has_no_constraint():

@@ -47,6 +47,7 @@ WRITERS = {
     "json": lambda a: f'<tool_call>\n{{"name": "f", "arguments": {as_json(a)}}}\n</tool_call>',
     "tags": lambda a: f"<tool_call>\n<function=f>\n{as_tags(a)}</function>\n</tool_call>",
     "gemma4": lambda a: f"<|tool_call>call:f{as_gemma(a)}<tool_call|>",
+    "mistral": lambda a: f"[TOOL_CALLS]f[ARGS]{as_json(a)}",
     "plain": lambda a: f'{{"tool": "f", "arguments": {as_json(a)}}}',
 }
 each_format = pytest.mark.parametrize("form", WRITERS)
@@ -92,6 +93,7 @@ def test_random_valid_calls_are_allowed(form, seeds):
         ("tags", "Qwen3.5-4B", "qwen35"),
         ("gemma4", "google-gemma-4-31B-it", "gemma-4"),
         ("json", "Qwen-Qwen3-0.6B", "qwen2"),
+        ("mistral", "mistralai-Ministral-3-14B-Reasoning-2512", "llama-bpe"),
     ],
 )
 def test_random_valid_calls_are_allowed_as_real_templates_write_them(

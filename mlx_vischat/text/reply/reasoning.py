@@ -14,13 +14,14 @@ class ReasoningMarkers:
     @property
     def tokens(self) -> tuple[str, str]:
         """The tags in the markers, which most vocabularies have as single tokens."""
-        return self.open[: self.open.index(">") + 1], self.close
+        return self.open.removesuffix("thought"), self.close
 
 
 # Each pair, and how an empty block of it was written in training.
 EMPTY_BLOCKS = {
     ReasoningMarkers("<|channel>thought", "<channel|>"): "<|channel>thought\n<channel|>",
     ReasoningMarkers("<think>", "</think>"): "<think>\n\n</think>\n\n",
+    ReasoningMarkers("[THINK]", "[/THINK]"): "[THINK][/THINK]",
 }
 
 

@@ -110,8 +110,9 @@ class CallReader:
     def _read_call(self, body: str, final: bool) -> tuple[ToolCall, int] | None:
         # A closing marker may be part of a string, so each new one is only a reason to try.
         close = self._format.close
+        last = close or "}"  # A call with no closing marker ends with its JSON.
         tried, self._tried = self._tried, len(body)
-        if not final and close not in body[max(0, tried - len(close) + 1) :]:
+        if not final and last not in body[max(0, tried - len(last) + 1) :]:
             return None
         try:
             name, arguments, end = self._format.read_body(body, self._tools)

@@ -30,6 +30,13 @@ _SMOLVLM = (
     "{{ '<image>' if part.type == 'image' else (' ' if loop.first) ~ part.text }}{% endfor %}"
     "{{ '<end_of_utterance>\\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
 )
+# Mistral Small 3.1's files have no template.
+_MISTRAL = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% set tag = {'system': 'SYSTEM_PROMPT', 'user': 'INST'}.get(message.role) %}"
+    "{{ '[' ~ tag ~ ']' ~ message.content ~ '[/' ~ tag ~ ']' if tag "
+    "else message.content ~ eos_token }}{% endfor %}"
+)
 # By the token that ends a turn. The first whose token exists is used.
 _FORMATS = {
     "<turn|>": _THINK_SWITCH
@@ -43,6 +50,7 @@ _FORMATS = {
         "<start_of_turn>model\n",
     ),
     "<end_of_utterance>": _SMOLVLM,
+    "[/SYSTEM_PROMPT]": _MISTRAL,
     "<|im_end|>": _turns(
         "''",
         r"'<|im_start|>' ~ role ~ '\n'",

@@ -1,10 +1,12 @@
 """Render a conversation with a file's own chat template, keeping users' text apart from markup."""
 
+import hashlib
+import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from mlx_vischat.errors import InvalidInputError, TemplateError
@@ -19,6 +21,11 @@ from mlx_vischat.text.template.turns import Turn, arrangements, turns_of, with_i
 from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 
 _ANOTHER_TEMPLATE = "give another template with --chat-template FILE"
+# JoyCaption's template opens each user's turn with the place for a picture, between two markers.
+_PICTURE_PLACE = re.compile(
+    r"(<\|reserved_special_token_70\|>)<\|reserved_special_token_69\|>"
+    r"(<\|reserved_special_token_71\|>)([^<]*)"
+)
 
 
 class _RefusalError(TemplateError):
@@ -48,6 +55,9 @@ class ChatTemplate:
             raise self._error("is not a Jinja template", "Give the text of one")
         self._text = own or builtin_format(tokenizer)
         self.reasoning = find_markers(own, tokenizer)
+        # Told not to think, GLM-OCR's template adds an empty thought, which its makers never use.
+        self._hides_thinking_off = metadata.get("general.architecture") == "glm4"
+        self._shortens_ids = "[TOOL_CALLS]" in (own or "")
         self._named_tokens = {
             name: "" if token is None else tokenizer.text_of(token)
             for name, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id))
@@ -114,7 +124,7 @@ class ChatTemplate:
         except _RefusalError:
             return PLAIN
         text = "".join(part.text for part in fragments if not isinstance(part, MediaSlot))
-        written = (form for form in TRAINED if form.open + form.sample + form.close in text)
+        written = (form for form in TRAINED if form.is_written_in(text))
         return next(written, PLAIN) if tool.description in text else PLAIN
 
     def _render(self, turns: list[Turn], use: ToolUse | None, **switches: bool) -> list[Fragment]:
@@ -150,8 +160,11 @@ class ChatTemplate:
     ) -> list[Fragment]:
         placeholders = Placeholders()
         texts = [placeholders.hide(turn.content) for turn in turns]
+        write_id = _short_id if self._shortens_ids else placeholders.hide_json
         entries = [
-            _entry(turn, [{"type": "text", "text": text}] if as_parts else text, placeholders)
+            _entry(
+                turn, [{"type": "text", "text": text}] if as_parts else text, placeholders, write_id
+            )
             for turn, text in zip(turns, texts, strict=True)
         ]
         variables = {
@@ -163,6 +176,9 @@ class ChatTemplate:
             **switches,
             **self._named_tokens,
         }
+        thinking = variables["enable_thinking"]
+        if self._hides_thinking_off and not thinking:
+            del variables["enable_thinking"]
         prompt = self._run_with_picture_parts(placeholders, variables, texts)
         prompt = prompt or self._run(placeholders, variables)
         for turn, lost in zip(turns, placeholders.missing(texts, prompt), strict=True):
@@ -175,9 +191,11 @@ class ChatTemplate:
         # Gemma 4's template ends the turn after a reply of text and calls, and opens no other.
         if generation_prompt and turns[-1].result_of and prompt.endswith("<turn|>\n"):
             prompt += "<|turn>model\n"
-        if generation_prompt and not variables["enable_thinking"]:
+        if generation_prompt and not thinking:
             prompt = self._close_reasoning(prompt)
-        return placeholders.restore(prompt)
+        return placeholders.restore(
+            _PICTURE_PLACE.sub(partial(_place_pictures, placeholders), prompt)
+        )
 
     def _run_with_picture_parts(
         self, placeholders: Placeholders, variables: Mapping[str, Any], texts: Sequence[str]
@@ -251,7 +269,23 @@ class ChatTemplate:
         return TemplateError(f"{self._subject} {cause}. {remedy}.")
 
 
-def _entry(turn: Turn, content: object, placeholders: Placeholders) -> dict[str, Any]:
+def _place_pictures(placeholders: Placeholders, place: re.Match[str]) -> str:
+    """A turn's pictures, each between the place's markers, and then its text."""
+    before, after, content = place.groups()
+    _, pictures = placeholders.split_at_pictures(content)
+    for picture in pictures:
+        content = content.replace(picture, "")
+    return "".join(before + picture + after for picture in pictures) + content.lstrip()
+
+
+def _short_id(call_id: str) -> str:
+    """Mistral's templates take only ids of nine letters and digits."""
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+
+
+def _entry(
+    turn: Turn, content: object, placeholders: Placeholders, write_id: Callable[[str], str]
+) -> dict[str, Any]:
     """A turn as OpenAI's API writes it, but with arguments as an object."""
     hide = placeholders.hide_json
     entry = {"role": turn.role, "content": content}
@@ -260,12 +294,12 @@ def _entry(turn: Turn, content: object, placeholders: Placeholders) -> dict[str,
     if turn.calls:
         entry["tool_calls"] = [
             {
-                "id": hide(call.id),
+                "id": write_id(call.id),
                 "type": "function",
                 "function": {"name": hide(call.name), "arguments": hide(call.arguments)},
             }
             for call in turn.calls
         ]
     if turn.result_of:
-        entry |= {"tool_call_id": hide(turn.result_of.id), "name": hide(turn.result_of.name)}
+        entry |= {"tool_call_id": write_id(turn.result_of.id), "name": hide(turn.result_of.name)}
     return entry

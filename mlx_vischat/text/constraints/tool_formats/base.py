@@ -29,6 +29,10 @@ class ToolFormat(ABC):
     no_call: str | None = None
     """What follows `open` when the model, made to choose, answers in text instead."""
 
+    def is_written_in(self, text: str) -> bool:
+        """Whether a prompt with the call of `probe` has it in this format."""
+        return self.open + self.sample + self.close in text
+
     def definition(self, tool: Tool) -> dict[str, Any]:
         """The tool as this format's templates can show it."""
         return tool.definition()
