@@ -62,14 +62,15 @@ def read(
         int | None, typer.Option(min=1, help="The most tokens for a page.", show_default="8192")
     ] = None,
     sampling: options.SamplingFlags,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
 ) -> None:
     """Read PDFs, scans and photographs of pages into Markdown, HTML or JSON.
 
     The default model is granite-docling. Run the same command again to resume.
     """
-    found = find_documents(paths)
-    for path, why in found.left_out.items():
-        note(f"left out: {path}: {why}.")
+    form, found = "json" if as_json else form, find_documents(paths)
+    for remark in found.notes:
+        note(remark)
     summary = _Summary()
     for problem in found.problems.values():
         summary.fail(problem)

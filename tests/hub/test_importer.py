@@ -132,6 +132,21 @@ def test_a_checkpoint_saved_by_transformers_5_gives_the_same_bytes(checkpoint):
     assert contents(import_checkpoint(checkpoint)) == expected
 
 
+def test_granite_doclings_tokenizer_is_known_by_its_numbers_and_tags(checkpoint):
+    def join_digits(tokenizer):
+        tokenizer["pre_tokenizer"] = {"type": "ByteLevel"}
+        tokenizer["model"]["vocab"]["12"] = 6
+
+    edit_json(checkpoint / "tokenizer.json", join_digits)
+    with pytest.raises(UnsupportedModelError, match="tokenizer is neither"):
+        import_checkpoint(checkpoint)
+    tag = {"id": 7, "content": "<doctag>", "special": True}
+    edit_json(checkpoint / "tokenizer.json", lambda t: t["added_tokens"].append(tag))
+    assert (
+        GGUFFile(import_checkpoint(checkpoint)[0]).text("tokenizer.ggml.pre") == "granite-docling"
+    )
+
+
 def test_only_a_tied_checkpoint_may_lack_its_output_matrix(tmp_path):
     tensors = checkpoint_tensors()
     del tensors["lm_head.weight"]
