@@ -23,7 +23,7 @@ from mlx_vischat.decoder.model import Block, Decoder
 from mlx_vischat.errors import MemoryLimitError
 from mlx_vischat.kernels import select_kernels
 from mlx_vischat.kernels.device import acts_as_gpu, memory_limit
-from mlx_vischat.kernels.host.blas import BlasKernels
+from mlx_vischat.kernels.host.blas import RECURRENT_ROWS, BlasKernels
 from mlx_vischat.kernels.mlx.matrices import LowRank
 from mlx_vischat.prompt.layout import Prompt
 from mlx_vischat.weights.loader import Weights, gigabytes, weight_bytes
@@ -116,7 +116,9 @@ class Trainer:
             is_stack = "_exps" in target.stored[0][0]
             values += 5 * target.module.matrix.outputs * (config.experts_used if is_stack else 1)
         if not isinstance(layer, AttentionConfig):
-            values += 6 * layer.value_heads * layer.head_size**2
+            values += (
+                12 * layer.channels + 6 * layer.value_heads * layer.head_size**2 // RECURRENT_ROWS
+            )
         elif kernels.name == "mlx":  # MLX's attention keeps its scores for the backward pass.
             values += 6 * layer.heads * rows
         return rows * values * kernels.dtype.size

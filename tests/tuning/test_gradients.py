@@ -38,6 +38,7 @@ def test_every_path_gives_the_gradient_of_the_forward_call(pair_files, monkeypat
 
     loss, expected = nn.value_and_grad(factors, plain)()
     monkeypatch.setattr(training, "_ROWS_OF_LOGITS", 3)
+    monkeypatch.setattr("mlx_vischat.kernels.host.blas.RECURRENT_ROWS", 7)
     for trainer in trainers:
         for kept in (0, 1 << 30):
             monkeypatch.setattr(training, "_MOST_KEPT_BYTES", kept)

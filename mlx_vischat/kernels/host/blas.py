@@ -14,14 +14,16 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from gguf import GGMLQuantizationType
+from mlx.utils import tree_map
 
 from mlx_vischat.kernels.host.matrices import HostMatrix
 from mlx_vischat.kernels.mlx.attention import Visibility, query_blocks
 from mlx_vischat.kernels.mlx.compiled import SIGMOID_TERMS
 from mlx_vischat.kernels.mlx.kernels import Kernels
 from mlx_vischat.kernels.mlx.matrices import AdaptedMatrix, Deltas, Matrix
-from mlx_vischat.kernels.specs import Activation, Plan
+from mlx_vischat.kernels.specs import Activation, Array, DeltaRule, DeltaState, Plan
 
+RECURRENT_ROWS = 32
 _SCORES_PER_BLOCK = 1 << 19
 _VALUES_PER_BLOCK = 1 << 15  # So that a chain of NumPy calls stays in the cache.
 
@@ -97,20 +99,36 @@ class BlasKernels(Kernels):
     def adapt(self, matrix: Matrix, deltas: Deltas, dtype: mx.Dtype) -> Matrix:
         return _BlasAdaptedMatrix(matrix, deltas, dtype)
 
-    def checkpoint(self, function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    def checkpoint(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """MLX keeps what was evaluated under a gradient. Copies of the results let it go."""
 
-        def run(*arrays: mx.array) -> mx.array:
-            return _call(
-                lambda *given: np.asarray(function(*map(mx.array, given))),
-                lambda g, *given: [
-                    np.asarray(gradient)
-                    for gradient in mx.vjp(function, [*map(mx.array, given)], [mx.array(g)])[1]
-                ],
-                *arrays,
-            )
+        def copied(tree: Any) -> Any:
+            mx.eval(tree)
+            return tree_map(lambda x: mx.array(np.asarray(x)), tree)
 
-        return run
+        def vjp(given: list[mx.array], cotangents: Any, _: Any) -> Any:
+            listed = cotangents if isinstance(cotangents, list) else [cotangents]
+            return copied(mx.vjp(function, copied(given), copied(listed))[1])
+
+        run = mx.custom_function(lambda given: copied(function(*copied(given))))
+        run.vjp(vjp)
+        return lambda *arrays: run(list(arrays))
+
+    def delta_rule(
+        self, projected: Sequence[Array], rule: DeltaRule, sequences: int, state: DeltaState | None
+    ) -> tuple[Array, DeltaState]:
+        """For one sequence. A CPU keeps every row's state, so it goes in checkpointed chunks."""
+
+        def run(*arrays: mx.array) -> list[mx.array]:
+            y, after = Kernels.delta_rule(self, arrays[:4], rule, 1, arrays[4:] or None)
+            return [y, *after]
+
+        outputs, carried = [], state or ()
+        for start in range(0, len(projected[0]), RECURRENT_ROWS):
+            chunk = [x[start : start + RECURRENT_ROWS] for x in projected]
+            y, *carried = self.checkpoint(run)(*chunk, *carried)
+            outputs.append(y)
+        return mx.concatenate(outputs), (carried[0], carried[1])
 
     def activate(
         self, kind: Activation, x: mx.array, times: mx.array | None = None, scale: float = 1.0
