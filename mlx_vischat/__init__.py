@@ -19,6 +19,7 @@ except ImportError as error:
 
 from mlx_vischat.api.chat import Chat, ChatRenderer, create_chat, create_chat_renderer
 from mlx_vischat.api.loading import load, load_audio_embedder, load_model, load_vision_embedder
+from mlx_vischat.api.locating import Detection, draw_boxes
 from mlx_vischat.api.model import ForwardOutput, Model
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.api.reply import Reply, Score
@@ -71,6 +72,7 @@ __all__ = [
     "Chat",
     "ChatRenderer",
     "ContextOverflowError",
+    "Detection",
     "Document",
     "ForwardOutput",
     "GPUTimeoutError",
@@ -105,6 +107,7 @@ __all__ = [
     "concat_rows",
     "create_chat",
     "create_chat_renderer",
+    "draw_boxes",
     "load",
     "load_audio",
     "load_audio_embedder",

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from mlx_vischat.api import structured
 from mlx_vischat.api.chat import DEFAULT_MAX_TOKENS, Chat, create_chat, load_chat, reply_params
+from mlx_vischat.api.locating import MAX_BOX_TOKENS, Detection, locate
 from mlx_vischat.api.messages import read_conversation
 from mlx_vischat.api.model import Model
 from mlx_vischat.api.reply import Reply, Score, cut_off_message, warn_if_cut_off
@@ -29,7 +30,7 @@ from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.requests import Attachment, GenerateRequest, Query, QueryTree, ScoreRequest
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError, require_type
 from mlx_vischat.media.files import FileSource
-from mlx_vischat.media.image.decode import ImageSource
+from mlx_vischat.media.image.decode import ImageSource, load_image_rgb
 from mlx_vischat.media.open import Media
 from mlx_vischat.media.sound import Audio, load_audio
 from mlx_vischat.prompt.layout import join_text
@@ -280,6 +281,18 @@ class Pair:
         that can't be read.
         """
         return read_document(self, source, pages, params, batch_size)
+
+    def locate(
+        self, image: ImageSource, what: str, params: SamplingParams | None = None
+    ) -> list[Detection]:
+        """Find `what` in a picture. Each result has a `.label` and a `.box`.
+
+        A box is (left, top, right, bottom) in the pixels of the upright original. Raises
+        UnsupportedModelError for a family with no known format for boxes, IncompleteReplyError if
+        the list is cut off, and otherwise as `ask` does.
+        """
+        params = reply_params(self.model, params, MAX_BOX_TOKENS, thinking=False)
+        return locate(self.model, self.require_embedder(), load_image_rgb(image), what, params)
 
     def decide(
         self,

@@ -17,6 +17,7 @@ from mlx_vischat.cli.chat import chat
 from mlx_vischat.cli.decide import decide
 from mlx_vischat.cli.doctor import doctor
 from mlx_vischat.cli.inspect import inspect
+from mlx_vischat.cli.locate import locate
 from mlx_vischat.cli.models import models, pull, remove
 from mlx_vischat.cli.options import with_groups
 from mlx_vischat.cli.output import note, printable
@@ -40,6 +41,7 @@ for command in (
     tune,
     read,
     decide,
+    locate,
     transcribe,
     serve,
     models,

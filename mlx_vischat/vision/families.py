@@ -10,7 +10,7 @@ import numpy as np
 from mlx_vischat.decoder.config import ARCHITECTURES
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
 from mlx_vischat.kernels.mlx.attention import SpanAttention
-from mlx_vischat.vision import clips
+from mlx_vischat.vision import boxes, clips
 from mlx_vischat.vision.gemma4 import Gemma4Tower, Gemma4Unified
 from mlx_vischat.vision.glm import GlmTower
 from mlx_vischat.vision.llava import LlavaTower
@@ -37,8 +37,10 @@ class Family:
     causal_widths: tuple[int, ...] = ()
     """Widths of the decoders that were trained with causal images, whatever `attention` says."""
     output_axis: int = 0
+    grounding: boxes.BoxFormat | None = None
     omni_video: clips.VideoFormat | None = None
-    """For the Omni model of this family, whose mmproj also has an audio encoder."""
+    omni_grounding: boxes.BoxFormat | None = None
+    """These two are for the family's Omni model, whose mmproj also has an audio encoder."""
     refused: tuple[tuple[str, str], ...] = ()
     """Unsupported models with this projector: a key or tensor that marks each, and its name."""
 
@@ -51,10 +53,10 @@ class Family:
         return isinstance(self.markers, TileLabels)
 
     def video_format(self, mmproj: GGUFFile) -> clips.VideoFormat:
-        is_omni = (
-            mmproj.metadata.get("clip.has_audio_encoder") or projector_type(mmproj) == "qwen2.5o"
-        )
-        return self.omni_video if is_omni and self.omni_video else self.video
+        return self.omni_video if self.omni_video and _is_omni(mmproj) else self.video
+
+    def box_format(self, mmproj: GGUFFile) -> boxes.BoxFormat | None:
+        return self.omni_grounding if self.omni_video and _is_omni(mmproj) else self.grounding
 
     def span_attention(self, decoder_width: int) -> SpanAttention:
         return SpanAttention.CAUSAL if decoder_width in self.causal_widths else self.attention
@@ -69,6 +71,7 @@ _GEMMA4 = Family(
     clips.GEMMA4,
     "mm.input_projection.weight",
     SpanAttention.SLIDING_LAYERS,
+    grounding=boxes.GEMMA4,
 )
 _QWEN_MARKERS = Brackets(
     (("<|vision_start|>", "<|vision_end|>"), ("<|vision_bos|>", "<|vision_eos|>")), qwen_stamps
@@ -97,6 +100,7 @@ FAMILIES = (
         _QWEN_MARKERS,
         clips.QWEN25,
         "mm.2.weight",
+        grounding=boxes.QWEN25,
         omni_video=clips.QWEN25_OMNI,
     ),
     Family(
@@ -107,6 +111,7 @@ FAMILIES = (
         _QWEN_MARKERS,
         clips.QWEN2,
         "mm.2.weight",
+        grounding=boxes.QWEN2,
     ),
     Family(
         "qwen3vl",
@@ -116,7 +121,9 @@ FAMILIES = (
         _QWEN_MARKERS,
         clips.QWEN3,
         "mm.2.weight",
+        grounding=boxes.QWEN3,
         omni_video=clips.QWEN3_OMNI,
+        omni_grounding=boxes.QWEN3_OMNI,
     ),
     Family(
         "smolvlm",
@@ -180,6 +187,11 @@ def has_vision(mmproj: GGUFFile) -> bool:
 def projector_type(file: GGUFFile) -> str:
     """The vision projector's name as stored, or "" if the file gives none."""
     return file.text("clip.projector_type", "") or file.text("clip.vision.projector_type", "")
+
+
+def _is_omni(mmproj: GGUFFile) -> bool:
+    has_audio = bool(mmproj.metadata.get("clip.has_audio_encoder"))
+    return has_audio or projector_type(mmproj) == "qwen2.5o"
 
 
 def find_family(mmproj: GGUFFile) -> Family | None:

@@ -130,6 +130,16 @@ def test_the_table_of_odd_cases(tmp_path, case):
         assert [ours.text_of(token) for token in theirs.encode(text)] == expected
 
 
+@pytest.mark.parametrize("pre", ["tekken", "glm4"])
+def test_other_pre_tokenizers_on_llama_3s_vocabulary(llama_source, tmp_path, pre):
+    """llama.cpp's tree has no vocabulary of Mistral's or GLM's."""
+    stored = GGUFFile(llama_source / "models/ggml-vocab-llama-bpe.gguf").metadata
+    metadata = {key: value for key, value in stored.items() if key.startswith("tokenizer.ggml.")}
+    with both(written(metadata | {"tokenizer.ggml.pre": pre}, tmp_path)) as (ours, theirs):
+        assert_same_table(ours, theirs)
+        assert_same_encoding(ours, theirs, [*ATOMS, "École", "ÉCOLE", "приветМир", "iOS"], 1500)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_families(tmp_path, family):
     with both(written(FAMILIES[family](), tmp_path)) as (ours, theirs):
