@@ -42,6 +42,8 @@ class RequestGroup:
 
     private: bool = False
     """Whether they share rows with each other only, and leave none in the cache."""
+    scope: str = ""
+    """Otherwise they share rows with all requests of this scope."""
     passes: Counter[Work] = field(default_factory=Counter)
     seconds: defaultdict[Work, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -78,7 +80,7 @@ class Engine:
     ) -> RequestGroup:
         """Queue requests, which are read as slots come free. Nothing runs until `step`."""
         group, running = group or RequestGroup(), self._scheduler.running
-        scope = group if group.private else None
+        scope = group if group.private else group.scope
         jobs = (
             Job(partial(handle, request), number, self.resources, scope, running)
             for number, request in enumerate(requests)
@@ -296,7 +298,7 @@ class Engine:
             job.close(failed)
         finally:
             self._scheduler.remove(job)
-        if job.scope is not None and group not in self:
+        if group.private and group not in self:
             self.resources.prefixes.drop_scope(job.scope)
 
 

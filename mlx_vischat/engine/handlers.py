@@ -17,6 +17,7 @@ from mlx_vischat.engine.events import Encoded, Finished, Scored, Started, Usage
 from mlx_vischat.engine.job import Job, Result, Steps
 from mlx_vischat.engine.prefix_cache import branch_points, media_bounds, row_keys
 from mlx_vischat.engine.requests import (
+    CountRequest,
     EncodeRequest,
     FeedRequest,
     GenerateRequest,
@@ -51,7 +52,7 @@ def handle(request: Request, job: Job) -> Steps[None]:
 def _generate(request: GenerateRequest, job: Job) -> Steps[None]:
     prompter, completion = job.resources.prompter, job.completion
     tools = request.tools
-    options: dict[str, Any] = {"thinking": request.thinking, "tools": tools}
+    options = _template_options(request)
     if request.opening and (request.params.json_schema is not None or (tools and tools.required)):
         raise InvalidInputError(
             "A schema or a required tool call shapes the whole reply, so the reply can't have a "
@@ -78,6 +79,25 @@ def _generate(request: GenerateRequest, job: Job) -> Steps[None]:
     yield prefill
     yield from decode.start(prefill.state, job.resources)
     yield Finished(completion)
+
+
+@handle.register
+def _count(count: CountRequest, job: Job) -> Steps[None]:
+    request, prompter = count.request, job.resources.prompter
+    render = partial(prompter.render, opening=request.opening, **_template_options(request))
+    parts = yield from _render(job, request, render, request.tools, request.opening)
+    job.completion.usage = Usage(len(prompter.prompt(parts)))
+    yield from (Started(job.completion), Finished(job.completion))
+
+
+def _template_options(request: GenerateRequest) -> dict[str, Any]:
+    # An opening begins the answer, so it must not land in an open reasoning block.
+    thinking = request.thinking and not request.opening
+    return {
+        "thinking": thinking,
+        "tools": request.tools,
+        "preserve_thinking": request.preserve_thinking,
+    }
 
 
 @handle.register

@@ -79,7 +79,7 @@ class _Entry:
 class PrefixCache:
     """Holds up to `max_bytes`, and drops what was used longest ago.
 
-    Entries are seen only within their scope. None is the scope that all requests share.
+    Entries are seen only within their scope.
     """
 
     def __init__(self, max_bytes: int) -> None:
@@ -120,10 +120,13 @@ class PrefixCache:
             return
         self.drop_prefixes_of(state, scope)
         fork = state.fork()
-        entries = [*self._entries, _Entry(fork, keys, fork.nbytes, scope)][-MAX_ENTRIES:]
-        while sum(kept.nbytes for kept in entries) > self.max_bytes:
-            entries.pop(0)
-        self._entries = entries
+        self._entries = [*self._entries, _Entry(fork, keys, fork.nbytes, scope)][-MAX_ENTRIES:]
+        self.limit(self.max_bytes)
+
+    def limit(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        while self.nbytes > max_bytes:
+            self._entries = self._entries[1:]
 
     def drop_prefixes_of(self, state: SequenceState, scope: Hashable) -> None:
         """Drop the entries that are prefixes of `state`, so that it can write without copying."""

@@ -92,6 +92,15 @@ class GenerateRequest:
     """Nothing will be asked again about these media, so cache only the rows before them."""
     should_cancel: Callable[[str], bool] | None = None
     """Given the answer so far, whether to end the reply there, as when it has begun to loop."""
+    preserve_thinking: bool | None = None
+    """For a template that has this option: show the reasoning of all earlier replies."""
+
+
+@dataclass(frozen=True, eq=False)
+class CountRequest:
+    """Only measure a request's prompt. Gives `Started`, with its usage, and `Finished`."""
+
+    request: GenerateRequest
     bare_schema: bool = False
     """Only enforce the schema: the prompt is one that the model was trained to answer so."""
 
@@ -185,4 +194,4 @@ class ScoreRequest:
     """What errors call the prompt."""
 
 
-Request = EncodeRequest | GenerateRequest | FeedRequest | ScoreRequest
+Request = EncodeRequest | GenerateRequest | CountRequest | FeedRequest | ScoreRequest

@@ -53,10 +53,10 @@ def memory_budget(
     return MemoryBudget(weights, cache, scratch, memory_limit(), context)
 
 
-def cache_budget(files: Sequence[GGUFFile], kernels: Kernels) -> int:
+def cache_budget(files: Sequence[GGUFFile], kernels: Kernels, spare: int | None = None) -> int:
     """Bytes for earlier prompts and pictures. Half of the spare memory stays for running ones."""
     size = sum(path.stat().st_size for file in files for path in file.paths)
-    spare = memory_budget(files, kernels).spare
+    spare = memory_budget(files, kernels).spare if spare is None else spare
     return max(min(size, spare // 2, _LARGEST_CACHE), _SMALLEST_CACHE)
 
 

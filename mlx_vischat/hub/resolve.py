@@ -26,7 +26,7 @@ from mlx_vischat.weights.gguf_file import GGUFFile
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 
 ModelName = str | os.PathLike[str]
-_HUB_NAME = re.compile(
+HUB_NAME = re.compile(
     r"(?:(?:https:/+)?(?:huggingface|hf)\.co/)?"
     r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})/?"
     r"(?:@(?P<revision>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95}){0,3}))?(?::(?P<quant>.+))?",
@@ -166,7 +166,7 @@ def _locate(
 
 def _hub_name(text: str) -> re.Match[str] | None:
     name, at, rest = text.partition("@")
-    return _HUB_NAME.fullmatch(aliases.expand(name) + at + rest)
+    return HUB_NAME.fullmatch(aliases.expand(name) + at + rest)
 
 
 def _local_path(text: str) -> Path:

@@ -51,6 +51,7 @@ class Prompter:
         opening: str = "",
         generation_prompt: bool = True,
         tools: ToolUse | None = None,
+        preserve_thinking: bool | None = None,
     ) -> list[Part]:
         """The whole conversation. `opening` is the start of the reply, for the model to go on."""
         gap = self._reply_gap(thinking) if any(message.tokens for message in messages) else None
@@ -60,7 +61,11 @@ class Prompter:
                 for one in messages
             ]
         fragments = self.template.render(
-            messages, generation_prompt=generation_prompt, thinking=thinking, tools=tools
+            messages,
+            generation_prompt=generation_prompt,
+            thinking=thinking,
+            tools=tools,
+            preserve_thinking=preserve_thinking,
         )
         for index, (before, slot) in enumerate(pairwise(fragments)):
             is_reply = isinstance(slot, MediaSlot) and isinstance(slot.media, _SampledTokens)
