@@ -31,6 +31,12 @@ def test_ask_as_json_with_fewer_image_tokens(vischat, pair_files, photo):
     assert record["usage"]["image_tokens"] == 6
 
 
+def test_ask_with_more_image_tokens(vischat, pair_files, photo):
+    asking = ("ask", *pair_files("qwen3vl"), photo, "--json", "--max-tokens", 1)
+    assert json.loads(vischat(*asking, "--min-image-tokens", 90)[1])["usage"]["image_tokens"] >= 90
+    assert vischat(*asking, "--min-image-tokens", 9, "--max-image-tokens", 8)[0] == 2
+
+
 def test_failures_are_one_line_and_an_exit_code(vischat, pair_files, photo):
     decoder, mmproj = pair_files("gemma3")
     for arguments, cause in (
@@ -52,7 +58,9 @@ def test_chat_goes_on_after_errors(vischat, pair_files, photo):
     lines = ["/image nothing.png", f"/image {photo}", "What?", "/oops", f"/image {escaped}", "Two?"]
     typed = "\n".join([*lines, "/reset", "Hello", "/quit", "Never read"])
     decoder = pair_files("qwen3vl")[0]
-    code, out, err = vischat("chat", "-m", decoder, "--json", "--max-tokens", 2, typed=typed)
+    code, out, err = vischat(
+        "chat", "-m", decoder, "--json", "--max-tokens", 2, "--temperature", 0, typed=typed
+    )
     first, second, fresh = (json.loads(line)["usage"] for line in out.splitlines())
     assert (code, err.count("error:")) == (0, 2)
     assert first["image_tokens"] == second["image_tokens"] > 0
