@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +23,7 @@ from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS, MediaEncoder
 from mlx_vischat.engine.params import SamplingParams, suggested_sampling
 from mlx_vischat.engine.prefix_cache import PrefixCache
 from mlx_vischat.engine.sequence import SequenceState
-from mlx_vischat.errors import InvalidInputError, require_count
+from mlx_vischat.errors import InvalidInputError, VischatError, require_count
 from mlx_vischat.hub.draft_files import find_draft
 from mlx_vischat.hub.fit import cache_budget
 from mlx_vischat.kernels import Kernels
@@ -84,7 +85,10 @@ class Model:
                 file.path,
                 f"it has {len(self.tokenizer)} tokens but {self.decoder.vocabulary} embeddings",
             )
-        head = load_head(Weights(head_file, kernels), self.decoder) if head_file else None
+        head = None
+        # Under "auto", a head that turns out not to fit is no reason to refuse the model.
+        with suppress(VischatError) if draft == "auto" else nullcontext():
+            head = load_head(Weights(head_file, kernels), self.decoder) if head_file else None
         self.drafter = None if draft == "off" else Drafter(head, kernels.batches_sequences)
         self._files = [file, head_file] if head_file else [file]
         self._prefixes, self._media = _caches(cache_budget([file], kernels))

@@ -72,6 +72,11 @@ ARCHITECTURES = {
 def architecture_of(file: GGUFFile) -> Architecture:
     """Raises PairMismatchError or UnsupportedModelError if the file is no decoder that can run."""
     name = refuse_adapter(file).architecture
+    if name == "gemma4-assistant":
+        raise UnsupportedModelError(
+            f"{file.path} is Gemma 4's assistant, which drafts for another file. Use the model's "
+            "main file, and give this one with --draft (draft= in Python)."
+        )
     if name == "clip":
         raise PairMismatchError(
             f"{file.path} is an mmproj, not a decoder. Were the two files swapped?"
@@ -211,7 +216,7 @@ def _read_layers(file: GGUFFile, width: int) -> tuple[LayerConfig, ...]:
     if drafting and not any(tensor.startswith("blk.0.") for tensor in file.tensors):
         raise UnsupportedModelError(
             f"{file.path} holds only a multi-token prediction (MTP) block, which drafts for "
-            "another file. Use the model's main file."
+            "another file. Use the model's main file, and give this one with --draft."
         )
     if not drafting < count <= len(file.tensors):
         raise corrupt(file.path, f"it claims {count:,} layers in {len(file.tensors)} tensors")

@@ -29,9 +29,10 @@ from mlx_vischat.engine.sequence import SequenceState
 # Until they are measured, the cost of another row and of a head's guess. Both are on the low
 # side, so that a draft which might pay is tried.
 _ROW_COST, _HEAD_COST = 0.15, 0.1
-# The expected gain that a draft needs. Leaving a batch's shared buffers copies the KV caches.
-_MARGIN, _MARGIN_IN_SHARED_BUFFERS = 1.05, 1.2
-# In passes: how often a plain one must be timed, and how often each cost loses a measurement.
+# Hit rates are estimates, and the length that looks best tends to have a lucky one. So a draft must
+# gain this much even if its rows cost a fifth more. Leaving a batch's buffers also copies caches.
+_CAUTION, _MARGIN, _MARGIN_IN_SHARED_BUFFERS = 1.2, 1.02, 1.15
+# In passes: how often a plain one must be timed, and how often the oldest cost is dropped.
 _TIME_PLAIN_EVERY, _FORGET_EVERY = 32, 256
 
 
@@ -40,9 +41,8 @@ class PassCosts:
 
     def __init__(self) -> None:
         self._plain: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=3))
-        self._ratios: defaultdict[tuple[int, int], deque[float]] = defaultdict(
-            partial(deque, maxlen=5)
-        )
+        self._ratios: dict[tuple[int, int], deque[float]] = {}
+        """By replies and drafted rows, the one that was measured longest ago first."""
         self._head: deque[float] = deque(maxlen=5)
         self._last_shape, self._passes, self._timed_plain_at = (0, 0), 0, 0
 
@@ -54,15 +54,16 @@ class PassCosts:
         self._passes += 1
         plain, shape = self._plain[replies], (replies, drafted)
         if drafted and plain:
+            self._ratios[shape] = self._ratios.pop(shape, deque(maxlen=5))
             self._ratios[shape].append(seconds / median_low(plain))
         elif not drafted and shape == self._last_shape:
             # On a GPU a plain pass waits for the one before it, so only a second one can be timed.
             plain.append(seconds)
             self._timed_plain_at = self._passes
         self._last_shape = shape
-        if self._passes % _FORGET_EVERY == 0:  # Or one slow moment would rule a length out forever.
-            for ratios in filter(None, self._ratios.values()):
-                ratios.popleft()
+        # Otherwise one slow moment would rule a length out for ever.
+        if self._passes % _FORGET_EVERY == 0 and self._ratios:
+            del self._ratios[next(iter(self._ratios))]
 
     def record_head(self, seconds: float) -> None:
         self._head.append(seconds)
@@ -72,12 +73,15 @@ class PassCosts:
         # A shape's first pass may include compiling, so it takes two to count.
         known = {0: 1.0} | {
             drafted: max(1.0, median_low(ratios))
-            for (count, drafted), ratios in sorted(self._ratios.items())
+            for (count, drafted), ratios in self._ratios.items()
             if count == replies and len(ratios) > 1
         }
-        rows, slope = np.arange(most + 1), _ROW_COST / (1 + _ROW_COST * (replies - 1))
-        beyond = np.maximum(rows - max(known), 0)
-        return np.interp(rows, list(known), list(known.values())) + slope * beyond
+        slope = _ROW_COST / (1 + _ROW_COST * (replies - 1))
+        # Kernels change at powers of two, so each of those is assumed cheap until it is tried.
+        for drafted in (2**power - 1 for power in range(1, most.bit_length() + 1)):
+            below = max(rows for rows in known if rows < drafted)
+            known.setdefault(drafted, known[below] + slope * (drafted - below))
+        return np.interp(np.arange(most + 1), *zip(*sorted(known.items()), strict=True))
 
     def of_head(self, replies: int) -> float:
         """The cost of one guess of the head."""
@@ -127,11 +131,11 @@ class Drafter:
         rows.sort(key=lambda row: -row[0])
         tokens = replies + np.cumsum([chance for chance, _, _ in rows])
         costs = self.costs.of_rows(replies, len(rows))[1:] + np.cumsum([row[1] for row in rows])
-        gains = tokens / costs / replies
+        best = int((tokens / costs).argmax())
         margin = _MARGIN_IN_SHARED_BUFFERS if self._shares_buffers and replies > 1 else _MARGIN
-        if gains.max() < margin:
+        if tokens[best] / replies < margin * (1 + _CAUTION * (costs[best] - 1)):
             return {}
-        lengths = Counter(index for _, _, index in rows[: gains.argmax() + 1])
+        lengths = Counter(index for _, _, index in rows[: best + 1])
         return {index: (chosen[index], length) for index, length in lengths.items()}
 
     def _run_head(self, state: SequenceState, token: int, length: int) -> list[int]:

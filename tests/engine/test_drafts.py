@@ -1,5 +1,6 @@
 """A draft, right or wrong, never changes a reply."""
 
+import json
 import random
 from dataclasses import replace
 from itertools import repeat
@@ -10,10 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_vischat as vc
+from mlx_vischat.engine.draft_sources import HeadSource, Lookup
+from mlx_vischat.engine.drafts import Drafter, Offer
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.text.message import Message
-from support.engine import FAMILIES, KERNELS, assert_same_logits, last_events, picture
+from support.draft_heads import write_with_head
+from support.engine import FAMILIES, KERNELS, assert_same_logits, last_events, picture, script
 
 SCHEMA = {
     "type": "object",
@@ -28,7 +32,7 @@ OPTIONS = [
     {"presence_penalty": 1.0, "stop": ["ee", "th"]},
     {"json_schema": SCHEMA},
 ]
-QUICK = {("gemma3", "host"), ("qwen35-mtp", "host"), ("qwen35-mtp", "mlx"), ("qwen3vl", "mlx")}
+QUICK = {("gemma3", "host"), ("qwen35-mtp", "host"), ("qwen3vl", "mlx")}
 CASES = [
     pytest.param(name, kernels, marks=[] if (name, kernels) in QUICK else pytest.mark.slow)
     for name in (*FAMILIES, "qwen35-mtp", "qwen35moe-routing")
@@ -135,3 +139,127 @@ def check_drafts_change_nothing(pair, seeds):
 def test_random_drafts_from_every_source_change_nothing(tiny, name, kernels):
     pair = tiny(name, kernels, draft="auto", max_image_tokens=16)
     check_drafts_change_nothing(pair, seeds=3 if kernels == "mlx" else 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [("gemma4uv", "host"), pytest.param("gemma4e", "mlx", marks=pytest.mark.slow)],
+)
+def test_an_assistants_drafts_change_nothing(tmp_path, name, kernels):
+    files = write_with_head(name, tmp_path)
+    pair = vc.load(*files[:2], kernels=kernels, dtype="float32", max_image_tokens=16)
+    assert pair.model.drafter.head is not None
+    check_drafts_change_nothing(pair, seeds=4)
+
+
+def reply_to(pair, tokens, **options):
+    params = vc.SamplingParams(max_tokens=tokens, temperature=1.0, seed=5, **options)
+    return pair.stream(None, "Hello", params)
+
+
+@pytest.fixture
+def endless(tiny, monkeypatch, untimed_drafts):
+    """endless(name) is a pair that drafts, and whose replies end only at their limit."""
+
+    def load(name):
+        pair = tiny(name, draft="auto")
+        monkeypatch.setattr(pair.model.tokenizer, "stop_ids", frozenset())
+        return pair
+
+    return load
+
+
+def test_a_right_prediction_takes_few_passes(endless, monkeypatch, rows_fed):
+    pair, text = endless("qwen3vl"), " ".join(map(str, range(100, 140)))
+    tokens = pair.model.tokenizer.encode(text)
+    script(monkeypatch, tokens)
+    reply = reply_to(pair, len(tokens), prediction=text.replace(" 11", "\r\n11"))
+    assert reply.read() == text
+    assert len(rows_fed) - 1 == len(tokens) - reply.usage.accepted_tokens < len(tokens) / 8
+    assert max(rows_fed[1:]) == 16
+
+
+def test_a_grammars_forced_text_is_drafted(untimed_drafts, tiny, monkeypatch):
+    pair = tiny("qwen3vl", draft="auto")
+    text = '{"the colour of it":"a deep red"}'
+    script(monkeypatch, [*pair.model.tokenizer.encode(text), min(pair.model.tokenizer.stop_ids)])
+    reply = pair.model.create_session()
+    reply.eval([20, 21])
+    reply = reply.generate(vc.SamplingParams(json_schema=SCHEMA))
+    assert json.loads(reply.read()) == {"the colour of it": "a deep red"}
+    assert reply.usage.accepted_tokens >= len(reply.tokens) / 2
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+@pytest.mark.parametrize("interruption", ["close", "restore"])
+def test_a_reader_that_stops_inside_a_draft_has_only_what_it_read(
+    endless, monkeypatch, name, interruption
+):
+    model = endless(name).model
+    tokens = model.tokenizer.encode(text := "one two three four five six seven")
+    script(monkeypatch, tokens)
+    session, expected = model.create_session(), model.create_session()
+    session.eval([20, 21])
+    reply = session.generate(vc.SamplingParams(prediction=text, max_tokens=len(tokens)))
+    while reply.usage.accepted_tokens < 2:
+        next(reply)
+    assert reply.usage.drafted_tokens > reply.usage.accepted_tokens
+    if interruption == "close":
+        reply.close()
+    else:  # The fork has the same rows, but none of the staged draft.
+        session.restore(session.fork())
+        reply.read()
+    session.eval([30])
+    expected.eval([20, 21, *reply.tokens, 30])
+    assert_same_logits(session.logits, expected.logits)
+
+
+def test_a_lookup_finds_its_place_again_after_an_insertion_and_goes_round_a_loop():
+    prediction = Lookup([5, 9, 1, 2, 3, 4, 0, 5, 6, 7], is_prediction=True)
+    for token in (1, 2, 3, 4, 70, 71, 5):
+        prediction.observe(token)
+    assert prediction.draft(4) == [6, 7]
+    context = Lookup([8, 3, -1, -1])
+    context.observe(8)
+    assert context.draft(4) == [3]
+    for token in (1, 2, 1, 2):
+        context.observe(token)
+    assert context.draft(5) == [1, 2, 1, 2, 1]
+
+
+def simulated_speed(hit_rate, cost, replies=1, passes=1500):
+    """Tokens in the time of a plain pass, for each reply, on a machine with these costs."""
+    drafter, chance = Drafter(), random.Random(0)
+    heads = [HeadSource(lambda _, n: [1] * n, drafter._head_rates) for _ in range(replies)]
+    tokens = seconds = 0
+    for _ in range(2):
+        drafter.costs.record_head(0.0)
+    for _ in range(passes):
+        drafts = drafter.plan([Offer([head], 15) for head in heads])
+        for index, head in enumerate(heads):
+            draft = head.draft(drafts[index][1]) if index in drafts else []
+            for drafted in [*draft, None]:
+                head.observe(token := int(chance.random() < hit_rate))
+                tokens += 1
+                if token != drafted:
+                    break
+        rows = sum(length for _, length in drafts.values())
+        spent = cost(replies + rows) / cost(replies)
+        drafter.costs.record(replies, rows, spent * chance.uniform(0.9, 1.1))
+        seconds += spent
+    return tokens / seconds / replies
+
+
+@pytest.mark.parametrize(
+    ("hit_rate", "cost", "replies", "least"),
+    [
+        (0.0, lambda rows: 4 + rows, 1, 0.98),
+        (0.0, lambda rows: 4 + rows, 8, 0.98),
+        (0.7, lambda rows: rows, 1, 0.97),  # Rows are never cheaper together.
+        (0.8, lambda rows: 1 if rows == 1 else 4 + rows / 10, 1, 0.97),
+        (1.0, lambda rows: 4 + rows, 1, 3.7),  # The best is 4.
+        (0.8, lambda rows: 1 if rows <= 4 else 9, 1, 2.4),  # The best is 2.95.
+    ],
+)
+def test_the_length_follows_the_hits_and_the_costs(hit_rate, cost, replies, least):
+    assert simulated_speed(hit_rate, cost, replies) >= least
