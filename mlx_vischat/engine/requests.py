@@ -94,6 +94,8 @@ class GenerateRequest:
     """Given the answer so far, whether to end the reply there, as when it has begun to loop."""
     preserve_thinking: bool | None = None
     """For a template that has this option: show the reasoning of all earlier replies."""
+    bare_schema: bool = False
+    """Only enforce the schema: the prompt is one that the model was trained to answer so."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +103,6 @@ class CountRequest:
     """Only measure a request's prompt. Gives `Started`, with its usage, and `Finished`."""
 
     request: GenerateRequest
-    bare_schema: bool = False
-    """Only enforce the schema: the prompt is one that the model was trained to answer so."""
 
 
 @dataclass(frozen=True, eq=False)
