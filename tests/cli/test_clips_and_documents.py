@@ -13,7 +13,7 @@ from support.live_server import live_server
 from support.serving import b64, call
 
 PAIR_ROWS, PAGE_ROWS = 8, 12  # of the tiny Qwen3-VL pair
-BRIEFLY = ("--json", "--max-tokens", 2)
+BRIEFLY = ("--json", "--max-tokens", 2, "--temperature", 0)
 
 
 @pytest.fixture(autouse=True)
