@@ -46,9 +46,10 @@ class PassCosts:
         self._head: deque[float] = deque(maxlen=5)
         self._last_shape, self._passes, self._timed_plain_at = (0, 0), 0, 0
 
-    @property
-    def needs_plain_pass(self) -> bool:
-        return self._passes - self._timed_plain_at >= _TIME_PLAIN_EVERY
+    def needs_plain_pass(self, replies: int) -> bool:
+        """Whether to leave out drafts, so as to time what their costs are a multiple of."""
+        every = _TIME_PLAIN_EVERY if self._plain[replies] else 2
+        return self._passes - self._timed_plain_at >= every
 
     def record(self, replies: int, drafted: int, seconds: float) -> None:
         self._passes += 1
@@ -113,7 +114,7 @@ class Drafter:
 
     def plan(self, offers: Sequence[Offer]) -> dict[int, tuple[DraftSource, int]]:
         """By index, the replies that should draft in the next pass: from what, and how much."""
-        if self.costs.needs_plain_pass:
+        if self.costs.needs_plain_pass(len(offers)):
             return {}
         replies, chosen, rows = len(offers), {}, []
         for index, (sources, limit) in enumerate(offers):

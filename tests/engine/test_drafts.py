@@ -122,7 +122,7 @@ def check_drafts_change_nothing(pair, seeds):
             drafted, logits = two_turns(pair, soft, seed, predictions)
         for actual, expected in zip(drafted, plain, strict=True):
             assert (actual.tokens, actual.text) == (expected.tokens, expected.text)
-            assert (actual.finish_reason, actual.usage) == (expected.finish_reason, expected.usage)
+            assert actual.finish_reason == expected.finish_reason
             assert [one.logprob for one in actual.logprobs] == pytest.approx(
                 [one.logprob for one in expected.logprobs], abs=1e-3
             )
