@@ -29,7 +29,7 @@ from mlx_vischat.media.open import file_of, open_media
 from mlx_vischat.media.pages import Pages, load_pages
 from mlx_vischat.media.text_layer import WHOLE_PAGE, Box, TextLayer
 from mlx_vischat.text.message import Message
-from mlx_vischat.text.reply.tidy import before_loop, plain_text, without_thinking
+from mlx_vischat.text.reply.tidy import before_loop, plain_text
 
 if TYPE_CHECKING:
     from mlx_vischat.api.pair import Pair
@@ -170,7 +170,7 @@ class PageReading:
         return is_long and before_loop(words[-_LOOP_CHECK_TAIL:], verbatim=True) is not None
 
     def _add_reply(self, attempt: _Attempt, view: Box, completion: Completion) -> None:
-        recipe, text = self._recipe, without_thinking(completion.text)
+        recipe, text = self._recipe, completion.text
         if recipe.parse is parse_doctags:  # Its tags are control tokens.
             text = self._pair.model.tokenizer.decode(completion.tokens, special=True)
         text = plain_text(recipe.opening + text)

@@ -26,9 +26,11 @@ _TOKEN = regex.compile(
     # A hyphen may come from a line end, so a word is the same without it.
     rf"|(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}]|(?<=\p{{L}})[-‐\xad'’]\s?(?=\p{{L}}))+"
 )
+_DASHES = ("-", "−", "–")
 _RUN_LENGTHS = (32, 8, 4, 2)
 _LONGEST_CHANGE = 12
 _LEAST_WORDS = 2
+_PAIRED_AS_A_RUN = -1
 _LEAST_CONTRAST = 24
 # Running headers and footers lie outside the first, and page numbers outside the second.
 _BODY, _NUMBERED_BODY = Box(0, 0.05, 1, 0.95), Box(0, 0.15, 1, 0.85)
@@ -39,11 +41,13 @@ class _Token:
     text: str
     following: str  # the spaces and signs up to the next token
     is_optional: bool
+    follows_dash: bool
     partner: int | None = None
 
     def __post_init__(self) -> None:
         self.is_number = self.text[-1].isdigit()
-        self.key = _squeezed(self.text)
+        self.is_negative = self.text.startswith(_DASHES)
+        self.key = _squeezed(self.text).lstrip("-")
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ def differences(
         _match(read, printed, length)
     found = list(_changes(read, printed))
     _match(read, printed, 1)
+    found += _changed_signs(read, printed)
     for token in printed:
         signs = Counter(filter(str.isascii, token.key))
         if token.partner is None and formula_signs and signs <= formula_signs:
@@ -131,10 +136,12 @@ def _tokens(pieces: Sequence[tuple[str, bool]]) -> list[_Token]:
     whole, ends = "".join(texts), list(accumulate(map(len, texts)))
     found = list(_TOKEN.finditer(whole))
     starts = [match.start() for match in found[1:]] + [len(whole)]
-    return [
-        _Token(match[0], whole[match.end() : start], pieces[bisect(ends, match.start())][1])
-        for match, start in zip(found, starts, strict=False)
-    ]
+    tokens: list[_Token] = []
+    for match, start in zip(found, starts, strict=False):
+        is_optional = pieces[bisect(ends, match.start())][1]
+        follows_dash = whole[max(match.start() - 2, 0) : match.start()].rstrip().endswith(_DASHES)
+        tokens.append(_Token(match[0], whole[match.end() : start], is_optional, follows_dash))
+    return tokens
 
 
 def _squeezed(text: str) -> str:
@@ -187,7 +194,19 @@ def _changes(read: Sequence[_Token], printed: Sequence[_Token]) -> Iterator[Diff
                 continue
             yield Difference(_text(theirs), _text(ours))
         for token in (*ours, *theirs):
-            token.partner = -1
+            token.partner = _PAIRED_AS_A_RUN
+
+
+def _changed_signs(read: Sequence[_Token], printed: Sequence[_Token]) -> Iterator[Difference]:
+    """Numbers are matched without their signs, as "0 -150" may be the range "0-150"."""
+    for ours in read:
+        if ours.partner is None or ours.partner == _PAIRED_AS_A_RUN:
+            continue
+        pair = printed[ours.partner], ours
+        if any(
+            a.is_negative and not (b.is_negative or b.follows_dash) for a, b in (pair, pair[::-1])
+        ):
+            yield Difference(pair[0].text, ours.text)
 
 
 def _leftovers(tokens: Sequence[_Token]) -> list[list[_Token]]:

@@ -60,6 +60,10 @@ def test_numbers_that_swap_rows_differ():
     assert len(found(swapped)) == 2
 
 
+def test_a_range_is_no_negative_number():
+    assert found("From 0-150 or 2 - 9", ["From 0 -150 or 2 -9"]) == []
+
+
 def test_a_formula_is_compared_by_its_digits():
     page = ["So we have", "y = 12 sin x2 + 103"]
     assert found("So we have\n\n$$y = 1 2 \\sin x^{2} + 10^3$$", page) == []
