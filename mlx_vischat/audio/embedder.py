@@ -92,6 +92,8 @@ class AudioEmbedder:
                 f"This is no sound, and {self.file.path.name} has only an audio tower. Give a "
                 "recording, or use a model that sees."
             )
+        if sound is not media and sound.file is not None:
+            sound.file.warn("this model only hears, so it gets no frames.")
         seconds = self.seconds_in(room)
         if (samples := sound.read(seconds)) is None:
             if seconds == MAX_SECONDS:

@@ -57,6 +57,8 @@ def open_media(source: Any, options: MediaOptions | None = None, *, as_clip: boo
     options = options or MediaOptions()
     file = MediaFile.of(source, "clip" if as_clip else "picture")
     kind = "video" if as_clip else media_kind(file)
+    if isinstance(source, bytes) and not as_clip:
+        file = MediaFile.of(source, kind)  # Errors then call it by its kind.
     if kind == "document" or (kind == "picture" and options.pages and is_tiff(file.head())):
         return load_pages(file, options.pages)
     if kind == "sound":

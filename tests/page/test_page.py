@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import mlx_vischat as vc
-from mlx_vischat.media.files import VIDEO_EXTENSIONS
+from mlx_vischat.media.files import SOUND_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from support.clips import numbered_clip
 from support.visit import AWKWARD_TEXT, json_lines, send, stream_of, write_pictures
@@ -291,9 +291,11 @@ def test_keys_read_the_same_however_a_spreadsheet_saved_them(visit):
 def test_the_page_takes_the_formats_that_the_server_reads(visit):
     script = "import('./static/js/pictures.js').then((m) => m.accepting([kind]))"
     page = visit("chat").page
-    accepted = (page.evaluate(f"(kind) => {script}", kind) for kind in ("picture", "clip"))
-    pictures, clips = (set(text.split(",")) for text in accepted)
-    assert (pictures, clips) == (IMAGE_EXTENSIONS, VIDEO_EXTENSIONS)
+    accepted = (
+        page.evaluate(f"(kind) => {script}", kind) for kind in ("picture", "clip", "recording")
+    )
+    extensions = [set(text.split(",")) for text in accepted]
+    assert extensions == [IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, SOUND_EXTENSIONS]
 
 
 def test_a_text_only_model_says_why_it_takes_no_pictures(visit, pair_files, tmp_path):

@@ -51,13 +51,14 @@ async function request(route, options = {}) {
 export const getJson = async (route, signal) => (await request(route, { signal })).json();
 
 /** Yields `{event, data}` for each server-sent event, and throws if the stream fails or is cut. */
-export async function* postForEvents(route, body, signal) {
+export async function* postForEvents(route, body, signal, warn = () => {}) {
   const response = await request(route, {
     method: "POST",
     headers: { "Content-Type": "application/json" },
     body: JSON.stringify({ ...body, stream: true }),
     signal,
   });
+  JSON.parse(response.headers.get("Vischat-Warnings") ?? "[]").forEach((warning) => warn(warning));
   let event = "";
   let complete = false;
   for await (const line of readLines(response)) {

@@ -14,6 +14,7 @@ const BOX_LABELS = { max_tokens: "Token limit", temperature: "Temperature" };
 const PARTS = {
   picture: ["image", (url) => ({ type: "image_url", image_url: { url } })],
   clip: ["video", (url) => ({ type: "video_url", video_url: { url } })],
+  recording: ["audio", (url) => ({ type: "input_audio", input_audio: { data: url } })],
   document: ["application", (url) => ({ type: "file", file: { file_data: url } })],
 };
 
@@ -44,10 +45,10 @@ function explain(message, turns, settings) {
   return message.replace(/\b(?:max_tokens|temperature)\b/g, (name) => BOX_LABELS[name]);
 }
 
-/** Yields the reply's chunks. Attachments are copied, so moving a file doesn't end the chat. */
-export async function* streamReply(turns, settings, props, signal) {
+/** Yields the reply's chunks, and tells `warn` what the server left out. Attachments are copied, so moving a file doesn't end the chat. */
+export async function* streamReply(turns, settings, props, signal, warn) {
   const attachments = turns.flatMap((turn) => turn.attachments);
-  if (attachments.length) requireVision(props);
+  if (attachments.length && !props.audio) requireVision(props);
   // A server that refuses a body part way through looks to a browser like a lost connection.
   const textBytes = new Blob([JSON.stringify(bodyOf(turns, settings, prefixOf))]).size;
   if (attachments.reduce((bytes, { file }) => bytes + base64Length(file), textBytes) > props.limits.body_bytes) {
@@ -62,7 +63,8 @@ export async function* streamReply(turns, settings, props, signal) {
   }
   const body = bodyOf(turns, settings, (attachment) => prefixOf(attachment) + encoded.get(attachment));
   try {
-    for await (const { data } of postForEvents(ROUTE, { ...body, stream_options: { include_usage: true } }, signal)) yield data;
+    const warnByName = (warning) => warn(explain(warning, turns, settings));
+    for await (const { data } of postForEvents(ROUTE, { ...body, stream_options: { include_usage: true } }, signal, warnByName)) yield data;
   } catch (error) {
     throw passingError(explain(error.message, turns, settings), error.until);
   }

@@ -1,4 +1,4 @@
-// Which files count as pictures, clips and documents. The lists are the server's, not what a browser can show.
+// Which files count as pictures, clips, recordings and documents. The lists are the server's.
 
 export const PICTURE_EXTENSIONS = `
   jpg jpeg jpe jfif mpo png apng webp avif heic heif hif gif bmp dib tif tiff jp2 j2k jpf jpx
@@ -6,6 +6,7 @@ export const PICTURE_EXTENSIONS = `
 const EXTENSIONS = {
   picture: PICTURE_EXTENSIONS,
   clip: "mp4 m4v mov 3gp 3g2 mkv webm avi wmv flv ogv mpg mpeg mts m2ts".split(" "),
+  recording: "wav mp3 m4a m4b aac flac ogg oga opus weba wma aif aiff caf amr".split(" "),
   document: ["pdf"],
 };
 export const KINDS = Object.keys(EXTENSIONS);

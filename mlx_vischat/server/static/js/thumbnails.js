@@ -31,8 +31,11 @@ export function previewOf(file) {
 async function fill(frame) {
   const { name, file, preview } = pictureOf.get(frame);
   const showFormat = () => Object.assign(frame, { textContent: extensionOf(name).toUpperCase(), title: `${name}: no preview in this browser` });
+  const controls = Boolean(frame.closest(".turn"));
+  if (kindOf(name) === "recording") {
+    return controls ? frame.append(element("audio", { src: URL.createObjectURL(file), ariaLabel: name, controls, onerror: showFormat })) : showFormat();
+  }
   if (kindOf(name) === "clip") {
-    const controls = Boolean(frame.closest(".turn"));
     return frame.append(element("video", { src: URL.createObjectURL(file), ariaLabel: name, muted: true, controls, onerror: showFormat }));
   }
   const jpeg = file ? await previewOf(file) : preview;

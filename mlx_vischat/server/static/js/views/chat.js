@@ -85,8 +85,9 @@ export function mountChat(view) {
     const started = performance.now();
     let cut = false;
     let tokens = 0;
+    const warnings = [];
     reply.sent = { model: props.model, settings };
-    for await (const { choices, usage } of streamReply(turns, settings, props, signal)) {
+    for await (const { choices, usage } of streamReply(turns, settings, props, signal, (warning) => warnings.push(warning))) {
       reply.text += choices[0]?.delta.content ?? "";
       reply.reasoning += choices[0]?.delta.reasoning_content ?? "";
       cut ||= choices[0]?.finish_reason === "length";
@@ -96,6 +97,7 @@ export function mountChat(view) {
     }
     reply.status = cut ? "cut off" : "complete";
     reply.note = `${count(tokens, "token")} in ${duration(performance.now() - started)}${cut ? " · cut off at the token limit" : ""}`;
+    reply.note = [reply.note, ...warnings].join(" · ");
   }
 
   /** Ends the open exchange. If nothing came, its message goes back to be changed or sent again. */
