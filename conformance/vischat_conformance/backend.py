@@ -51,6 +51,7 @@ class Sound:
 
 
 Medium = Path | Clip | Sound  # clips need a backend with `video = True`, and sounds `audio = True`
+Loras = Sequence[tuple[Path, float]]  # LoRA files, each with its scale
 Part = list[int] | View
 Trace = Callable[[int, ArrayLike], None]  # (layer, some of its output rows); calling it is optional
 
@@ -90,7 +91,8 @@ class Backend(Protocol):
     """A runtime under test.
 
     Optional attributes: `deviations`, those it follows; `profile` and `stages`, its defaults; and
-    `video` and `audio`, true if it takes clips and sounds.
+    `video` and `audio`, true if it takes clips and sounds. With `lora = True`, `load` is given
+    `Loras` as a fifth argument in the cases that have some.
 
     One that cannot be driven stage by stage has, in place of
     `load`, `judge(case, golden, files, pictures, limits)`, which returns its own checks, and

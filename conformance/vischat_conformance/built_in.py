@@ -29,6 +29,8 @@ THOROUGH = {spec.name for spec in FAMILIES} | {
 }
 # A picture is decoded alike for every family, so these stand for those of their maker.
 WITH_SAVED_PICTURES = {"gemma3", "qwen3vl", "smolvlm"}
+# Beside the families: a fused QKV, and quantised bases.
+ALSO_WITH_LORA = {"qwen25vl-legacy", "qwen35-q4_k", "gemma4e-q6_k"}
 # llama.cpp gives video to these as they were trained to see it.
 WITH_VIDEO = {"qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"}
 # It has a 256-row span, a window that fills and a long reply, so gross faults fail `--quick` too.
@@ -81,6 +83,8 @@ def _small_cases(spec: PairSpec) -> Iterator[Case]:
         yield text_only
         return
     yield asking("wide", "wide")
+    if spec in FAMILIES or spec.name in ALSO_WITH_LORA:
+        yield replace(asking("lora", "wide"), lora=(1.0, -0.5))
     if spec.name not in THOROUGH:
         return
     for shape in ("tall", "tiny", "strip"):

@@ -26,6 +26,7 @@ class Case:
     deviations: tuple[str, ...] = ()
     reply: str = ""  # if set, its tokens are the further tokens, in place of greedy ones
     quick: bool = True  # whether `--quick` runs it
+    lora: tuple[float, ...] = ()  # the scale of each seeded LoRA that the decoder is loaded with
 
     @property
     def id(self) -> str:

@@ -181,6 +181,7 @@ def export(
     video: Annotated[bool, typer.Option("--video", help="Include the cases with clips.")] = False,
     deviation: Deviations = None,
     audio: Annotated[bool, typer.Option("--audio", help="Also the cases with sounds.")] = False,
+    lora: Annotated[bool, typer.Option("--lora", help="Also the cases with LoRAs.")] = False,
     model_format: Annotated[
         Literal["gguf", "hf"],
         typer.Option("--format", help="hf also writes each pair as a Hugging Face checkpoint."),
@@ -191,9 +192,11 @@ def export(
     with _clear_errors(debug):
         suite = Suite(golden, models)
         cases = [c for c in suite.select(patterns or (), quick=quick) if video or not c.has_video]
-        cases = [c for c in cases if audio or not c.has_sound]
+        cases = [c for c in cases if (audio or not c.has_sound) and (lora or not c.lora)]
         if not cases:
-            raise ConformanceError("These cases all have clips or sounds; add --video or --audio.")
+            raise ConformanceError(
+                "These cases all have clips, sounds or LoRAs; add --video, --audio or --lora."
+            )
         declared = known_deviations(deviation or ())
         exchange.export(suite, cases, declared, folder, checkpoints=model_format == "hf")
     print(f"{folder / exchange.CASE_LIST} lists {len(cases)} of the {len(suite.cases)} cases.")

@@ -20,6 +20,7 @@ from vischat_conformance.cases import FORMATS, Case, own_cases
 from vischat_conformance.errors import ConformanceError
 from vischat_conformance.model_facts import read_mmproj
 from vischat_conformance.pairs import PAIRS, PairSpec, build_pair, write_pair
+from vischat_conformance.pairs.lora import write_loras
 from vischat_conformance.recording import (
     VIEW_PREFIX,
     Arrays,
@@ -177,7 +178,8 @@ def _dump_seeded(draft: Draft, spec: PairSpec, cases: Sequence[Case]) -> None:
     )
     twin = build_pair(spec.name, draft.scratch, twin=True)
     for case in cases:
-        pair = draft.reference.load(*twin, case.min_tokens, case.max_tokens)
+        lora = write_loras(spec, case.lora, draft.scratch)
+        pair = draft.reference.load(*twin, case.min_tokens, case.max_tokens, lora)
         for undone in _subsets(case.deviations):
             golden = _record(draft, pair, case, STEPS, undone)
             if case.reply:

@@ -76,6 +76,8 @@ def export(
             (folder / file.parent.name).mkdir(exist_ok=True)
             shutil.copyfile(file, folder / file.parent.name / file.name)
         entries.append({"id": case.id, **pairs[case.pair], **_export_case(case, golden, folder)})
+        if lora := suite.lora_files(case, folder / "pairs"):
+            entries[-1]["lora"] = [{"file": _path_from(folder, p), "scale": s} for p, s in lora]
     _write_listing(listing | {"cases": entries}, folder)
 
 

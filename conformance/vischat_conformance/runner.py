@@ -41,7 +41,7 @@ class AdapterSource:
         self.backend, self.suite, self.tracebacks = backend, suite, tracebacks
         self._scratch = TemporaryDirectory(prefix="vischat-", ignore_cleanup_errors=True)
         self._files: dict[str, tuple[Path, Path]] = {}
-        self._loaded: dict[tuple[str, int | None, int | None], Pair] = {}
+        self._loaded: dict[tuple[Any, ...], Pair] = {}
         self._ran: list[str] = []  # the cases that the loaded pair has been given
 
     def __call__(
@@ -52,12 +52,16 @@ class AdapterSource:
         traced: bool = True,
     ) -> Results:
         media = {name: self.suite.medium(name) for name in case.pictures}
-        files, key = self._pair_files(case), (case.pair, case.min_tokens, case.max_tokens)
+        files, key = (
+            self._pair_files(case),
+            (case.pair, case.min_tokens, case.max_tokens, case.lora),
+        )
         if key not in self._loaded:
             self._loaded.clear()
             self._ran = []
+            lora = self.suite.lora_files(case, Path(self._scratch.name))
             try:
-                self._loaded[key] = self.backend.load(*files, *key[1:])
+                self._loaded[key] = self.backend.load(*files, *key[1:3], *([lora] if lora else []))
             except ADAPTER_FAILURES as error:
                 reason = describe_exception(error, self.tracebacks)
                 return Results(absent=f"the pair did not load ({reason})")
@@ -71,6 +75,8 @@ class AdapterSource:
         if case.has_video and not getattr(self.backend, "video", False):
             return ()
         if case.has_sound and not getattr(self.backend, "audio", False):
+            return ()
+        if case.lora and not getattr(self.backend, "lora", False):
             return ()
         if not hasattr(self.backend, "judge"):
             return self._drive_and_judge(case, golden, limits, stages)

@@ -21,6 +21,7 @@ from vischat_conformance.golden import Golden
 from vischat_conformance.model_facts import read_tokens
 from vischat_conformance.pairs import PAIRS, write_pair
 from vischat_conformance.pairs.former import former_pair
+from vischat_conformance.pairs.lora import write_loras
 from vischat_conformance.pictures import open_medium
 
 FORMAT_VERSION = 3
@@ -144,6 +145,7 @@ class Suite:
         sole = fields.pop("deviation", "")  # format 1 has at most one
         fields["deviations"] = (sole,) if sole else tuple(entry.get("deviations", ()))
         known_deviations(fields["deviations"])
+        fields["lora"] = tuple(map(float, entry.get("lora", ())))
         case = Case(**fields)
         # These become paths, and a folder of goldens may come from someone else.
         for name in (case.pair, case.name, *case.pictures):
@@ -215,6 +217,12 @@ class Suite:
         _verify(decoder, entry.decoder_sha256, remedy)
         _verify(mmproj, entry.mmproj_sha256, remedy)
         return decoder, mmproj
+
+    def lora_files(self, case: Case, scratch: Path) -> list[tuple[Path, float]]:
+        """The case's LoRA files, built in `scratch`, each with its scale."""
+        if case.lora and case.pair not in PAIRS:
+            raise ConformanceError(f"This version cannot build the LoRA of {case.id}; dump again.")
+        return write_loras(PAIRS[case.pair], case.lora, scratch) if case.lora else []
 
     def _locate(self, recorded: str) -> Path:
         path = Path(recorded).expanduser()

@@ -21,6 +21,7 @@ from vischat_conformance.backend import (
     MEDIA_MARKER,
     VIEW_TOKEN,
     Clip,
+    Loras,
     Medium,
     Part,
     Sound,
@@ -70,7 +71,7 @@ def _require(succeeded: object, action: str) -> None:
 class LlamaCpp:
     """`precision="float32"` is the reference; `"half"` is llama.cpp's default set-up."""
 
-    video = audio = True
+    video = audio = lora = True
 
     def __init__(self, precision: str = "float32") -> None:
         if precision not in ("float32", "half"):
@@ -99,9 +100,14 @@ class LlamaCpp:
         )
 
     def load(
-        self, decoder: Path, mmproj: Path, min_tokens: int | None, max_tokens: int | None
+        self,
+        decoder: Path,
+        mmproj: Path,
+        min_tokens: int | None,
+        max_tokens: int | None,
+        lora: Loras = (),
     ) -> "LlamaPair":
-        return LlamaPair(decoder, mmproj, min_tokens, max_tokens, self.profile == "float32")
+        return LlamaPair(decoder, mmproj, min_tokens, max_tokens, self.profile == "float32", lora)
 
     def tensor_types(self, path: Path) -> frozenset[str]:
         """Read by ggml, as the gguf package takes most of a minute over a real vocabulary."""
@@ -134,6 +140,7 @@ class LlamaPair:
         min_tokens: int | None,
         max_tokens: int | None,
         exact: bool,
+        lora: Loras,
     ) -> None:
         self.facts = read_mmproj(mmproj)
         self._owned = ExitStack()
@@ -168,6 +175,13 @@ class LlamaPair:
         self._context = llama.llama_init_from_model(self._model, text)
         _require(self._context, f"make a context for {decoder}")
         self._owned.callback(llama.llama_free, self._context)
+        # The model frees its adapters.
+        adapters = (llama.llama_adapter_lora_p_ctypes * len(lora))()
+        for number, (path, _) in enumerate(lora):
+            adapters[number] = llama.llama_adapter_lora_init(self._model, bytes(path))
+            _require(adapters[number], f"load {path} as a LoRA of {decoder}")
+        scales = (ctypes.c_float * len(lora))(*(scale for _, scale in lora))
+        llama.llama_set_adapters_lora(self._context, adapters, len(lora), scales)
 
         vision = mtmd.mtmd_context_params_default()
         vision.use_gpu = vision.warmup = vision.print_timings = False

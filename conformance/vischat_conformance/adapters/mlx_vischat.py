@@ -17,7 +17,7 @@ from mlx_vischat.kernels import select_kernels
 from mlx_vischat.media.video.clip import VisionVideo
 from mlx_vischat.vision.embedder import Prepared, VisionEmbedder
 from mlx_vischat.vision.soft_tokens import SoftTokens
-from vischat_conformance.backend import VIEW_TOKEN, Clip, Medium, Part, Sound, Trace, View
+from vischat_conformance.backend import VIEW_TOKEN, Clip, Loras, Medium, Part, Sound, Trace, View
 from vischat_conformance.deviations import DEVIATIONS
 from vischat_conformance.driver import ignore_layers
 
@@ -27,7 +27,7 @@ PROFILES = {mx.float32: "float32", mx.float16: "half", mx.bfloat16: "quantised"}
 
 class MlxVischat:
     deviations = DEVIATIONS
-    video = audio = True
+    video = audio = lora = True
 
     def __init__(self, kernels: str | None = None, dtype: str | None = "float32") -> None:
         self.kernels, self.dtype = kernels, dtype
@@ -38,11 +38,17 @@ class MlxVischat:
         return f"mlx-vischat on MLX {version('mlx')}: {self._ran}"
 
     def load(
-        self, decoder: Path, mmproj: Path, min_tokens: int | None, max_tokens: int | None
+        self,
+        decoder: Path,
+        mmproj: Path,
+        min_tokens: int | None,
+        max_tokens: int | None,
+        lora: Loras = (),
     ) -> "MlxPair":
         pair = load(
             decoder,
             mmproj,
+            lora=lora,
             kernels=self.kernels,
             dtype=self.dtype,
             min_image_tokens=min_tokens,
