@@ -164,8 +164,8 @@ def _shortcut_for_large_pictures(patch):
         setting(f"media.{module}.stretch", _halved_first)(patch)
 
 
-def _at_most_1024_rows(load, backend, decoder, mmproj, least, most):
-    return load(backend, decoder, mmproj, least, most or 1024)
+def _at_most_1024_rows(load, backend, decoder, mmproj, least, most, *lora):
+    return load(backend, decoder, mmproj, least, most or 1024, *lora)
 
 
 def _at_most_three_tiles_a_side(file):
