@@ -31,6 +31,7 @@ def load(
     chat_template: str | None = None,
     lora: AdapterSource = None,
     draft: str | os.PathLike[str] = "auto",
+    kv_bits: int | None = None,
 ) -> Pair:
     """Load a decoder and its mmproj, downloading them if needed, and return the Pair.
 
@@ -38,12 +39,12 @@ def load(
     "org/repo:Q4_K_M"; None is the default model. `min_image_tokens` and `max_image_tokens` limit
     the rows of each picture. `chat_template` is Jinja text to use in place of the file's. `lora`
     is a GGUF adapter's path, a (path, scale), or a list of either. `draft` is "auto", "off", or a
-    file with a draft head.
+    file with a draft head. `kv_bits=8` holds the KV cache in 8 bits, on the `mlx` kernels.
 
     Raises ModelNotFoundError, ModelFileError, UnsupportedModelError, PairMismatchError or
     MemoryLimitError.
     """
-    chosen = select_kernels(kernels, dtype)
+    chosen = select_kernels(kernels, dtype, kv_bits)
     limits = _token_limits(min_image_tokens, max_image_tokens)
     adapters = read_adapters(lora)
     paths = resolve_pair(model, mmproj, chosen)
@@ -68,9 +69,10 @@ def load_model(
     chat_template: str | None = None,
     lora: AdapterSource = None,
     draft: str | os.PathLike[str] = "auto",
+    kv_bits: int | None = None,
 ) -> Model:
     """Load a decoder alone, and return the Model. The arguments and errors are those of `load`."""
-    chosen = select_kernels(kernels, dtype)
+    chosen = select_kernels(kernels, dtype, kv_bits)
     adapters = read_adapters(lora)
     file = GGUFFile(resolve_decoder(decoder, chosen))
     check_memory([file], chosen, _count("context_length", context_length))

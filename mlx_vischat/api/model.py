@@ -20,6 +20,7 @@ from mlx_vischat.engine.drafts import Drafter
 from mlx_vischat.engine.engine import DEFAULT_SLOTS, Engine
 from mlx_vischat.engine.job import Resources
 from mlx_vischat.engine.media_encoder import DEFAULT_WORKERS, MediaEncoder
+from mlx_vischat.engine.memory import Memory
 from mlx_vischat.engine.params import SamplingParams, suggested_sampling
 from mlx_vischat.engine.prefix_cache import PrefixCache
 from mlx_vischat.engine.sequence import SequenceState
@@ -91,6 +92,9 @@ class Model:
             head = load_head(Weights(head_file, kernels), self.decoder) if head_file else None
         self.drafter = None if draft == "off" else Drafter(head, kernels.batches_sequences)
         self._files = [file, head_file] if head_file else [file]
+        self.memory = Memory(file, kernels, self.config)
+        if head_file:
+            self.memory.add(head_file)
         self._prefixes, self._media = _caches(cache_budget([file], kernels))
 
     def __repr__(self) -> str:
@@ -145,6 +149,7 @@ class Model:
             prefixes,
             media,
             self.drafter,
+            self.memory,
             self._files,
         )
         return Engine(resources, slots)

@@ -57,6 +57,8 @@ class Pair:
         """`media_embedder` encodes all that the mmproj takes, and is what a request carries."""
         self.embedder = embedder if isinstance(embedder, VisionEmbedder) else None
         self.audio_embedder = audio_half(embedder)
+        if embedder is not None:
+            model.memory.add(embedder.file, is_tower=True)
 
     def __repr__(self) -> str:
         family = self.media_embedder and self.media_embedder.family

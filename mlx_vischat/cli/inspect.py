@@ -91,7 +91,7 @@ def _decoder_facts(file: GGUFFile, kernels: Kernels) -> dict[str, Any]:
     attending = config.attention_layers
     shapes = {f"{layer.heads}/{layer.kv_heads} x {layer.head_size}" for layer in attending}
     embeddings = file.tensors.get("token_embd.weight")
-    cache_bytes = config.cache_bytes(_SAMPLE_CONTEXT, kernels.dtype.size)
+    cache_bytes = config.cache_bytes(_SAMPLE_CONTEXT, kernels)
     return {
         "architecture": config.name,
         "layers": len(config.layers),

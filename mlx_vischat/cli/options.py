@@ -153,6 +153,9 @@ class ModelFlags:
     draft: Annotated[
         str, Option(metavar="auto|off|FILE", help="Verify guessed tokens, to decode faster.")
     ] = "auto"
+    kv_bits: Annotated[
+        int | None, Option(min=8, max=8, metavar="8", help="Hold the KV cache in 8 bits, on a Mac.")
+    ] = None
 
     def adapters(self) -> list[tuple[Path, float]]:
         return [(path, 1.0) for path in self.lora or ()] + [*map(_scaled, self.lora_scaled or ())]
@@ -173,6 +176,7 @@ class ModelFlags:
             chat_template=read_text_file(self.chat_template) if self.chat_template else None,
             lora=self.adapters(),
             draft=self.draft,
+            kv_bits=self.kv_bits,
         )
 
 

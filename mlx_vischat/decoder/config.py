@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from mlx_vischat.errors import PairMismatchError, UnsupportedModelError
+from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.mlx.rotary import NO_AXIS, Rotary, geometric_periods
 from mlx_vischat.kernels.specs import Activation
 from mlx_vischat.weights.adapter import refuse_adapter
@@ -121,8 +122,9 @@ class AttentionConfig:
     state_layer: int
     """The layer whose keys and values this one reads: itself, unless it shares them."""
 
-    def state_bytes(self, rows: int, value_bytes: int) -> int:
-        return 2 * self.kv_heads * self.head_size * min(rows, self.window or rows) * value_bytes
+    def state_bytes(self, rows: int, kernels: Kernels, beyond_window: int = 0) -> int:
+        held = rows if self.window is None else min(rows, self.window + beyond_window)
+        return 2 * self.kv_heads * held * kernels.head_bytes(self.head_size)
 
 
 @dataclass(frozen=True)
@@ -138,10 +140,10 @@ class DeltaNetConfig:
         """The convolution's width: all query, key and value heads."""
         return (2 * self.key_heads + self.value_heads) * self.head_size
 
-    def state_bytes(self, rows: int, value_bytes: int) -> int:
+    def state_bytes(self, rows: int, kernels: Kernels, beyond_window: int = 0) -> int:
         """The same for any number of rows. It is held twice: committed and staged."""
         matrices = self.value_heads * self.head_size**2 * _FLOAT32_BYTES
-        return 2 * (matrices + (self.taps - 1) * self.channels * value_bytes)
+        return 2 * (matrices + (self.taps - 1) * self.channels * kernels.dtype.size)
 
 
 LayerConfig = AttentionConfig | DeltaNetConfig
@@ -178,9 +180,18 @@ class DecoderConfig:
         """The layers with a state of their own. They always come first."""
         return tuple(one for index, one in enumerate(self.layers) if one.state_layer == index)
 
-    def cache_bytes(self, rows: int, value_bytes: int) -> int:
-        """The size of one sequence's cache after `rows` rows, at `value_bytes` a key or value."""
-        return sum(layer.state_bytes(rows, value_bytes) for layer in self.stateful_layers)
+    def cache_bytes(self, rows: int, kernels: Kernels, beyond_window: int = 0) -> int:
+        """The size of one sequence's cache after `rows` rows."""
+        return sum(one.state_bytes(rows, kernels, beyond_window) for one in self.stateful_layers)
+
+    def checkpoint_bytes(self, kernels: Kernels) -> int:
+        """The size of a copy of the sliding and recurrent layers' states."""
+        return sum(
+            one.state_bytes(one.window or 0, kernels)
+            if isinstance(one, AttentionConfig)
+            else one.state_bytes(0, kernels) // 2
+            for one in self.stateful_layers
+        )
 
 
 def read_config(file: GGUFFile) -> DecoderConfig:

@@ -51,7 +51,8 @@ class KeyValues:
 
     @property
     def arrays(self) -> list[Array]:
-        return [] if self.slot is None else [self.slot.keys, self.slot.values]
+        buffers = [] if self.slot is None else [self.slot.keys, self.slot.values]
+        return [part for buffer in buffers for part in getattr(buffer, "parts", [buffer])]
 
     def reaches(self, length: int, committed: int) -> bool:
         """Whether a state of `committed` rows can go on from its first `length`."""

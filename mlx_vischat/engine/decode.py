@@ -61,7 +61,7 @@ class Decode(DecoderStage):
         self._token: int | None = None
         """The token of `_drawn`, once it has been read."""
 
-    def start(self, state: SequenceState, resources: Resources) -> tuple[Prefilled, Decode]:
+    def start(self, state: SequenceState, resources: Resources) -> Prefilled:
         """Draw the first token, from the logits that the prefill left."""
         self.state, self._cursor = state, state.cursor
         self._room = resources.context_length - state.length
@@ -74,7 +74,7 @@ class Decode(DecoderStage):
         require_finite(bool(all_finite(self._logits)))
         self._drawn = self._next_drawn = self._draw(self._logits)
         mx.eval(self._drawn.result)
-        return Prefilled(), self
+        return Prefilled()
 
     @property
     def is_done(self) -> bool:

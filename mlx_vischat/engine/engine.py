@@ -19,7 +19,7 @@ from mlx_vischat.decoder.segment import Segment
 from mlx_vischat.engine.decode import Decode
 from mlx_vischat.engine.events import Event, Failed, LastEvent
 from mlx_vischat.engine.handlers import handle
-from mlx_vischat.engine.job import Job, Resources
+from mlx_vischat.engine.job import Job, Resources, reserved_by
 from mlx_vischat.engine.media_encoder import Encode
 from mlx_vischat.engine.requests import Request
 from mlx_vischat.engine.sampling import Draw, draw_together
@@ -74,6 +74,13 @@ class Engine:
     def running(self) -> set[RequestGroup]:
         """The groups that have a running request. Any thread may ask."""
         return set(self._scheduler.running.copy().values())
+
+    @property
+    def memory_bytes(self) -> int:
+        """What the weights, the caches and the running requests' reservations take now."""
+        resources, memory = self.resources, self.resources.memory
+        cached = resources.prefixes.nbytes + resources.media.nbytes
+        return memory.weights + cached + memory.held(*reserved_by(self._scheduler.running.copy()))
 
     def submit(
         self, requests: Iterable[Request], group: RequestGroup | None = None
@@ -164,7 +171,7 @@ class Engine:
 
     def _advance(self) -> None:
         for job, group in list(self._scheduler.running.items()):
-            if job.stage is None or job.stage.is_done:
+            if job.must_advance:
                 with self._failing([job]):
                     self._updates += (Update(group, job.number, e) for e in job.advance())
                     if job.stage is None:
@@ -184,7 +191,7 @@ class Engine:
     def _work(self) -> None:
         stages = {job: job.stage for job in self._scheduler.running if job.stage is not None}
         pending = {job: stage.pending() for job, stage in stages.items()}
-        plan = self._scheduler.plan(pending, self.resources.decoder.kernels.prefill_rows)
+        plan = self._scheduler.plan(pending, self._make_room(pending.values()))
         if not plan:
             futures = [s.future for s in stages.values() if isinstance(s, Wait) and s.future]
             wait(futures, _IDLE_SECONDS, FIRST_COMPLETED)
@@ -196,6 +203,16 @@ class Engine:
             everyone = [stage for stage in stages.values() if isinstance(stage, Encode)]
             with self._timed({job: pending[job] for job in chosen}):
                 self.resources.media.step(list(chosen.values()), everyone)
+
+    def _make_room(self, pending: Iterable[PendingWork]) -> int:
+        """The rows that the next pass may take from prompts. Cached prompts give way to it."""
+        resources, jobs = self.resources, self._scheduler.running
+        if not any(work.kind in (Work.PREFILL, Work.SCORE) for work in pending):
+            return resources.decoder.kernels.prefill_rows
+        (reservations, _), free = reserved_by(jobs), resources.free_bytes(jobs)
+        rows = resources.memory.chunk_rows(reservations, free)
+        resources.prefixes.trim(free - resources.memory.scratch(reservations, rows))
+        return rows
 
     def _decoder_pass(self, stages: dict[Job, DecoderStage], plan: dict[Job, int]) -> None:
         drafter, started = self.resources.drafter, time.perf_counter()

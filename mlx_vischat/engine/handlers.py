@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, singledispatch
@@ -74,10 +75,15 @@ def _generate(request: GenerateRequest, job: Job) -> Steps[None]:
     decode = yield from _decode_stage(job, request, Cursor().after(prompt).recent)
     if request.one_off and checkpoints:
         job.prefix_to_cache = prompt.split(checkpoints[0])[0]
+    job.media_rows = prompt.media_rows
+    inherited = len(request.pinned.cache.checkpoints) if request.pinned else 0
+    saved = inherited + len(set(checkpoints)) + 1
+    yield from job.reserve(len(prompt), request.params.max_tokens or math.inf, saved)
     prefill = yield from job.resume(prompt, row_keys(parts), checkpoints, request.pinned)
     yield Started(completion)
     yield prefill
-    yield from decode.start(prefill.state, job.resources)
+    yield decode.start(prefill.state, job.resources)
+    yield from job.reply(decode, prompt)
     yield Finished(completion)
 
 
@@ -106,6 +112,9 @@ def _score(request: ScoreRequest, job: Job) -> Steps[None]:
     prompt, tree = job.resources.prompter.prompt(parts), request.queries
     job.resources.require_room(len(prompt) + tree.depth, request.name)
     checkpoints = [request.shared_rows, *media_bounds(parts)[1:]]
+    job.media_rows = prompt.media_rows
+    branches = min(len(tree), job.resources.decoder.kernels.prefill_rows)
+    yield from job.reserve(len(prompt) + branches, checkpoints=len(checkpoints) + 1)
     prefill = yield from job.resume(prompt, row_keys(parts), checkpoints, wants_logits=False)
     yield prefill
     scores: dict[Query, np.ndarray] = {}
@@ -125,11 +134,13 @@ def _feed(request: FeedRequest, job: Job) -> Steps[None]:
     if request.params is not None:
         recent = state.cursor.after(rows).recent
         decode = yield from _decode_stage(job, GenerateRequest((), request.params), recent)
+    yield from job.reserve(state.length + len(rows), math.inf if decode else 0)
     completion.usage = Usage(state.length + len(rows), state.length, rows.media_rows)
     yield Started(completion)
     yield Prefill(state, rows)
     if decode is not None:
-        yield from decode.start(state, job.resources)
+        yield decode.start(state, job.resources)
+        yield from job.reply(decode, None)
     yield Finished(completion)
 
 

@@ -90,6 +90,10 @@ class MediaEncoder:
             pool: ThreadPoolExecutor(workers, f"vischat-{pool}") for pool in get_args(Pool)
         }
 
+    @property
+    def nbytes(self) -> int:
+        return int(self._encoded.currsize)
+
     def submit(
         self, compute: Callable[[], _Result], pool: Pool, cancelled: Event
     ) -> Future[_Result]:

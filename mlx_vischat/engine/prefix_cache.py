@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -111,21 +112,26 @@ class PrefixCache:
         self._entries = sorted(self._entries, key=lambda entry: entry.state is best)
         return best, reusable, most_shared
 
-    def save(self, state: SequenceState, scope: Hashable) -> None:
+    def save(self, state: SequenceState, scope: Hashable, room: float = math.inf) -> None:
         """Keep a fork, unless it is too large, or an entry already gives all of it."""
         keys, nbytes = state.keys, state.nbytes
-        if not state.length or nbytes > self.max_bytes:
+        if not state.length or nbytes > min(room, self.max_bytes):
             return
         if any(e.scope == scope and _covers(e.state, e.keys, keys) for e in self._entries):
             return
         self.drop_prefixes_of(state, scope)
+        self.trim(room - nbytes)
         fork = state.fork()
         self._entries = [*self._entries, _Entry(fork, keys, fork.nbytes, scope)][-MAX_ENTRIES:]
-        self.limit(self.max_bytes)
+        self.trim(self.max_bytes)
 
     def limit(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        while self.nbytes > max_bytes:
+        self.trim(max_bytes)
+
+    def trim(self, nbytes: float) -> None:
+        """Drop the entries that were used longest ago, until the rest take at most `nbytes`."""
+        while self._entries and self.nbytes > nbytes:
             self._entries = self._entries[1:]
 
     def drop_prefixes_of(self, state: SequenceState, scope: Hashable) -> None:

@@ -17,6 +17,7 @@ DECODE_STEPS_BETWEEN_TURNS = 8
 
 class Work(Enum):
     WAIT = auto()
+    WAIT_FOR_MEMORY = auto()
     ENCODE = auto()
     PREFILL = auto()
     DECODE = auto()
@@ -117,7 +118,7 @@ class Scheduler(Generic[Client, Job]):
         kinds = {Work.ENCODE, Work.PREFILL, Work.SCORE}
         # Hold scoring back while more contexts are on their way, until it fills a pass.
         scoring = sum(w.rows + w.held_rows for w in own.values() if w.kind is Work.SCORE)
-        others_follow = any(w.kind not in (Work.SCORE, Work.DECODE) for w in own.values())
+        others_follow = any(w.kind in (Work.WAIT, Work.ENCODE, Work.PREFILL) for w in own.values())
         if others_follow and scoring < budget:
             kinds.remove(Work.SCORE)
         return [job for job, work in own.items() if work.kind in kinds]

@@ -93,6 +93,10 @@ class SequenceState:
         """Become `saved`, which must not be used again. Ctrl-C can't interrupt it halfway."""
         vars(self).update(vars(saved))
 
+    def restore(self, cursor: Cursor) -> None:
+        """Take back the cursor that it had at this length, before its rows were computed again."""
+        self._cursors = {self.length: cursor}
+
     def chunk_segment(self, chunk: Prompt, wants_output: bool) -> Segment:
         self.draft.clear()
         return chunk.segment(self.decoder, self.cache, self.cursor.position, wants_output)

@@ -40,6 +40,11 @@ class Wait(Stage):
         return PendingWork(Work.WAIT)
 
 
+class WaitForMemory(Wait):
+    def pending(self) -> PendingWork:
+        return PendingWork(Work.WAIT_FOR_MEMORY)
+
+
 class DecoderStage(Stage):
     """Takes part in decoder passes. In each, the engine calls the three methods in order."""
 

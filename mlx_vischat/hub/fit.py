@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mlx_vischat.decoder.config import read_config
 from mlx_vischat.kernels import Kernels
@@ -40,6 +41,16 @@ class MemoryBudget:
         return max(0, self.limit - self.needed)
 
 
+class Scratch(NamedTuple):
+    """What a pass holds: the widest layer's activations, and the largest unpacked matrix."""
+
+    per_row: int
+    unpacked: int
+
+    def of(self, rows: int) -> int:
+        return rows * self.per_row + self.unpacked
+
+
 def memory_budget(
     files: Sequence[GGUFFile], kernels: Kernels, context_length: int | None = None
 ) -> MemoryBudget:
@@ -47,9 +58,10 @@ def memory_budget(
     cache = context = 0
     for config in (read_config(file) for file in files if not is_mmproj(file)):
         context = context_length or min(config.context_length, TYPICAL_CONTEXT)
-        cache += config.cache_bytes(context, kernels.dtype.size)
+        cache += config.cache_bytes(context, kernels)
     weights = sum(weight_bytes(file, kernels) for file in files)
-    scratch = max((_scratch_bytes(file, kernels) for file in files), default=0)
+    rows = {True: kernels.tower_patches, False: kernels.prefill_rows}
+    scratch = max((scratch_of(f, kernels).of(rows[is_mmproj(f)]) for f in files), default=0)
     return MemoryBudget(weights, cache, scratch, memory_limit(), context)
 
 
@@ -71,19 +83,19 @@ def check_memory(
             f"{files[0].path.name} barely fits: its weights take {gigabytes(budget.weights)}, a KV "
             f"cache of {budget.context:,} tokens {gigabytes(budget.cache)} and scratch about "
             f"{gigabytes(budget.scratch)}, and this machine offers {gigabytes(budget.limit)}. "
-            "Large pictures and long conversations may swap or fail. Lower --max-image-tokens "
+            "Large pictures and long conversations may be refused. Lower --max-image-tokens "
             "and --context, or use a smaller model or quantisation.",
             RuntimeWarning,
             stacklevel=2,
         )
 
 
-def _scratch_bytes(file: GGUFFile, kernels: Kernels) -> int:
-    """The widest layer's activations in the largest pass, and the largest unpacked matrix."""
+def scratch_of(file: GGUFFile, kernels: Kernels) -> Scratch:
     plans = Weights(file, kernels).plans()
     layers = [file.tensors[name] for name in plans if "blk." in name]
     used = file.integer(f"{file.architecture}.expert_used_count", 1, minimum=0)
     widths = (max(t.shape[-2:]) * (used if len(t.shape) == 3 else 1) for t in layers)
-    rows = kernels.tower_patches if is_mmproj(file) else kernels.prefill_rows
-    activations = _ARRAYS_ALIVE * rows * max(widths, default=0) * kernels.dtype.size
-    return activations + max((plans[tensor.name].scratch_bytes for tensor in layers), default=0)
+    return Scratch(
+        _ARRAYS_ALIVE * max(widths, default=0) * kernels.dtype.size,
+        max((plans[tensor.name].scratch_bytes for tensor in layers), default=0),
+    )

@@ -91,7 +91,19 @@ def set_memory_limits() -> None:
     if has_gpu():
         mx.synchronize()
         mx.set_wired_limit(_working_set_bytes())
-    mx.set_cache_limit(_GPU_BUFFER_CACHE_BYTES if acts_as_gpu() else _CPU_BUFFER_CACHE_BYTES)
+    mx.set_cache_limit(buffer_cache_bytes(memory_limit()))
+
+
+def buffer_cache_bytes(spare: int) -> int:
+    """How much of the memory that the weights leave is for MLX's cache of freed buffers."""
+    most = _GPU_BUFFER_CACHE_BYTES if acts_as_gpu() else _CPU_BUFFER_CACHE_BYTES
+    return min(max(spare, 0) // 8, most)
+
+
+def limit_buffers(limit: int, cache: int) -> None:
+    """Past its memory limit, MLX lets queued work finish before it allocates for more."""
+    mx.set_cache_limit(cache)
+    mx.set_memory_limit(max(limit - cache, 0))
 
 
 @contextmanager

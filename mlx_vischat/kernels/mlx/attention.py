@@ -143,6 +143,16 @@ def _block_shape(q: mx.array, k: mx.array, stays_half: bool) -> tuple[int, int]:
     return heads, min(queries, max(1, budget // (batch * heads * keys)))
 
 
+def scratch_bytes(heads: int, key_heads: int, size: int, queries: int, keys: int) -> int:
+    """About what `fused_attention` holds: three arrays of scores, and keys and values widened."""
+    scores, is_fused = heads * queries * keys, metal_fuses(size, queries, keys, heads // key_heads)
+    if is_fused and has_gpu():
+        return 0
+    if not (is_fused and acts_as_gpu()):
+        scores = min(scores, HALF_SCORES_PER_BLOCK // 2 if acts_as_gpu() else SCORES_PER_BLOCK)
+    return 4 * (3 * scores + 2 * key_heads * size * keys)
+
+
 def _even_block(queries: int, most: int) -> int:
     return -(-queries // -(-queries // max(1, most)))
 

@@ -18,11 +18,11 @@ from mlx_vischat.kernels import device
 from mlx_vischat.kernels.metal import describe_custom_kernels
 from mlx_vischat.kernels.metal.mrope import checked_rotation
 from mlx_vischat.kernels.mlx import compiled as chains
-from mlx_vischat.kernels.mlx import storage
-from mlx_vischat.kernels.mlx.attention import Visibility, fused_attention
+from mlx_vischat.kernels.mlx import kv_cache, storage
+from mlx_vischat.kernels.mlx.attention import Visibility, fused_attention, scratch_bytes
 from mlx_vischat.kernels.mlx.delta_rule import delta_rule
 from mlx_vischat.kernels.mlx.heads import SplitHeads, split_heads
-from mlx_vischat.kernels.mlx.matrices import AdaptedMatrix, Deltas, Matrix, fuse
+from mlx_vischat.kernels.mlx.matrices import GROUP_SIZE, AdaptedMatrix, Deltas, Matrix, fuse
 from mlx_vischat.kernels.mlx.rotary import (
     JointRotation,
     Rotary,
@@ -62,8 +62,8 @@ class Kernels:
     batches_sequences = True
     """Whether sequences that decode together share buffers, and so one call of each operation."""
 
-    def __init__(self, dtype: object = None) -> None:
-        self.dtype = device.parse_dtype(dtype)
+    def __init__(self, dtype: object = None, kv_bits: int | None = None) -> None:
+        self.dtype, self.kv_bits = device.parse_dtype(dtype), kv_bits
         self.precision = self.dtype
         """The type whose rounding the results have. It may be coarser than the arrays' `dtype`."""
         if self.dtype == mx.float32 and device.has_gpu():
@@ -79,6 +79,7 @@ class Kernels:
 
     def describe(self) -> str:
         text = f"{self.name} kernels, {device.dtype_name(self.dtype)}, {device.device_name()}"
+        text += f", {self.kv_bits}-bit KV cache" if self.kv_bits else ""
         return f"{text}; custom kernels: {describe_custom_kernels()}" if self.uses_metal else text
 
     def plan(self, kind: GGMLQuantizationType, shape: tuple[int, ...], dtype: mx.Dtype) -> Plan:
@@ -141,7 +142,25 @@ class Kernels:
 
     def key_value_buffer(self, shape: tuple[int, int, int, int]) -> Array:
         """Zeros of [sequences, key heads, capacity, size], which can be assigned to in slices."""
+        if self._quantises(shape[-1]):
+            return kv_cache.QuantisedBuffer.zeros(shape, self.dtype)
         return mx.zeros(shape, self.dtype)
+
+    def head_bytes(self, size: int) -> int:
+        """What one head of a key or a value takes in such a buffer."""
+        if self._quantises(size):
+            return size * kv_cache.BITS // 8 + 2 * size // GROUP_SIZE * self.dtype.size
+        return size * self.dtype.size
+
+    def attention_bytes(self, heads: int, key_heads: int, size: int, rows: int, keys: int) -> int:
+        """About how much a layer's attention holds while it runs."""
+        if self.name != "mlx":
+            return 0
+        unpacked = 2 * key_heads * size * keys * self.dtype.size if self._quantises(size) else 0
+        return unpacked + scratch_bytes(heads, key_heads, size, rows, keys)
+
+    def _quantises(self, head_size: int) -> bool:
+        return self.kv_bits is not None and head_size % GROUP_SIZE == 0
 
     def decoder_rotation(self, rotary: Rotary, positions: np.ndarray) -> Any:
         """What `store` and `attend` need to rotate a pass's rows. All its layers share it."""
@@ -252,6 +271,10 @@ class Kernels:
     ) -> mx.array:
         if self.name != "mlx":
             return self.attention(q, k, v, heads.scale, visibility)
+        if isinstance(k, kv_cache.QuantisedBuffer):
+            if q.shape[2] <= kv_cache.FEW_QUERIES:
+                return kv_cache.quantised_attention(q, k, v, heads.scale, visibility)
+            k, v = k.unpacked(), v.unpacked()
         return fused_attention(q, k, v, heads.scale, visibility, heads.scores_fit_half)
 
     def _hidden(self, x: mx.array, norm: Norm, ffn: GatedFeedForward) -> mx.array:
