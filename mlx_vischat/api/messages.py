@@ -9,9 +9,10 @@ import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Discriminator, Field, Tag
 
 from mlx_vischat.audio.embedder import Embedder
+from mlx_vischat.engine.events import Completion
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.requests import Attachment, GenerateRequest
 from mlx_vischat.errors import ImageError, InvalidInputError
@@ -64,7 +65,7 @@ class MessagePart(Strict):
     hints = frozenset({"cache_control", "prompt_cache_breakpoint"})
 
     def content(self, name: str) -> object:
-        """The text or the attachment that it stands for. `name` is its place in the request."""
+        """Its text, its attachment or a list of those. `name` is its place in the request."""
         raise NotImplementedError
 
 
@@ -76,6 +77,14 @@ class TextPart(MessagePart):
 
     def content(self, name: str) -> str:
         return self.text
+
+
+class RefusalPart(MessagePart):
+    type: Literal["refusal"]
+    refusal: str
+
+    def content(self, name: str) -> str:
+        return self.refusal
 
 
 class MediaUrl(Strict):
@@ -130,7 +139,7 @@ class FilePart(MessagePart):
         return inline_attachment(self.file.file_data, f"{name}.file.file_data")
 
 
-InlinePart = TextPart | ImageUrlPart | VideoUrlPart | InputAudioPart | FilePart
+InlinePart = TextPart | RefusalPart | ImageUrlPart | VideoUrlPart | InputAudioPart | FilePart
 ContentPart = Annotated[InlinePart, Field(discriminator="type")]
 
 
@@ -150,11 +159,10 @@ class CallEntry(Strict):
 
 
 class ChatMessage(Strict):
-    # Earlier reasoning is never shown to a model again, and `parsed` is a client's copy of content.
+    # `parsed` is a client's copy of content, and the last two of reasoning_content.
     hints = frozenset(
         {"name", "cache_control", "id", "annotations", "provider_specific_fields"}
-        | {"reasoning_content", "reasoning", "reasoning_details", "thinking_blocks"}
-        | {"parsed", "refusal"}
+        | {"parsed", "reasoning_details", "thinking_blocks"}
     )
     unsupported: ClassVar = {
         "function_call": ([], "Send tool_calls instead"),
@@ -166,6 +174,9 @@ class ChatMessage(Strict):
     content: Annotated[list[ContentPart], Field(max_length=MAX_PARTS)] | str | None = None
     tool_calls: list[CallEntry] = Field([], max_length=MAX_PARTS)
     tool_call_id: str | None = None
+    refusal: str = ""
+    reasoning_content: str = ""
+    reasoning: Any = ""
 
     def message(self, name: str) -> Message:
         if self.content is None and self.role not in ("assistant", "tool"):
@@ -174,22 +185,43 @@ class ChatMessage(Strict):
             raise InvalidInputError(f"{name} has tool_calls, so its role must be assistant.")
         if self.tool_call_id is not None and self.role != "tool":
             raise InvalidInputError(f"{name} has a tool_call_id, so its role must be tool.")
-        parts = content_parts(self.content or "", f"{name}.content")
+        parts = content_parts(self.content or self.refusal, f"{name}.content")
         if self.role == "tool":
             return Message("tool", [ToolResult(self.tool_call_id or "", parts)])
         calls = [
             tool_call(call.function, call.id, f"{name}.tool_calls[{index}].function")
             for index, call in enumerate(self.tool_calls)
         ]
-        return Message(self.role, [*filter(None, parts), *calls] if calls else parts)
+        parts = [*filter(None, parts), *calls] if calls else parts
+        reasoning = self.reasoning if isinstance(self.reasoning, str) else ""
+        return Message(self.role, parts, reasoning=self.reasoning_content or reasoning)
 
 
 class FunctionSpec(Strict):
-    hints = frozenset({"strict", "cache_control"})  # A schema is always enforced.
+    hints = frozenset({"cache_control", "allowed_callers", "defer_loading"})
 
     name: str
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class OtherTool(BaseModel):
+    """A tool that a provider runs itself, or that takes free text. The model is not offered it."""
+
+    type: str
+
+
+def runnable(tool: type[BaseModel], kind: str = "function") -> Any:
+    """The type of a list's entry that is a `tool` if its `type` is `kind`, or else an OtherTool."""
+
+    def tag(given: Any) -> str:
+        found = given.get("type") if isinstance(given, dict) else getattr(given, "type", None)
+        return kind if found in (kind, None) else "other"
+
+    return Annotated[
+        Annotated[tool, Tag(kind)] | Annotated[OtherTool, Tag("other")], Discriminator(tag)
+    ]
 
 
 class ToolEntry(Strict):
@@ -210,7 +242,7 @@ class NamedTool(Strict):
 
 class ToolSubset(Strict):
     mode: Literal["auto", "required"]
-    tools: list[NamedTool]
+    tools: list[runnable(NamedTool)]  # type: ignore[valid-type]
 
 
 class AllowedTools(Strict):
@@ -222,7 +254,7 @@ class ChatConversation(Conversation):
     """OpenAI's chat format."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[ToolEntry] = Field([], max_length=MAX_TOOLS)
+    tools: list[runnable(ToolEntry)] = Field([], max_length=MAX_TOOLS)  # type: ignore[valid-type]
     tool_choice: (
         Annotated[NamedTool | AllowedTools, Field(discriminator="type")]
         | Literal["auto", "none", "required", "any"]
@@ -233,11 +265,16 @@ class ChatConversation(Conversation):
         return [given.message(f"messages[{index}]") for index, given in enumerate(self.messages)]
 
     def tool_use(self) -> ToolUse | None:
-        functions, choice = [entry.function for entry in self.tools], self.tool_choice
+        functions = [entry.function for entry in self.tools if isinstance(entry, ToolEntry)]
+        choice = self.tool_choice
         if isinstance(choice, NamedTool):
             return tool_use(functions, "required", name=choice.function.name)
         if isinstance(choice, AllowedTools):
-            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            names = {
+                tool.function.name
+                for tool in choice.allowed_tools.tools
+                if isinstance(tool, NamedTool)
+            }
             functions, mode = allowed_functions(functions, names), choice.allowed_tools.mode
             return tool_use(functions, mode, self.parallel_tool_calls)
         return tool_use(functions, choice.replace("any", "required"), self.parallel_tool_calls)
@@ -321,15 +358,16 @@ def inline_attachment(
     return Attachment(decode_inline(url, name), name, max_rows, is_clip)
 
 
-def content_parts(content: Sequence[MessagePart] | str, name: str) -> list[Any]:
-    """Neighbouring texts are joined by a newline."""
+def content_parts(content: Sequence[BaseModel] | str, name: str) -> list[Any]:
+    """The text and attachments of its MessageParts. Neighbouring texts are joined by a newline."""
     if isinstance(content, str):
         return [content]
     parts: list[Any] = []
     for index, given in enumerate(content):
-        part = given.content(f"{name}[{index}]")
-        follows_text = isinstance(part, str) and parts and isinstance(parts[-1], str)
-        parts.append(f"\n{part}" if follows_text else part)
+        found = given.content(f"{name}[{index}]") if isinstance(given, MessagePart) else []
+        for part in found if isinstance(found, list) else [found]:
+            follows_text = isinstance(part, str) and parts and isinstance(parts[-1], str)
+            parts.append(f"\n{part}" if follows_text else part)
     return parts
 
 
@@ -351,6 +389,16 @@ def written_call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
+def written_message(done: Completion) -> dict[str, Any]:
+    """A reply in the chat format, which a later request can take back as it is."""
+    message: dict[str, Any] = {"role": "assistant", "content": done.text}
+    if done.reasoning:
+        message["reasoning_content"] = done.reasoning
+    if done.tool_calls:
+        message["tool_calls"] = list(map(written_call, done.tool_calls))
+    return message
+
+
 def allowed_functions(functions: Sequence[FunctionSpec], allowed: set[str]) -> list[FunctionSpec]:
     if unknown := allowed - {function.name for function in functions}:
         raise InvalidInputError(
@@ -366,6 +414,6 @@ def tool_use(
         return None
     tools, deadline = [], Deadline("tools")
     for one in functions:
-        tools.append(Tool(one.name, one.description, one.parameters))
+        tools.append(Tool(one.name, one.description, one.parameters, one.strict))
         deadline.check()
     return ToolUse(tools, choice, name, parallel)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_vischat.api.messages import written_call
+from mlx_vischat.api.messages import written_message
 from mlx_vischat.engine.engine import Engine, RequestGroup
 from mlx_vischat.engine.events import (
     Completion,
@@ -90,10 +90,7 @@ class Reply:
     @property
     def message(self) -> dict[str, Any]:
         """The reply as an OpenAI-style message, to append to those given to `Pair.complete`."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
-        if self.tool_calls:
-            message["tool_calls"] = list(map(written_call, self.tool_calls))
-        return message
+        return written_message(self._completion)
 
     @property
     def tokens(self) -> list[int]:

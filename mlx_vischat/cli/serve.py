@@ -98,10 +98,10 @@ def serve(
             LOGGER.addHandler(handler)
             LOGGER.setLevel(logging.INFO)
         with suppress(KeyboardInterrupt):
-            note(f"Serving {service.model_name} at {url_of(listener)} (Ctrl-C stops it)")
+            note(f"Serving {pair.model.name} at {url_of(listener)} (Ctrl-C stops it)")
             if as_json:
                 address = dict(zip(("host", "port"), listener.getsockname(), strict=False))
-                record = {"url": url_of(listener), **address, "model": service.model_name}
+                record = {"url": url_of(listener), **address, "model": pair.model.name}
                 print(json.dumps(record), flush=True)
             server.run([listener])
     if not service.close(_EXIT_WAIT_SECONDS):

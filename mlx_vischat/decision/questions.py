@@ -88,7 +88,7 @@ def _catch_alls(field: Field) -> list[int]:
 
 def _question(field: Field) -> str:
     """The description if it is a question. Otherwise one is made from the name."""
-    if any(mark in field.description for mark in "?\uff1f\u061f"):
+    if field.is_question or any(mark in field.description for mark in "?\uff1f\u061f"):
         return field.description
     name = field.name.replace("_", " ").strip()
     if field.description:

@@ -102,8 +102,9 @@ class DecisionBody(_Arguments):
     """A finite schema, and the contexts to answer it about."""
 
     model_config = pydantic.ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
-    hints = frozenset({"model", "seed"})
+    hints = frozenset({"seed"})
 
+    model: str | None = None
     contexts: list[_Context] = pydantic.Field(min_length=1, max_length=MAX_CONTEXTS)
     images: list[str | list[str] | None] | None = pydantic.Field(
         None, description="For each context: base64 or a data URL, a list of them, or null."

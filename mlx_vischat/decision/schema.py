@@ -36,6 +36,8 @@ class Field:
     aggregate: Aggregate = "mode"
     is_range: bool = False
     """Whether the schema gave its numbers by their ends, and not one by one."""
+    is_question: bool = False
+    """Whether the description is asked as it is, even without a question mark."""
     catch_alls: tuple[str, ...] | None = None
     """The labels that stand for "none of the others", if the schema says which."""
 

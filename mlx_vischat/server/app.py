@@ -21,14 +21,26 @@ from mlx_vischat.server.http.guards import Guard, check_key, check_site
 from mlx_vischat.server.http.intake import Intake
 from mlx_vischat.server.http.request_log import RequestLog
 from mlx_vischat.server.http.wire import SCHEMA_REFERENCE, WARNINGS_HEADER, Json, error_reply
-from mlx_vischat.server.routes import about, chat, decisions, read, responses, transcriptions
+from mlx_vischat.server.routes import (
+    about,
+    chat,
+    decisions,
+    messages,
+    read,
+    responses,
+    systemone,
+    transcriptions,
+)
 from mlx_vischat.server.routes.page import page_router
+from mlx_vischat.server.routes.responses_reply import ItemStore
 from mlx_vischat.server.service import Service
 
 _GRACE_SECONDS = 1
 _BODIES = (
     chat.ChatBody,
     responses.ResponsesBody,
+    messages.MessagesBody,
+    systemone.SystemOneBody,
     DecisionBody,
     read.ReadBody,
     transcriptions.TranscriptionForm,
@@ -60,8 +72,8 @@ def create_app(service: Service) -> FastAPI:
             Middleware(Intake, settings),
         ],
     )
-    app.state.service = service
-    for routes in (chat, responses, decisions, read, transcriptions, about):
+    app.state.service, app.state.response_items = service, ItemStore()
+    for routes in (chat, responses, messages, decisions, systemone, read, transcriptions, about):
         app.include_router(routes.router)
     if settings.ui:
         app.include_router(page_router())
@@ -85,7 +97,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.detail == HTTPStatus(error.status_code).phrase:
         asked = f"{request.method} {request.scope['path'][:200]}"
         error.detail = f"{asked}: {error.detail.lower()}. /docs lists the routes."
-    return error_reply(error)
+    return error_reply(error, request.scope["path"])
 
 
 def listen(host: str, port: int) -> socket.socket:

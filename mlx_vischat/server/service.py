@@ -1,7 +1,8 @@
-"""What the routes share: the pair, its engine, and the thread that runs it."""
+"""What the routes share: the models, and the thread that runs them."""
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Sequence
 from typing import Annotated
@@ -9,32 +10,29 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from mlx_vischat.api.pair import Pair
-from mlx_vischat.engine.requests import Request as EngineRequest
-from mlx_vischat.hub.fit import cache_budget
 from mlx_vischat.kernels.device import device_name
+from mlx_vischat.server.models import ModelPool, ServedModel
 from mlx_vischat.server.settings import Settings
-from mlx_vischat.server.worker import Subscription, Worker
+from mlx_vischat.server.worker import ModelLease, Worker
 
 
 class Service:
-    def __init__(self, pair: Pair, settings: Settings) -> None:
-        self.pair, self.settings = pair, settings
-        self.model_name = pair.model.name
+    def __init__(self, models: Pair | Sequence[ServedModel], settings: Settings) -> None:
+        models = [ServedModel.of(models)] if isinstance(models, Pair) else models
+        self.pool, self.settings = ModelPool(models, settings), settings
         self.device, self.started = device_name(), int(time.time())
-        files = [pair.model.file, *([pair.media_embedder.file] if pair.media_embedder else [])]
-        if (budget := settings.cache_bytes) is None:
-            budget = cache_budget(files, pair.model.kernels)
-        self.engine = pair.model.create_engine(settings.slots, cache_bytes=budget)
-        self.worker = Worker(self.engine)
+        for model in models:
+            if model.pair is not None:
+                self.pool.load(model)
+        self.worker = Worker(self.pool)
 
-    def start(
-        self, request: Request, work: Sequence[EngineRequest], cache_prompt: bool
-    ) -> Subscription:
-        """Hand work to the engine. It stops when the HTTP request ends."""
-        subscription = request.state.record.work = Subscription(work, private=not cache_prompt)
-        request.state.cleanup.callback(subscription.cancel)
-        self.worker.submit(subscription)
-        return subscription
+    async def acquire(self, request: Request, name: str | None) -> ModelLease:
+        """The model of that name, which stays loaded until the HTTP request ends."""
+        lease = ModelLease(self.pool.find(name), self.worker, self.settings)
+        request.state.cleanup.callback(self.worker.release, lease)
+        self.worker.lease(lease)
+        await asyncio.wrap_future(lease.answer)
+        return lease
 
     def close(self, wait_seconds: float) -> bool:
         """Whether the model thread has ended."""

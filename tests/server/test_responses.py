@@ -90,9 +90,12 @@ def test_a_failure_in_a_stream_is_its_last_event(url, passes):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "keeps no state, so send the whole conversation"),
+        (
+            {"previous_response_id": "resp_1"},
+            "keeps no conversations, so send the whole conversation",
+        ),
         ({"background": True}, "background is not supported"),
-        ({"tools": [{"type": "web_search"}]}, "'function'"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tool may be called"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [PHOTO | {"file_id": "1"}]}]}, "keeps no files"),
         (
@@ -109,8 +112,3 @@ def test_a_model_is_found_by_its_id(client, url):
     (listed,) = client.models.list()
     assert client.models.retrieve(listed.id) == listed
     assert listed.id in call(url, "/v1/models/org/other").refusal(404)
-
-
-def test_a_reference_to_an_earlier_item_is_told_that_no_state_is_kept(url):
-    body = {"input": [{"type": "item_reference", "id": "msg_1"}]}
-    assert "keeps no state" in call(url, RESPONSES, body).refusal()

@@ -1,4 +1,4 @@
-"""A real server for a loaded pair, on a free loopback port."""
+"""A real server for a loaded pair or a list of ServedModels, on a free loopback port."""
 
 import threading
 from contextlib import contextmanager
@@ -9,17 +9,21 @@ from mlx_vischat.server.settings import Settings
 
 
 @contextmanager
-def live_server(pair, temperature=0, **settings):
+def live_server(pair, temperature=0, socket_options=(), **settings):
     """Yields the base URL. The settings are the fields of `Settings`, but greedy by default."""
-    with serving(Service(pair, Settings(temperature=temperature, **settings))) as url:
+    with serving(
+        Service(pair, Settings(temperature=temperature, **settings)), socket_options
+    ) as url:
         yield url
 
 
 @contextmanager
-def serving(service):
+def serving(service, socket_options=()):
     """As `live_server`, for a test that looks into the service."""
     server = Server(service)
     with listen("127.0.0.1", 0) as listener:
+        for option in socket_options:
+            listener.setsockopt(*option)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         url = url_of(listener)
         thread.start()

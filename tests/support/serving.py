@@ -91,8 +91,11 @@ class Answer(NamedTuple):
         """The message, once the status and the error body's shape are checked."""
         assert self.status == status, self.text
         error = self.json["error"]
-        assert error.keys() == {"code", "type", "message"}
-        assert error["code"] == status
+        assert error.keys() - {"param"} == {"code", "type", "message"}
+        if "param" in error:
+            openai.types.ErrorObject.model_validate(error, strict=True)
+        else:
+            assert error["code"] == status
         return error["message"]
 
 

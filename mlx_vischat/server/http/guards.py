@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import ipaddress
 import secrets
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlx_vischat.server.http.wire import error_reply
@@ -31,7 +33,7 @@ class Guard:
         try:
             self.check(self.settings, scope["path"], Headers(scope=scope))
         except HTTPException as refusal:
-            app = error_reply(refusal)
+            app = error_reply(refusal, scope["path"])
         await app(scope, receive, send)
 
 
@@ -69,17 +71,30 @@ def _is_own_name(name: str, settings: Settings) -> bool:
 def check_key(settings: Settings, path: str, headers: Headers) -> None:
     if settings.api_key is None or path in _OPEN_PATHS or path.startswith("/static/"):
         return
-    if not secrets.compare_digest(_given_key(headers), settings.api_key.encode()):
+    if not any(
+        secrets.compare_digest(key, settings.api_key.encode()) for key in _given_keys(headers)
+    ):
         # A browser can't add a header to a page load, but it can ask for a password.
         challenge = 'Basic realm="vischat"' if path == "/docs" else "Bearer"
         raise HTTPException(
             401,
-            "The API key is missing or wrong. Send it as Authorization: Bearer KEY.",
+            "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or x-api-key.",
             {"WWW-Authenticate": challenge},
         )
 
 
-def _given_key(headers: Headers) -> bytes:
+def cache_scope(request: Request) -> str:
+    """Requests share prompts only within this, as `cached_tokens` could spell out another's."""
+    address = request.client.host if request.client else ""
+    keys = sorted({key for key in _given_keys(request.headers) if key})
+    return hashlib.sha256(repr((address, keys)).encode()).hexdigest()
+
+
+def _given_keys(headers: Headers) -> tuple[bytes, bytes]:
+    return _authorization_key(headers), headers.get("x-api-key", "").encode()
+
+
+def _authorization_key(headers: Headers) -> bytes:
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return credentials.strip().encode()

@@ -1,4 +1,4 @@
-"""The life of a POST: a bounded body, a place in the queue, and an end when its client leaves."""
+"""A POST's bounded body, its place in the queue, and an end if its client stalls or leaves."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlx_vischat.server.http.wire import error_reply
 from mlx_vischat.server.settings import Settings
@@ -37,7 +37,7 @@ class Intake:
                 request.state.body = await self._read_body(request)
                 self._admit(request.state.cleanup)
             except HTTPException as refusal:
-                await error_reply(refusal)(scope, receive, send)
+                await error_reply(refusal, scope["path"])(scope, receive, send)
             except ClientDisconnect:
                 pass
             else:
@@ -90,11 +90,21 @@ class Intake:
         async def never() -> dict[str, str]:
             return await asyncio.Future()
 
+        stalled = asyncio.get_running_loop().create_future()
+
+        async def send_or_give_up(message: Message) -> None:
+            """Sending waits while the client's buffers are full."""
+            limit = stalled.get_loop().call_later(STALL_SECONDS, stalled.cancel)
+            try:
+                await send(message)
+            finally:
+                limit.cancel()
+
         # After the body, the only message left to receive is the disconnect.
         ended = asyncio.ensure_future(receive())
-        route = asyncio.ensure_future(self._app(scope, never, send))
+        route = asyncio.ensure_future(self._app(scope, never, send_or_give_up))
         try:
-            await asyncio.wait((ended, route), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((ended, route, stalled), return_when=asyncio.FIRST_COMPLETED)
             if route.done():
                 route.result()
         finally:

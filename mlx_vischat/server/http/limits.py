@@ -12,14 +12,14 @@ from mlx_vischat.media.image.decode import open_picture
 from mlx_vischat.media.open import open_media
 from mlx_vischat.media.pages import Pages
 from mlx_vischat.media.sound import Audio
-from mlx_vischat.server.service import Service
+from mlx_vischat.server.worker import ModelLease
 
 
-def check_media(requests: Sequence[GenerateRequest | ScoreRequest], service: Service) -> None:
+def check_media(requests: Sequence[GenerateRequest | ScoreRequest], model: ModelLease) -> None:
     """A clip or a sound counts as one picture, and a document as its pages."""
-    settings = service.settings
+    settings = model.settings
     media = [part for one in requests for message in one.messages for part in message.media]
-    if media and service.pair.media_embedder is None:
+    if media and model.pair.media_embedder is None:
         raise no_mmproj(media[0].name)
     count = len(media)
     if count <= settings.images:

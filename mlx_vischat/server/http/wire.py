@@ -6,9 +6,9 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator, Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -23,32 +23,40 @@ Parsed = TypeVar("Parsed")
 MAX_VALUES = 500_000
 WARNINGS_HEADER = "Vischat-Warnings"
 SCHEMA_REFERENCE = "#/components/schemas/{model}"
-_CAUSED_BY_REQUEST = (
-    errors.ContextOverflowError,
-    errors.ImageError,
-    InvalidInputError,
-    errors.TemplateError,
-)
+_CAUSED_BY_REQUEST = (errors.ImageError, InvalidInputError, errors.TemplateError)
+_OVERFLOW = "context_length_exceeded"
+_OPENAI_ROUTES = ("/v1/chat/", "/v1/responses", "/v1/models", "/v1/audio/")
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
     500: "server_error",
+    501: "not_supported_error",
     503: "unavailable_error",
 }
+_ANTHROPIC_TYPES = _TYPES | {408: "timeout_error", 500: "api_error", 503: "overloaded_error"}
 _DOCUMENTED_ERRORS = {
     400: "The request is wrong. The message names the entry.",
     401: "The API key is missing or wrong.",
     403: "The Origin or Host is not allowed.",
+    404: "The model is not served.",
     413: "The body is too large.",
     429: "The queue is full.",
     503: "The server is stopping.",
 }
 
 
+class CodedError(HTTPException):
+    """An error that OpenAI's clients know by its `code`."""
+
+    def __init__(self, status: int, message: str, code: str | None) -> None:
+        super().__init__(status, message)
+        self.code = code
+
+
 class ErrorDetail(BaseModel):
-    code: int
+    code: int | str | None = Field(description="The status, but on OpenAI's routes a name or null.")
     type: str
     message: str
 
@@ -57,13 +65,21 @@ class ErrorBody(BaseModel):
     error: ErrorDetail
 
 
+class AnthropicErrorBody(BaseModel):
+    type: Literal["error"]
+    error: dict[Literal["type", "message"], str]
+
+
 def operation(
-    body: type[BaseModel], reply: type[BaseModel], form: str = "application/json"
+    body: type[BaseModel],
+    reply: type[BaseModel],
+    form: str = "application/json",
+    error: type[BaseModel] = ErrorBody,
 ) -> Json:
     """The OpenAPI arguments of a route that reads its own body, and may stream its reply."""
     schema = {"$ref": SCHEMA_REFERENCE.format(model=body.__name__)}
     request = {"required": True, "content": {form: {"schema": schema}}}
-    replies = {n: {"model": ErrorBody, "description": why} for n, why in _DOCUMENTED_ERRORS.items()}
+    replies = {n: {"model": error, "description": why} for n, why in _DOCUMENTED_ERRORS.items()}
     replies[200] = {"model": reply, "content": {"text/event-stream": {}}}
     return {"openapi_extra": {"requestBody": request}, "responses": replies}
 
@@ -121,6 +137,8 @@ def as_http_error(error: Exception) -> HTTPException:
     """An error that the request did not cause is also logged."""
     if isinstance(error, HTTPException):
         return error
+    if isinstance(error, errors.ContextOverflowError):
+        return CodedError(400, str(error), _OVERFLOW)
     if isinstance(error, _CAUSED_BY_REQUEST):
         return HTTPException(400, str(error))
     logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
@@ -129,14 +147,26 @@ def as_http_error(error: Exception) -> HTTPException:
     return HTTPException(500, f"The server failed ({type(error).__name__}). Its log says why.")
 
 
-def error_body(error: HTTPException) -> Json:
-    kind = _TYPES.get(error.status_code, "invalid_request_error")
-    return {"error": {"code": error.status_code, "type": kind, "message": error.detail}}
+def error_body(error: HTTPException, path: str) -> Json:
+    """In the shape of the API that `path` belongs to."""
+    status, message, code = error.status_code, error.detail, getattr(error, "code", None)
+    if path.startswith("/v1/messages"):
+        # Anthropic's own words, on which agents shorten their history.
+        message = f"prompt is too long: {message}" if code == _OVERFLOW else message
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+    detail = {
+        "code": status,
+        "type": _TYPES.get(status, "invalid_request_error"),
+        "message": message,
+    }
+    is_openai = path.startswith(_OPENAI_ROUTES)
+    return {"error": detail | {"code": code, "param": None} if is_openai else detail}
 
 
-def error_reply(error: Exception) -> Response:
+def error_reply(error: Exception, path: str) -> Response:
     refusal = as_http_error(error)
-    return JsonReply(error_body(refusal), refusal.status_code, refusal.headers)
+    return JsonReply(error_body(refusal, path), refusal.status_code, refusal.headers)
 
 
 class ServerEvent(NamedTuple):

@@ -12,8 +12,14 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
-from mlx_vischat.api.messages import CallEntry, ChatConversation, TextPart, written_call
-from mlx_vischat.engine.events import Completion, Token, TokenLogprob
+from mlx_vischat.api.messages import (
+    CallEntry,
+    ChatConversation,
+    TextPart,
+    written_call,
+    written_message,
+)
+from mlx_vischat.engine.events import Completion, Token, TokenLogprob, Usage
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.server.http.wire import Json, ServerEvent, error_body, operation
@@ -29,10 +35,12 @@ from mlx_vischat.server.routes.generation import (
     new_id,
     one_of,
 )
-from mlx_vischat.server.service import CurrentService, Service
+from mlx_vischat.server.service import CurrentService
+from mlx_vischat.server.worker import ModelLease
 from mlx_vischat.validation import Strict
 
 MAX_CHOICES, MAX_TOP_LOGPROBS = 16, 20
+_PATH = "/v1/chat/completions"
 _EXAMPLE: Any = {"messages": [{"role": "user", "content": "Name three colours."}], "max_tokens": 32}
 # JSON has no infinity. This is OpenAI's stand-in.
 _IMPOSSIBLE = -9999.0
@@ -48,6 +56,7 @@ ResponseFormat = Annotated[PlainFormat | ObjectFormat | SchemaFormat, Field(disc
 
 class TemplateOptions(Strict):
     enable_thinking: bool | None = None
+    preserve_thinking: bool | None = None
 
 
 class Prediction(Strict):
@@ -68,7 +77,6 @@ class ChatBody(ChatConversation, GenerateBody):
         "modalities": ([["text"]], 'Replies are text: send ["text"]'),
         "audio": ([], "Replies are text: leave it out"),
         "web_search_options": ([], "Offer a search function in tools instead"),
-        "verbosity": (["medium"], "Ask for the length that you want in a message"),
         "grammar": ([""], "Send a JSON schema in response_format instead"),
         "json_schema": ([], "Send it in response_format instead"),
         "guided_json": ([], "Send it in response_format instead"),
@@ -90,10 +98,11 @@ class ChatBody(ChatConversation, GenerateBody):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     response_format: ResponseFormat | None = None
     reasoning_effort: Effort = None
+    preserve_thinking: bool | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     prediction: Prediction | None = Field(None, description="Text that the reply probably repeats.")
 
-    def requests(self, service: Service) -> list[GenerateRequest]:
+    def requests(self, model: ModelLease) -> list[GenerateRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidInputError("top_logprobs needs logprobs. Set logprobs to true.")
         limit = one_of(
@@ -108,8 +117,13 @@ class ChatBody(ChatConversation, GenerateBody):
         option = "reasoning_effort" if by_effort else "chat_template_kwargs.enable_thinking"
         wanted = self.response_format
         answer_format = wanted.json_schema if isinstance(wanted, SchemaFormat) else wanted
-        first = self.served_request(service, limit, answer_format, option if thinking else None)
-        first = replace(first, top_logprobs=self.top_logprobs if self.logprobs else None)
+        first = self.served_request(model, limit, answer_format, option if thinking else None)
+        preserve = one_of(
+            preserve_thinking=self.preserve_thinking,
+            chat_template_kwargs=self.chat_template_kwargs.preserve_thinking,
+        )
+        top = self.top_logprobs if self.logprobs else None
+        first = replace(first, top_logprobs=top, preserve_thinking=preserve)
         if self.prediction is not None:
             first = replace(first, params=replace(first.params, prediction=self.prediction.text()))
         seed = first.params.seed
@@ -166,17 +180,17 @@ class ChatCompletion(BaseModel):
 
 
 class ChatWriter:
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        self._tokenizer, self._body = service.pair.model.tokenizer, body
+    def __init__(self, model: ModelLease, body: ChatBody) -> None:
+        self._tokenizer, self._body = model.pair.model.tokenizer, body
         self._calls_sent: Counter[int] = Counter()
         self._done: dict[int, Completion] = {}
         self._head = {
             "id": new_id("chatcmpl-"),
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": model.name,
         }
 
-    def start(self) -> Iterator[ServerEvent]:
+    def start(self, usage: Usage) -> Iterator[ServerEvent]:
         for number in range(self._body.n):
             yield self._chunk(self._choice(number, delta={"role": "assistant", "content": ""}))
 
@@ -202,7 +216,7 @@ class ChatWriter:
             yield ServerEvent("[DONE]")
 
     def fail(self, error: HTTPException) -> ServerEvent:
-        return ServerEvent(error_body(error))
+        return ServerEvent(error_body(error, _PATH))
 
     def whole(self) -> Json:
         choices = [
@@ -268,13 +282,8 @@ class ChatWriter:
 
 
 def _message(done: Completion) -> Json:
-    message: Json = {"role": "assistant", "content": done.text}
-    if done.reasoning:
-        message["reasoning_content"] = done.reasoning
-    if done.tool_calls:
-        message["content"] = done.text or None
-        message["tool_calls"] = list(map(written_call, done.tool_calls))
-    return message
+    is_only_calls = done.tool_calls and not done.text
+    return written_message(done) | ({"content": None} if is_only_calls else {})
 
 
 def _reason(done: Completion) -> str:
@@ -286,7 +295,7 @@ def _reason(done: Completion) -> str:
 router = APIRouter(tags=["Chat"])
 
 
-@router.post("/v1/chat/completions", **operation(ChatBody, ChatCompletion))
+@router.post(_PATH, **operation(ChatBody, ChatCompletion))
 async def complete_chat(request: Request, service: CurrentService) -> Response:
     """Reply to a conversation, as OpenAI's route does. An unsupported option is refused."""
     return await generate(request, service, ChatBody, ChatWriter)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator
 from itertools import count
 from typing import Literal
@@ -9,7 +10,11 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from mlx_vischat.decision.request import DecisionBody, parse_request, refuse_repeats
+from mlx_vischat.decision.request import (
+    DecisionBody,
+    DecisionRequest,
+    refuse_repeats,
+)
 from mlx_vischat.decision.run import DecisionRun, Result
 from mlx_vischat.decision.schema import Value
 from mlx_vischat.engine.events import Scored
@@ -23,8 +28,9 @@ from mlx_vischat.server.http.wire import (
     operation,
     read_body,
 )
-from mlx_vischat.server.service import CurrentService, Service
-from mlx_vischat.server.worker import Subscription
+from mlx_vischat.server.service import CurrentService
+from mlx_vischat.server.worker import ModelLease, Subscription
+from mlx_vischat.validation import validated
 
 
 class FieldAnswer(BaseModel):
@@ -78,24 +84,32 @@ async def decide(request: Request, service: CurrentService) -> Response:
 
     A stream has the events `start`, a `result` with its `index` for each context, and `done`.
     """
-    run, work = await read_body(request, lambda body: _parse(body, service), refuse_repeats)
-    subscription = service.start(request, work, run.request.cache_prompt)
+    body = await read_body(request, lambda given: validated(DecisionBody, given), refuse_repeats)
+    asked, name = await asyncio.to_thread(body.request), body.model
+    del body  # It may hold megabytes of base64.
+    model = await service.acquire(request, name)
+    run, work = await asyncio.to_thread(decision_work, asked, model)
+    subscription = model.start(request, work, run.request.cache_prompt)
     if run.request.stream:
         return event_stream(
-            request, _events(run, subscription), lambda e: ServerEvent(error_body(e), "error")
+            request,
+            _events(run, subscription),
+            lambda e: ServerEvent(error_body(e, "/decision"), "error"),
         )
-    results = [result async for result in _results(run, subscription)]
+    results = [result async for result in results_in_order(run, subscription)]
     return JsonReply({"object": "decision", "results": results, **run.summary(subscription.group)})
 
 
-def _parse(body: object, service: Service) -> tuple[DecisionRun, list[ScoreRequest]]:
-    run = DecisionRun(service.pair.model, service.pair.media_embedder, parse_request(body))
+def decision_work(
+    asked: DecisionRequest, model: ModelLease
+) -> tuple[DecisionRun, list[ScoreRequest]]:
+    run = DecisionRun(model.pair.model, model.pair.media_embedder, asked)
     work = [run.score_request(context) for context in run.request.contexts]
-    check_media(work, service)
+    check_media(work, model)
     return run, work
 
 
-async def _results(run: DecisionRun, subscription: Subscription) -> AsyncIterator[Result]:
+async def results_in_order(run: DecisionRun, subscription: Subscription) -> AsyncIterator[Result]:
     """In the contexts' order, whichever finishes first."""
     scored, due = {}, 0
     async for number, update in subscription:
@@ -109,6 +123,6 @@ async def _results(run: DecisionRun, subscription: Subscription) -> AsyncIterato
 async def _events(run: DecisionRun, subscription: Subscription) -> AsyncIterator[ServerEvent]:
     yield ServerEvent({"count": len(run.request.contexts)}, "start")
     numbers = count()
-    async for result in _results(run, subscription):
+    async for result in results_in_order(run, subscription):
         yield ServerEvent({"index": next(numbers), **result}, "result")
     yield ServerEvent(run.summary(subscription.group), "done")

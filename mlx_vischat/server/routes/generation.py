@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Annotated, Any, Literal, Protocol, TypeVar
@@ -11,7 +12,7 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from mlx_vischat.api.messages import Conversation
-from mlx_vischat.engine.events import Completion, Finished, Started, Token
+from mlx_vischat.engine.events import Completion, Finished, Started, Token, Usage
 from mlx_vischat.engine.params import MAX_BIAS, DefaultLimit
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.errors import InvalidInputError
@@ -25,6 +26,7 @@ from mlx_vischat.server.http.wire import (
     with_warnings,
 )
 from mlx_vischat.server.service import Service
+from mlx_vischat.server.worker import ModelLease
 from mlx_vischat.validation import Strict, validated
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 16, 256, 4096
@@ -70,10 +72,10 @@ class GenerateBody(Conversation):
         {"user", "metadata", "store", "service_tier", "safety_identifier", "cache_control"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
         | {"keep_alive", "ttl", "id_slot", "timings_per_token", "priority", "request_id"}
-        | {"session_id", "chat_id"}
+        | {"session_id", "chat_id", "verbosity"}
     )
 
-    model: str | None = Field(None, description="Any name: the server has one model.")
+    model: str | None = Field(None, description="A served model's name. `any` is the first.")
     stream: bool = False
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -90,13 +92,13 @@ class GenerateBody(Conversation):
     stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] | Stop = Field([])
     cache_prompt: bool = Field(True, description="Reuse and keep the conversation's cache.")
 
-    def requests(self, service: Service) -> list[GenerateRequest]:
+    def requests(self, model: ModelLease) -> list[GenerateRequest]:
         """One for each reply that is wanted."""
         raise NotImplementedError
 
     def served_request(
         self,
-        service: Service,
+        model: ModelLease,
         max_tokens: int | None,
         answer_format: object,
         thinking_option: str | None,
@@ -105,16 +107,16 @@ class GenerateBody(Conversation):
 
         `thinking_option` names the option that switched reasoning on, if one did.
         """
-        if thinking_option and service.pair.model.template.reasoning is None:
+        if thinking_option and model.pair.model.template.reasoning is None:
             raise InvalidInputError(
-                f"{thinking_option} asks for reasoning, which {service.model_name} does not do. "
+                f"{thinking_option} asks for reasoning, which {model.name} does not do. "
                 "Leave it out."
             )
         json_schema = getattr(answer_format, "json_schema", None)
         if isinstance(answer_format, ObjectFormat):
             json_schema = json_schema or {"type": "object"}
-        settings = service.settings
-        params = service.pair.model.sampling_params(
+        settings = model.settings
+        params = model.pair.model.sampling_params(
             thinking=bool(thinking_option),
             greedy=False,
             temperature=settings.temperature if self.temperature is None else self.temperature,
@@ -134,7 +136,7 @@ class GenerateBody(Conversation):
             else max_tokens or DefaultLimit(settings.max_tokens),
             json_schema=json_schema,
         )
-        return self.request(params, service.pair.media_embedder, bool(thinking_option))
+        return self.request(params, model.pair.media_embedder, bool(thinking_option))
 
 
 def one_of(**spellings: Any) -> Any:
@@ -148,7 +150,7 @@ def one_of(**spellings: Any) -> Any:
 class ReplyWriter(Protocol):
     """Turns the engine's events into an API's. Each is sent before the next is made."""
 
-    def start(self) -> Iterable[ServerEvent]: ...
+    def start(self, usage: Usage) -> Iterable[ServerEvent]: ...
     def add(self, number: int, token: Token) -> Iterable[ServerEvent]: ...
     def finish(self, number: int, done: Completion) -> Iterable[ServerEvent]: ...
     def fail(self, error: HTTPException) -> ServerEvent: ...
@@ -158,28 +160,36 @@ class ReplyWriter(Protocol):
 Body = TypeVar("Body", bound=GenerateBody)
 
 
+async def read_requests(
+    request: Request,
+    service: Service,
+    body_type: type[Body],
+    prepare: Callable[[Any], object] = lambda given: given,
+) -> tuple[ModelLease, Body, list[GenerateRequest]]:
+    """The model, the body without its messages, and a request for each reply that is wanted."""
+    body = await read_body(request, lambda given: validated(body_type, prepare(given)))
+    model = await service.acquire(request, body.model)
+    work = await asyncio.to_thread(body.requests, model)
+    await asyncio.to_thread(check_media, work[:1], model)
+    return model, body.model_copy(update={body.messages_key: []}), work
+
+
 async def generate(
     request: Request,
     service: Service,
     body_type: type[Body],
-    make_writer: Callable[[Service, Body], ReplyWriter],
+    make_writer: Callable[[ModelLease, Body], ReplyWriter],
+    prepare: Callable[[Any], object] = lambda given: given,
 ) -> Response:
-    def parse(given: object) -> tuple[Body, list[GenerateRequest]]:
-        body = validated(body_type, given)
-        work = body.requests(service)
-        check_media(work[:1], service)
-        # The messages may hold megabytes of base64.
-        return body.model_copy(update={body.messages_key: []}), work
-
-    body, work = await read_body(request, parse)
-    subscription = service.start(request, work, body.cache_prompt)
+    model, body, work = await read_requests(request, service, body_type, prepare)
+    subscription = model.start(request, work, body.cache_prompt)
     # Until the prompt is accepted, a refusal can have its own status.
     _, started = await anext(subscription)
     warnings = started.completion.warnings if isinstance(started, Started) else []
-    writer = make_writer(service, body)
+    writer = make_writer(model, body)
 
     async def events() -> AsyncIterator[Iterable[ServerEvent]]:
-        yield writer.start()
+        yield writer.start(subscription.usages[0])
         async for number, update in subscription:
             if isinstance(update, Token):
                 yield writer.add(number, update)

@@ -33,6 +33,7 @@ from mlx_vischat.server.http.wire import (
     read_body,
 )
 from mlx_vischat.server.service import CurrentService, Service
+from mlx_vischat.server.worker import ModelLease
 from mlx_vischat.validation import Strict, validated
 
 _PREVIEW_SIDE = 1200
@@ -70,13 +71,16 @@ async def read(request: Request, service: CurrentService) -> Response:
     A stream has the events `start`, a `page` for each page as it is done, and `done`.
     """
     body, document = await read_body(request, lambda given: _parse(given, service))
-    pair, params = service.pair, SamplingParams(max_tokens=body.max_tokens)
+    model = await service.acquire(request, body.model)
+    pair, params = model.pair, SamplingParams(max_tokens=body.max_tokens)
     recipe = recipe_for(pair)
     readings = (PageReading(pair, recipe, page, params) for page in each_page(document))
-    pages = _pages(request, service, readings, body.previews)
+    pages = _pages(request, model, readings, body.previews)
     if body.stream:
         events = _events(document, pages)
-        return event_stream(request, events, lambda error: ServerEvent(error_body(error), "error"))
+        return event_stream(
+            request, events, lambda error: ServerEvent(error_body(error, request.url.path), "error")
+        )
     done = {page["number"]: page async for page in pages}
     ordered = [done[number] for number in document.numbers]
     markdown = "\n".join(filter(None, (page["markdown"] for page in ordered)))
@@ -98,13 +102,13 @@ def _parse(given: object, service: Service) -> tuple[ReadBody, Pages]:
 
 
 async def _pages(
-    request: Request, service: Service, readings: Iterator[PageReading], previews: bool
+    request: Request, model: ModelLease, readings: Iterator[PageReading], previews: bool
 ) -> AsyncIterator[Json]:
     """A few pages are rendered at a time, so memory does not grow with the document."""
     batch: list[PageReading] = []
 
     def fill() -> None:
-        batch.extend(islice(readings, service.settings.slots - len(batch)))
+        batch.extend(islice(readings, model.settings.slots - len(batch)))
 
     await asyncio.to_thread(fill)
     while batch:
@@ -112,7 +116,7 @@ async def _pages(
             yield await asyncio.to_thread(_as_json, reading, previews)
         batch[:] = [reading for reading in batch if reading.page is None]
         work = await asyncio.to_thread(lambda: [reading.request() for reading in batch])
-        async for number, event in service.start(request, work, cache_prompt=False):
+        async for number, event in model.start(request, work, cache_prompt=False):
             if isinstance(event, Finished):
                 await asyncio.to_thread(batch[number].accept, event)
                 if batch[number].page:

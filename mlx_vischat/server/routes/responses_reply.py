@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from mlx_vischat.api.messages import written_call
-from mlx_vischat.engine.events import Completion, Token
+from mlx_vischat.engine.events import Completion, Token, Usage
+from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.server.http.wire import Json, ServerEvent
 from mlx_vischat.server.routes.generation import new_id
 from mlx_vischat.text.message import ToolCall
 
+# Some clients send reasoning back only as `encrypted_content`. Ours is the text after this mark.
+PLAIN_REASONING = "plain:"
+_STORED_CHARACTERS = 16_000_000
 _PART_OF_ITEM = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
@@ -37,8 +42,40 @@ class ResponseReply(BaseModel):
     usage: ResponseUsage
 
 
+class ItemStore:
+    """The latest output items, which clients may refer to by their unguessable ids."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, str] = {}
+        self._size = 0
+
+    def add(self, item: Json) -> None:
+        self._items[item["id"]] = text = json.dumps(item, ensure_ascii=False)
+        self._size += len(text)
+        while self._size > _STORED_CHARACTERS:
+            self._size -= len(self._items.pop(next(iter(self._items))))
+
+    def resolve(self, body: Any) -> Any:
+        """The body, with the stored item in place of each `item_reference`."""
+        given, size = body.get("input") if isinstance(body, dict) else None, 0
+        for index, item in enumerate(given if isinstance(given, list) else ()):
+            if isinstance(item, dict) and (
+                item.get("type") == "item_reference" or item.keys() == {"id"}
+            ):
+                if (text := self._items.get(str(item.get("id")))) is None:
+                    raise InvalidInputError(
+                        f"input[{index}] refers to an item that the server does not have, as after "
+                        "a restart. Send the item itself, as clients do when store is false."
+                    )
+                if (size := size + len(text)) > _STORED_CHARACTERS:
+                    raise InvalidInputError("input refers to the same items too often. Send less.")
+                body["input"][index] = json.loads(text)
+        return body
+
+
 class ResponseWriter:
-    def __init__(self, **echoed: object) -> None:
+    def __init__(self, items: ItemStore | None, encrypted_content: bool, **echoed: object) -> None:
+        self._store, self._encrypted_content = items, encrypted_content
         self._output: list[Json] = []
         self._open: Json | None = None
         self._sequence_number = -1
@@ -51,11 +88,10 @@ class ResponseWriter:
             "incomplete_details": None,
             "output": self._output,
             "usage": None,
-            "store": False,
             **echoed,
         }
 
-    def start(self) -> Iterator[ServerEvent]:
+    def start(self, usage: Usage) -> Iterator[ServerEvent]:
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
@@ -80,7 +116,10 @@ class ResponseWriter:
             "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
             "usage": {
                 "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
@@ -133,8 +172,13 @@ class ResponseWriter:
         return self._item_event("output_item.added", item=self._output[-1])
 
     def _close_item(self, status: str) -> ServerEvent:
-        self._output[-1]["status"] = status
-        return self._item_event("output_item.done", item=self._output[-1])
+        item = self._output[-1]
+        item["status"] = status
+        if self._store:
+            self._store.add(item)
+        if item["type"] == "reasoning" and self._encrypted_content:
+            item["encrypted_content"] = PLAIN_REASONING + item["content"][0]["text"]
+        return self._item_event("output_item.done", item=item)
 
     def _part_event(self, kind: str, **fields: object) -> ServerEvent:
         return self._item_event(kind, content_index=0, **fields)

@@ -25,7 +25,8 @@ from mlx_vischat.server.http.wire import (
     operation,
     with_warnings,
 )
-from mlx_vischat.server.service import CurrentService, Service
+from mlx_vischat.server.service import CurrentService
+from mlx_vischat.server.worker import ModelLease
 from mlx_vischat.validation import Strict, validated
 
 
@@ -57,15 +58,18 @@ router = APIRouter(tags=["Sound"])
 async def transcribe(request: Request, service: CurrentService) -> Response:
     """Write down what is said in a recording, as OpenAI's route does. It takes a multipart form."""
     form = await _read_form(request)
-    embedder = service.pair.require_audio_embedder()
+    model = await service.acquire(request, form.model)
+    embedder = model.pair.require_audio_embedder()
     transcriber = Transcriber(
-        service.pair.model, embedder, form.language, form.prompt, form.temperature
+        model.pair.model, embedder, form.language, form.prompt, form.temperature
     )
     file = MediaFile("file", form.file)
     sound = await asyncio.to_thread(load_audio, file)
-    spoken = _spoken(request, service, transcriber, sound)
+    spoken = _spoken(request, model, transcriber, sound)
     if form.stream:
-        reply = event_stream(request, _events(spoken), lambda error: ServerEvent(error_body(error)))
+        reply = event_stream(
+            request, _events(spoken), lambda error: ServerEvent(error_body(error, request.url.path))
+        )
     else:
         reply = _whole([piece async for piece in spoken], form)
     return with_warnings(reply, [f"file: {warning}" for warning in file.warnings])
@@ -90,13 +94,13 @@ async def _read_form(request: Request) -> TranscriptionForm:
 
 
 async def _spoken(
-    request: Request, service: Service, transcriber: Transcriber, sound: Audio
+    request: Request, model: ModelLease, transcriber: Transcriber, sound: Audio
 ) -> AsyncIterator[SpokenPiece]:
     """A few pieces are decoded at a time, so memory does not grow with the recording."""
     unread = audible_pieces(sound)
-    while pieces := await asyncio.to_thread(lambda: list(islice(unread, service.settings.slots))):
+    while pieces := await asyncio.to_thread(lambda: list(islice(unread, model.settings.slots))):
         work = list(map(transcriber.request, pieces))
-        events = service.start(request, work, cache_prompt=False)
+        events = model.start(request, work, cache_prompt=False)
         done = {n: event.completion async for n, event in events if isinstance(event, Finished)}
         work.clear()  # The subscription lasts as long as the request.
         for number, piece in enumerate(pieces):

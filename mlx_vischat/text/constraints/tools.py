@@ -11,7 +11,7 @@ from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.text.constraints.json_schema import CheckedSchema, json_text, unenforceable
 from mlx_vischat.text.constraints.rules import check_enforceable
 
-MAX_TOOLS = 128
+MAX_TOOLS = 512
 # Every format writes a name without quoting it.
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 

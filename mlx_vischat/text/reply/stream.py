@@ -3,7 +3,7 @@
 import codecs
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from mlx_vischat.errors import InvalidInputError
@@ -33,7 +33,7 @@ class StopStrings:
     """Passes text on, but holds back an ending that may begin a stop string."""
 
     def __init__(self, stop: str | Sequence[str]) -> None:
-        self.found = False
+        self.found: str | None = None
         self._stops = checked_stops(stop)
         self._held = ""
 
@@ -47,8 +47,9 @@ class StopStrings:
             (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
         ]
         if hits:
-            self.found = True
-            return text[: min(hits)[1]]
+            end, start = min(hits)
+            self.found = text[start:end]
+            return text[:start]
         certain = len(text) if final else start_of_partial(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
@@ -131,6 +132,8 @@ class Delta:
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    stop: str | None = field(default=None, compare=False, repr=False)
+    """The stop string that has ended the reply."""
 
 
 class _Phase(Enum):
@@ -176,7 +179,7 @@ class ReplyStream:
     @property
     def stopped(self) -> bool:
         """Whether a stop string has ended the reply."""
-        return self._stops.found
+        return self._stops.found is not None
 
     def push(self, token: int) -> Delta:
         """What can be given out after `token`. Nothing more comes once `stopped` is true."""
@@ -203,7 +206,7 @@ class ReplyStream:
             if self._phase is phase:
                 return Delta(reasoning=reasoning)
         text, calls = self._take_answer(final)
-        return Delta(text, reasoning, calls)
+        return Delta(text, reasoning, calls, self._stops.found)
 
     def _decide(self, final: bool) -> None:
         text = self._held.lstrip()
