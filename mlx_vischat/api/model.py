@@ -29,7 +29,7 @@ from mlx_vischat.hub.draft_files import find_draft
 from mlx_vischat.hub.fit import cache_budget
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import refuse_gradient, require_own_process, set_memory_limits
-from mlx_vischat.prompt.layout import Rows
+from mlx_vischat.prompt.layout import Rows, TextRowIds
 from mlx_vischat.prompt.prompter import MEDIA_MARKER, Prompter
 from mlx_vischat.text.message import Fragment, Markup, MediaSlot
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
@@ -91,6 +91,7 @@ class Model:
         with suppress(VischatError) if draft == "auto" else nullcontext():
             head = load_head(Weights(head_file, kernels), self.decoder) if head_file else None
         self.drafter = None if draft == "off" else Drafter(head, kernels.batches_sequences)
+        self.text_row_ids = TextRowIds()
         self._files = [file, head_file] if head_file else [file]
         self.memory = Memory(file, kernels, self.config)
         if head_file:
@@ -191,7 +192,10 @@ class Model:
             parts.append(self.decoder.embed(mx.array(ids.astype(np.uint32))))
         values = join_rows(parts)
         mx.eval(values)
-        return Rows(values, ids, self.config)
+        rows = Rows(values, ids, self.config)
+        if self.config.per_layer_width:
+            self.text_row_ids.note(rows)
+        return rows
 
     def tokenize_mm(self, text: str, images: Sequence[SoftTokens] = ()) -> list[Part]:
         """Parts for text that is already rendered, with one `<__media__>` for each image.

@@ -15,13 +15,14 @@ from mlx_vischat.engine.sampling import Sampler, all_finite, require_finite
 from mlx_vischat.engine.sequence import SequenceState
 from mlx_vischat.errors import InvalidInputError, require_count, require_type
 from mlx_vischat.kernels.device import require_own_process
-from mlx_vischat.prompt.layout import Prompt, Rows, Run, as_rows, check_width, lay_out
+from mlx_vischat.prompt.layout import Prompt, Rows, Run, TextRowIds, as_rows, check_width, lay_out
 from mlx_vischat.prompt.prompter import Prompter
 from mlx_vischat.vision.soft_tokens import NO_GRID, Part, SoftTokens, checked_grid
 
 
 class _Model(Protocol):
     prompter: Prompter
+    text_row_ids: TextRowIds
 
     def create_engine(self) -> Engine: ...
 
@@ -135,7 +136,7 @@ class Session:
     def _checked(self, rows: Any) -> Rows:
         checked = as_rows(rows)
         check_width(checked.shape[1], self._prompter.config, allow_narrow=True)
-        return checked
+        return self._model.text_row_ids.restore(checked)
 
     def _span_prompt(
         self, rows: Any, lo: int, hi: int, grid: tuple[int, int], bidirectional: bool | None

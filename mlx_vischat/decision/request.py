@@ -54,7 +54,10 @@ class DecisionRequest:
     stream: bool = False
 
     def uses_tree(self, field: Field) -> bool:
-        return self.mode == "tree" or (self.mode == "auto" and len(field.labels) <= self.tree_max)
+        if self.mode != "auto":
+            return self.mode == "tree"
+        # A median or a mean needs every value's probability.
+        return len(field.labels) <= self.tree_max or field.aggregate != "mode"
 
 
 class _WithSchema(Strict):

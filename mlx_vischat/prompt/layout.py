@@ -24,8 +24,7 @@ NOT_TEXT = -1
 class Rows:
     """A matrix with a token id for each row, which per-layer embeddings need.
 
-    Slicing keeps the ids. Converting to a plain array drops them, and every row then counts as
-    an image row.
+    Slicing keeps the ids.
     """
 
     values: mx.array
@@ -50,6 +49,26 @@ class Rows:
         if picked.ndim == 2 and isinstance(row_index, slice):
             return Rows(picked, self.tokens[row_index], self.config)
         return picked
+
+
+class TextRowIds:
+    """The token of each text row that was given out, to find it again in a plain array."""
+
+    def __init__(self) -> None:
+        self._by_hash: dict[int, int] = {}
+
+    def note(self, rows: Rows) -> None:
+        self._by_hash.update(zip(self._hashes(rows), rows.tokens.tolist(), strict=True))
+
+    def restore(self, rows: Rows) -> Rows:
+        if not self._by_hash:
+            return rows
+        found = [self._by_hash.get(key, NOT_TEXT) for key in self._hashes(rows)]
+        return replace(rows, tokens=np.where(rows.tokens == NOT_TEXT, found, rows.tokens))
+
+    @staticmethod
+    def _hashes(rows: Rows) -> list[int]:
+        return [hash(row.tobytes()) for row in np.array(rows.values.astype(mx.float32))]
 
 
 def as_rows(rows: Any) -> Rows:

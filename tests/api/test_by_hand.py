@@ -201,6 +201,14 @@ def test_an_open_reply_moves_between_threads(tiny, name, kernels):
     assert pieces == [pair.model.tokenizer.decode([100])] * 4
 
 
+def test_text_rows_in_a_plain_array_keep_their_per_layer_embeddings(tiny):
+    model, tokens = tiny("gemma4e").model, [5, 9, 5, 40]
+    by_id, by_value = model.create_session(), model.create_session()
+    by_id.eval(tokens)
+    by_value.eval_embd(np.array(model.embed_text_rows(tokens)))
+    np.testing.assert_allclose(by_value.logits, by_id.logits, atol=1e-4)
+
+
 LATE_THREAD = """
 import sys, threading
 import numpy as np

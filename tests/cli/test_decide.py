@@ -170,6 +170,7 @@ def test_wrong_usage_and_bad_schemas(decide, tmp_path):
         (["."], 2, "Give either"),
         ([".", "--schema", "schema.json", *QUESTION], 2, "Give either"),
         ([".", *QUESTION, "--choices", "a,a"], 2, "--choices holds"),
+        ([".", *QUESTION, "--choices", "a,b", "--catch-all", "c"], 2, "--catch-all is 'c'"),
         ([".", *QUESTION, "--choices", "cat;dog"], 2, "at least two"),
         ([".", "--schema", "twice.json"], 1, "twice.json: 'x' is given 2 times"),
         ([".", "--schema", "b.txt"], 1, "b.txt, line 1: not JSON"),

@@ -6,6 +6,7 @@ import tracemalloc
 from typing import Literal
 from unittest.mock import Mock
 
+import numpy as np
 import pydantic
 import pytest
 from PIL import Image
@@ -74,6 +75,13 @@ def test_the_order_of_the_choices_changes_nothing(pair, count):
     )
     assert first["value"] == second["value"]
     assert first["probabilities"] == pytest.approx(second["probabilities"], rel=1e-4)
+
+
+def test_a_median_is_one_however_many_values_there_are(pair):
+    schema = {"n": {"type": "integer", "minimum": 1, "maximum": 9, "aggregate": "median"}}
+    (result,) = pair.decide_batch(schema, ["a"], tree_max=2)["results"]
+    shares = np.cumsum(list(result["fields"]["n"]["probabilities"].values()))
+    assert result["decision"]["n"] == 1 + np.searchsorted(shares, 0.5)
 
 
 def test_greedy_gives_its_value_the_trees_probability(pair):
