@@ -27,12 +27,18 @@ from vischat_conformance.tolerances import PROFILES, logit_errors, row_errors
 pytestmark = [pytest.mark.reference, pytest.mark.slow]
 
 ROW_LIMIT, LOGIT_LIMIT, STEPS = 0.01, 0.02, 4
-# MLX's CPU backend is too slow for a picture at these widths, so half precision gets a few rows.
+# MLX's CPU backend is too slow to decode a picture at these widths, so half precision gets a few
+# rows of text, and in some families the tower.
+TOWER_IN_HALF = (
+    *("qwen2vl-2b", "ministral3-3b", "mistral-small-24b"),
+    *("joycaption", "lightonocr-1b", "glm-ocr"),
+)
 ALSO_IN_HALF = (
+    *TOWER_IN_HALF,
     *("gemma4-e2b", "gemma4-e4b", "gemma4-26b", "qwen3vl-30b"),
     *("qwen35-0.8b", "qwen35-27b", "qwen35-35b"),
 )
-HALF_FEEDS = ([300, 301, 302, 150_000], [303])
+HALF_FEEDS = ([300, 301, 302, 50_000], [303])
 OMNI_MARKERS = ("<|vision_bos|>", "<|vision_eos|>")
 
 
@@ -85,10 +91,15 @@ def host_errors(run):
     }
 
 
-def half_error(run):
-    session = MlxVischat("mlx", "float16").load(*run.files, None, None).start(ignore_layers)
+def half_errors(run, with_tower):
+    pair = MlxVischat("mlx", "float16").load(*run.files, None, None)
+    session = pair.start(ignore_layers)
     logits = np.stack([session.feed([feed]) for feed in HALF_FEEDS])
-    return logit_errors(logits, np.stack(run.half_logits)).max()
+    errors = {"half logits": logit_errors(logits, np.stack(run.half_logits)).max()}
+    if with_tower:
+        (view,) = pair.encode(run.picture, ignore_layers)
+        errors["half rows"] = row_errors(view.rows, run.golden["rows"]).max()
+    return errors
 
 
 def release_memory():
@@ -100,13 +111,14 @@ def release_memory():
 def test_published_shapes_agree_with_llama_cpp(name, record_property):
     pytest.importorskip("llama_cpp")
     limits = {"rows": ROW_LIMIT, "logits": LOGIT_LIMIT, "half logits": PROFILES["half"].logits}
+    limits["half rows"] = PROFILES["half"].rows
     with tempfile.TemporaryDirectory() as folder:
         run = run_llama_cpp(PUBLISHED[name], Path(folder))
         release_memory()
         errors = host_errors(run)
         release_memory()
         if name in ALSO_IN_HALF:
-            errors["half logits"] = half_error(run)
+            errors |= half_errors(run, name in TOWER_IN_HALF)
             release_memory()
     for measure, error in errors.items():
         record_property(measure, float(error))

@@ -7,6 +7,7 @@ each kind of layer still occurs.
 from dataclasses import replace
 
 from vischat_conformance.pairs import DecoderSpec, PairSpec, TowerSpec
+from vischat_conformance.pairs.catalogue import yarn
 
 # fmt: off
 # Q4_K_M gives the output, and half of the value and down matrices, six bits. The writer applies
@@ -72,6 +73,25 @@ _QWEN35_35B = replace(
 _SMOLVLM2 = DecoderSpec(
     "llama", "smolvlm", layers=2, width=2048, heads=32, kv_heads=32, head_size=64, ffn=8192,
     vocab_size=49280, tied=False, rope_base=130000, epsilon=1e-5, types=UNTIED_Q4_K_M)
+_QWEN2_2B = replace(_QWEN25_3B, width=1536, heads=12, ffn=8960, context=32768)
+_MINISTRAL_3B = DecoderSpec(
+    "mistral3", "mistral", layers=2, width=3072, heads=32, kv_heads=8, head_size=128, ffn=9216,
+    vocab_size=131072, context=262144, epsilon=1e-5, types=TIED_Q4_K_M, metadata={
+        **yarn("mistral3", 16.0, 16384, yarn_log_multiplier=1.0),
+        "mistral3.attention.temperature_scale": 0.1})
+_MISTRAL_SMALL = replace(
+    _MINISTRAL_3B, arch="llama", layers=1, width=5120, ffn=32768, context=131072, rope_base=1e9,
+    tied=False, types=UNTIED_Q4_K_M, metadata={})
+_JOYCAPTION = replace(
+    _MISTRAL_SMALL, dialect="llama3", width=4096, ffn=14336, vocab_size=128256, rope_base=5e5,
+    slowed_pairs=True)
+_LIGHTON = DecoderSpec(
+    "qwen3", "qwen3", layers=2, width=1024, heads=16, kv_heads=8, head_size=128, ffn=3072,
+    vocab_size=151936, types=Q8_0)
+_GLM_OCR = DecoderSpec(
+    "glm4", "glm", layers=2, width=1536, heads=16, kv_heads=8, head_size=128, ffn=4608,
+    vocab_size=59392, context=131072, tied=False, rope_base=1e4, epsilon=1e-5,
+    sections=(16, 24, 24, 0), mtp_blocks=1, types=Q8_0)
 
 _GEMMA3_TOWER = TowerSpec(
     "gemma3", layers=1, width=1152, heads=16, ffn=4304, patch=14, image_size=896,
@@ -99,6 +119,18 @@ _QWEN35_TOWER = replace(_QWEN3_SMALL_TOWER, layers=2, deepstack=())
 _SMOLVLM2_TOWER = TowerSpec(
     "idefics3", layers=1, width=1152, heads=16, ffn=4304, patch=14, image_size=384, merge=3,
     longest_edge=1536, types=Q8_0)
+_QWEN2_TOWER = TowerSpec(
+    "qwen2vl_merger", layers=2, width=1280, heads=16, ffn=5120, patch=14, image_size=560,
+    types=F16, metadata={"clip.use_gelu": None})
+_PIXTRAL_TOWER = TowerSpec(
+    "pixtral", layers=2, width=1024, heads=16, ffn=4096, patch=14, image_size=1540, merge=2,
+    types=BF16)
+_JOYCAPTION_TOWER = TowerSpec(
+    "mlp", layers=2, width=1152, heads=16, ffn=4304, patch=14, image_size=384, swapped_ffn=True,
+    types=F16)
+_GLM_TOWER = TowerSpec(
+    "glm4v", layers=2, width=1024, heads=16, ffn=4096, patch=14, image_size=336,
+    types=(("mm.patch_merger*", "F32"), *Q8_0))
 
 PUBLISHED = {spec.name: spec for spec in (
     PairSpec("gemma3-4b", "Gemma 3 4B", _GEMMA3_4B, _GEMMA3_TOWER),
@@ -120,5 +152,13 @@ PUBLISHED = {spec.name: spec for spec in (
     PairSpec("qwen35-27b", "Qwen3.5 27B", _QWEN35_27B, replace(_QWEN3_TOWER, deepstack=())),
     PairSpec("qwen35-35b", "Qwen3.5 35B-A3B", _QWEN35_35B, replace(_QWEN3_TOWER, deepstack=())),
     PairSpec("smolvlm2-2.2b", "SmolVLM2 2.2B", _SMOLVLM2, _SMOLVLM2_TOWER),
+    PairSpec("qwen2vl-2b", "Qwen2-VL 2B", _QWEN2_2B, _QWEN2_TOWER),
+    PairSpec("ministral3-3b", "Ministral 3 3B", _MINISTRAL_3B, _PIXTRAL_TOWER),
+    PairSpec("mistral-small-24b", "Mistral Small 3", _MISTRAL_SMALL,
+             replace(_PIXTRAL_TOWER, types=F16)),
+    PairSpec("joycaption", "JoyCaption", _JOYCAPTION, _JOYCAPTION_TOWER),
+    PairSpec("lightonocr-1b", "LightOnOCR", _LIGHTON,
+             replace(_PIXTRAL_TOWER, projector="lightonocr", types=Q8_0)),
+    PairSpec("glm-ocr", "GLM-OCR", _GLM_OCR, _GLM_TOWER),
 )}
 # fmt: on
