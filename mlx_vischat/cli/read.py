@@ -76,9 +76,8 @@ def read(
         summary.fail(problem)
     if not found.files:
         raise typer.Exit(1)
-    pair = replace(
-        model, model=model.model or os.environ.get("VISCHAT_MODEL") or DEFAULT_READER
-    ).load()
+    name = model.model or os.environ.get("VISCHAT_MODEL") or DEFAULT_READER
+    pair = replace(model, model=name).load()
     params = sampling.params(pair.model, max_tokens)
     settings = ReadSettings(_model_key(pair, params), form, pages, overwrite)
     outputs: list[Path | TextIO] = [*output_paths(found.files, output_dir, form)]
@@ -91,7 +90,10 @@ def read(
         except VischatError as error:
             summary.fail(str(error))
             continue
-        jobs.append(job) if job.status == "read" else summary.add(job)
+        if job.status == "read":
+            jobs.append(job)
+        else:
+            summary.add(job)
     start = partial(PageReading, pair, recipe_for(pair), params=params)
     results, pace = run_jobs(pair.model.create_engine(batch_size), jobs, start), Pace("page")
     pace.start(sum(len(job.todo) for job in jobs))
@@ -100,8 +102,10 @@ def read(
             for job, result in results:
                 if isinstance(result, Page):
                     pace.advance()
+                elif result is None:
+                    summary.add(job)
                 else:
-                    summary.add(job) if result is None else summary.fail(str(result))
+                    summary.fail(str(result))
     except KeyboardInterrupt:
         summary.print(pace)
         note("Stopped. Run the same command to do what is left.")
@@ -120,7 +124,7 @@ class _Summary:
     def __init__(self) -> None:
         self._files: Counter[str] = Counter()
         self._flagged: list[str] = []
-        self.has_failures = False
+        self._flagged_pages, self.has_failures = 0, False
 
     def fail(self, cause: str) -> None:
         self._files["failed"] += 1
@@ -139,10 +143,10 @@ class _Summary:
                 note(f"flagged: {job.source}, page {number}, {flag}")
         if numbers := dict.fromkeys(number for number, _ in job.flags):
             self._flagged.append(f"{job.source} --pages {','.join(map(str, numbers))}")
-            self._files["pages flagged"] += len(numbers)
+            self._flagged_pages += len(numbers)
 
     def print(self, pace: Pace) -> None:
-        flagged = self._files.pop("pages flagged", 0)
+        flagged = self._flagged_pages
         for line in self._flagged:
             note(f"to check: {line}")
         counts = ", ".join(f"{count:,} {status}" for status, count in self._files.items())

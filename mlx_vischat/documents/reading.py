@@ -43,6 +43,10 @@ _MAX_TOKENS = 8192
 _MOST_FLAGS = 8
 _WORDS_WORTH_A_RETRY = 8
 _WITH_MARGIN = Box(-0.06, -0.06, 1.06, 1.06)
+_LOOP = "the model began to repeat itself, so the rest is missing."
+_CUT_OFF = "the reply hit the token limit, so the rest is missing."
+_IN_HALVES = "the page was read in two halves, so check the order of its text."
+_NOTHING_READ = "the model read nothing, though the page is not blank"
 _LOCATIONS = re.compile(r"<loc_\d+>|<[loc_\d]*\Z")
 _LOOP_CHECK_STEP, _LOOP_CHECK_TAIL = 64, 16_384
 
@@ -127,7 +131,7 @@ class PageReading:
         messages = [Message("user", [Attachment(picture), *filter(None, [recipe.prompt])])]
         if recipe.system:
             messages.insert(0, Message("system", [recipe.system]))
-        self._checked = 0
+        self._checked = 0  # the reply's length at the last look for a loop
         return GenerateRequest(
             messages,
             replace(self._params, prediction=self._printed or None),
@@ -177,17 +181,13 @@ class PageReading:
         if completion.finish_reason != "stop":
             kept = before_loop(text, verbatim=True)
             if kept is not None or completion.finish_reason == "cancelled":
-                attempt.faults["loop"] = "the model began to repeat itself, so the rest is missing."
+                attempt.faults["loop"] = _LOOP
             else:
-                attempt.faults["truncated"] = (
-                    "the reply hit the token limit, so the rest is missing."
-                )
+                attempt.faults["truncated"] = _CUT_OFF
             text = text if kept is None else kept
         elements, problem = recipe.parse(text)
         if completion.finish_reason == "stop" and (problem or not elements):
-            attempt.faults["unparsable"] = (
-                f"{problem or 'the model read nothing, though the page is not blank'}."
-            )
+            attempt.faults["unparsable"] = f"{problem or _NOTHING_READ}."
         attempt.elements += (
             replace(one, box=one.box and _within(view, one.box)) for one in elements
         )
@@ -202,21 +202,14 @@ class PageReading:
             cut = float(gaps[np.abs(gaps - height / 2).argmin()]) / height
             return [Box(0, 0, 1, cut), Box(0, cut, 1, 1)]
         # A margin moves every word to other patches, at another scale.
-        needs_retry = (
-            attempt.faults.keys() - {"failed"} or attempt.wrong_words >= _WORDS_WORTH_A_RETRY
-        )
-        return [_WITH_MARGIN] if needs_retry else []
+        is_broken = any(kind != "failed" for kind in attempt.faults)
+        return [_WITH_MARGIN] if is_broken or attempt.wrong_words >= _WORDS_WORTH_A_RETRY else []
 
     def _page(self, attempt: _Attempt) -> Page:
         flags = [f"{kind}: {cause}" for kind, cause in attempt.faults.items()]
-        if (
-            attempt is not self._attempts[0]
-            and "truncated" in self._attempts[0].faults
-            and not flags
-        ):
-            flags.append(
-                "truncated: the page was read in two halves, so check the order of its text."
-            )
+        first = self._attempts[0]
+        if attempt is not first and "truncated" in first.faults and not flags:
+            flags.append(f"truncated: {_IN_HALVES}")
         if "failed" not in attempt.faults:
             flags += [f"{DIFFERS}: {one}." for one in attempt.differences[:_MOST_FLAGS]]
             if (more := len(attempt.differences) - _MOST_FLAGS) > 0:

@@ -139,17 +139,12 @@ class Cells:
         Raises OutputError if that picture is still there, as under a second root.
         """
         picture, folder = cell.picture, cell.journal.folder
-        for key in self._by_stem.get((str(folder), cell.key.output, picture.path.stem), set()) - {
-            cell.key
-        }:
-            entry, other = (
-                cell.journal.get(key, cell.text),
-                Path(os.path.normpath(folder / key.picture)),
-            )
-            beside = FoundFile(
-                picture.path.with_name(other.name),
-                str(PurePath(picture.relative).with_name(other.name)),
-            )
+        keys = self._by_stem.get((str(folder), cell.key.output, picture.path.stem), set())
+        for key in keys - {cell.key}:
+            entry = cell.journal.get(key, cell.text)
+            other = Path(os.path.normpath(folder / key.picture))
+            relative = str(PurePath(picture.relative).with_name(other.name))
+            beside = FoundFile(picture.path.with_name(other.name), relative)
             if not entry or not entry.text or cell.store.path_for(beside) != cell.path:
                 continue
             if cell.stored_entry and entry.text != digest(cell.text):
