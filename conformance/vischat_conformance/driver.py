@@ -53,7 +53,8 @@ def encode_all(
     for number, view in enumerate(views):
         if view.pixels is not None:
             arrays[f"pixels_{number}"] = np.asarray(view.pixels)
-    if heard := [v.features for v in views if getattr(v, "features", None) is not None]:
+    features = (getattr(view, "features", None) for view in views)
+    if heard := [one for one in features if one is not None]:
         arrays["features"] = np.concatenate(heard)
     return views, arrays
 

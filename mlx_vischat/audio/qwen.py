@@ -13,6 +13,7 @@ from mlx_vischat.vision.tower import EncoderConfig, Steps, Trace
 from mlx_vischat.weights.loader import Weights
 
 _CHUNK_FRAMES = 100
+_PATCHES_A_CHUNK = 1024  # Its convolutions take about as much memory as this many patches.
 _CHUNK_ROWS = halved(_CHUNK_FRAMES, 3)
 
 
@@ -74,15 +75,17 @@ class Qwen3AudioTower(_TransformerTower):
         return chunks * _CHUNK_ROWS + halved(rest, 3)
 
     def steps(self, features: np.ndarray, trace: Trace | None = None) -> Steps[mx.array]:
-        frames, windows = features.shape[1], []
-        for window in np.pad(features, [(0, 0), (0, -frames % _CHUNK_FRAMES), (0, 0)]):
-            chunks = window.reshape(-1, _CHUNK_FRAMES, self.bins, 1)
-            x = self.kernels.xp.array(chunks.swapaxes(1, 2))  # [chunks, frequency, time, channels]
+        kernels, (windows, frames, _) = self.kernels, features.shape
+        padded = np.pad(features, [(0, 0), (0, -frames % _CHUNK_FRAMES), (0, 0)])
+        chunks = padded.reshape(-1, _CHUNK_FRAMES, self.bins, 1).swapaxes(1, 2)
+        count, stems = max(1, kernels.tower_patches // _PATCHES_A_CHUNK), []
+        for start in range(0, len(chunks), count):
+            x = kernels.xp.array(chunks[start : start + count])  # [chunks, bins, time, channels]
             for convolution in self.stem:
-                x = self.kernels.activate("exact_gelu", convolution(x))
-            x = self.conv_out(x.transpose(0, 2, 3, 1).reshape(len(x), _CHUNK_ROWS, -1))
-            rows = (self.kernels.export(x) + self.position_embd).flatten(0, 1)
-            windows.append(rows[: self.count_rows(frames)])
-            mx.eval(windows)
+                x = kernels.activate("exact_gelu", convolution(x))
+            stems.append(x.transpose(0, 2, 3, 1).reshape(len(x), _CHUNK_ROWS, -1))
+            mx.eval(stems[-1])
             yield
-        return self.projection((yield from self.encoder.steps(mx.stack(windows), trace)))
+        rows = kernels.export(self.conv_out(kernels.xp.concatenate(stems))) + self.position_embd
+        rows = rows.reshape(windows, -1, self.width)[:, : self.count_rows(frames)]
+        return self.projection((yield from self.encoder.steps(rows, trace)))

@@ -15,6 +15,7 @@ from mlx_vischat.weights.gguf_header import corrupt
 from mlx_vischat.weights.loader import Weights
 
 TAPS = 3
+_VALUES_A_PATCH = 2048
 
 
 class AudioTower(Module):
@@ -55,16 +56,25 @@ class Convolution(Module):
         matrix = np.moveaxis(kernel, 1, -1).reshape(self.outputs, -1)
         # Under a name of its own, as the file's bias has a shape that Linear would refuse.
         self.taps = Linear(weights, f"{name}.taps", self.outputs, None, weight=matrix)
-        self.bias = None
         if f"{name}.bias" in weights:
-            self.bias = weights.constant(weights.tensor(f"{name}.bias").floats().ravel())
+            self.taps.bias = weights.constant(weights.tensor(f"{name}.bias").floats().ravel())
 
     def __call__(self, x: Array) -> Array:
-        xp, sides = self.kernels.xp, x.shape[1:-1]
-        padded = xp.pad(x, [(0, 0), *[(1, 1)] * len(sides), (0, 0)])
-        shifts = [[slice(tap, tap + side, self.stride) for tap in range(TAPS)] for side in sides]
-        y = self.taps(xp.concatenate([padded[:, *shift] for shift in product(*shifts)], axis=-1))
-        return y if self.bias is None else y + self.kernels.adopt(self.bias)
+        xp, stride = self.kernels.xp, self.stride
+        padded = xp.pad(x, [(0, 0), *[(1, 1)] * (x.ndim - 2), (0, 0)])
+        # The taps take several times the input's memory, so they are gathered a band at a time.
+        values = x.size // x.shape[1] * (TAPS / stride) ** (x.ndim - 2)
+        band = stride * max(1, int(self.kernels.tower_patches * _VALUES_A_PATCH / values / stride))
+        bands = [self._band(padded[:, top : top + band + 2]) for top in range(0, x.shape[1], band)]
+        return bands[0] if len(bands) == 1 else xp.concatenate(bands, axis=1)
+
+    def _band(self, padded: Array) -> Array:
+        shifts = [
+            [slice(tap, tap + side - 2, self.stride) for tap in range(TAPS)]
+            for side in padded.shape[1:-1]
+        ]
+        taps = [padded[:, *shift] for shift in product(*shifts)]
+        return self.taps(self.kernels.xp.concatenate(taps, axis=-1))
 
 
 def halved(length: int, times: int) -> int:

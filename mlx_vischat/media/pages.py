@@ -272,9 +272,9 @@ class _Pdf:
 def _ends_among_objects(file: MediaFile) -> bool:
     """Whether no index follows the last object. PDFium would draw the missing ones as blank."""
     with file.open() as stream:
-        data = file.content
+        data: Any = file.content
         if not isinstance(data, bytes):
-            data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)  # type: ignore[assignment]
+            data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         last = max(data.rfind(b"endobj"), data.rfind(b" 0 obj"), 0)
         return all(data.find(word, last) < 0 for word in (b"%%EOF", b"xref", b"trailer"))
 

@@ -58,7 +58,7 @@ class Audio:
             raise InvalidInputError(f"rate is {rate}. Give {_RATES[0]:,} to {_RATES[-1]:,} Hz.")
         frame = av.AudioFrame.from_ndarray(values.astype(np.float32)[None], "flt", "mono")
         frame.sample_rate = int(rate)
-        self.samples = _frozen(_resampled([frame]))
+        self.samples = _frozen([values.astype(np.float32)] if rate == RATE else _resampled([frame]))
 
     def __repr__(self) -> str:
         return f"Audio({self.duration:g} s)"
@@ -213,7 +213,7 @@ def _counts_frames(file: MediaFile) -> bool:
 def _resampled(frames: Iterable[Any]) -> Iterator[np.ndarray]:
     """The mean of the channels, at 16 kHz. The form may change midway, as in a broadcast."""
     for _, run in groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
-        resampler = av.AudioResampler("flt", rate=RATE, threads=1)
+        resampler = av.AudioResampler("flt", rate=RATE, frame_size=RATE, threads=1)
         for frame in chain(run, [None]):
             if frame is not None:
                 frame.pts = None

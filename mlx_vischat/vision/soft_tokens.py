@@ -180,7 +180,9 @@ class SoftTokens:
                 about = json.loads(str(archive["soft_tokens"]))
                 if (version := about["version"]) <= FORMAT_VERSION:
                     timeline = _timeline(**about["timeline"]) if "timeline" in about else None
-                    track = about.get("sound") and cls(archive["sound_rows"], **about["sound"])
+                    track = about.get("sound") and cls(
+                        checked_rows(archive["sound_rows"]), **about["sound"]
+                    )
                     return cls(
                         checked_rows(archive["rows"]),
                         about["grid"],

@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 
+import numpy as np
 import pytest
 
 import mlx_vischat as vc
@@ -19,7 +20,7 @@ MOST_LAYERS = int(os.environ.get("BENCH_LAYERS", "32"))
 TARGET = 1.5
 
 
-def llama_cpp_encoder(files, sound):
+def llama_cpp_encoder(files, samples):
     """Without the conformance adapter's callback, which would split llama.cpp's graph."""
     llama = pytest.importorskip("llama_cpp")
     mtmd = pytest.importorskip("llama_cpp.mtmd_cpp")
@@ -32,7 +33,7 @@ def llama_cpp_encoder(files, sound):
     marker = MEDIA_MARKER.encode()
 
     def encode():
-        bitmap = mtmd.mtmd_helper_bitmap_init_from_file(context, bytes(sound), False)
+        bitmap = mtmd.mtmd_bitmap_init_from_audio(len(samples), np.ctypeslib.as_ctypes(samples))
         chunks, text = (
             mtmd.mtmd_input_chunks_init(),
             mtmd.mtmd_input_text(marker, len(marker), 0, 1),
@@ -54,12 +55,13 @@ def llama_cpp_encoder(files, sound):
 @pytest.mark.parametrize("projector", PROJECTORS)
 def test_thirty_seconds_beside_llama_cpp(tmp_path, benchmark, projector):
     files = write_pair(published_audio(projector, MOST_LAYERS), tmp_path)
-    sounds.write_wav(sound := tmp_path / "a.wav", sounds.synthesise(30 * sounds.RATE, 0.5, seed=0))
+    samples = sounds.synthesise(30 * sounds.RATE, 0.5, seed=0).astype(np.float32)
+    sound = vc.Audio(samples, sounds.RATE)
     embedder = vc.load_audio_embedder(files[1], kernels="host")
     embedder.tower  # noqa: B018 - loading is not timed
     engines = {
         "mlx-vischat": lambda: len(embedder.encode_audio(sound)),
-        "llama.cpp": llama_cpp_encoder(files, sound),
+        "llama.cpp": llama_cpp_encoder(files, samples),
     }
     seconds, rows = {name: [] for name in engines}, set()
 

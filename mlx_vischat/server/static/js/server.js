@@ -45,8 +45,8 @@ export function mountConnection() {
     setTimeout(check, CHECK_EVERY_MS);
   }
 
-  onProps(({ model, device, vision }) => {
-    label.textContent = label.title = [model, device, !vision && "text only"].filter(Boolean).join(" · ");
+  onProps(({ model, device, vision, audio }) => {
+    label.textContent = label.title = [model, device, !vision && (audio ? "sound and text only" : "text only")].filter(Boolean).join(" · ");
     say(banner.querySelector("span"));
     if (vision) connection.dispatchEvent(new Event("vision"));
   });
