@@ -91,6 +91,9 @@ DtypeOption = Annotated[
     Literal["half", "float16", "bfloat16", "float32"] | None,
     Option(help="Precision.", show_default="half on Metal"),
 ]
+KVBitsOption = Annotated[
+    int | None, Option(min=8, max=8, metavar="8", help="Hold the KV cache in 8 bits, on a Mac.")
+]
 MaxTokensOption = Annotated[
     int | None,
     Option(min=1, help="The longest reply, in tokens.", show_default="512, after any reasoning"),
@@ -153,9 +156,7 @@ class ModelFlags:
     draft: Annotated[
         str, Option(metavar="auto|off|FILE", help="Verify guessed tokens, to decode faster.")
     ] = "auto"
-    kv_bits: Annotated[
-        int | None, Option(min=8, max=8, metavar="8", help="Hold the KV cache in 8 bits, on a Mac.")
-    ] = None
+    kv_bits: KVBitsOption = None
 
     def adapters(self) -> list[tuple[Path, float]]:
         return [(path, 1.0) for path in self.lora or ()] + [*map(_scaled, self.lora_scaled or ())]
