@@ -1,23 +1,28 @@
-"""`vischat doctor`: whether this machine computes what llama.cpp does, and what to do if not."""
+"""`vischat doctor`: whether this machine computes the right results, and what to do if not."""
 
 from __future__ import annotations
 
 import json
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import mlx.core as mx
 import typer
 
+from mlx_vischat.api.loading import load
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.cli import options
+from mlx_vischat.cli.model_check import compare, record
 from mlx_vischat.cli.output import note
 from mlx_vischat.kernels import HostKernels, Kernels, device, select_kernels
 from mlx_vischat.kernels.metal import self_checks
+from mlx_vischat.kernels.metal.probes import PROBES, stock_faults
 from mlx_vischat.weights.loader import gigabytes
 
 if TYPE_CHECKING:
@@ -52,35 +57,42 @@ class Switch:
 
 
 _STOCK_KERNELS = Switch(variable="VISCHAT_METAL_KERNELS")
+_HOST_KERNELS = Switch(variable="VISCHAT_KERNELS", value="host")
 _PLAINER_LOOPS = [Switch(variable="VISCHAT_HOST_LOOPS", value=v) for v in ("portable", "numpy")]
 
 
-def doctor(dtype: options.DtypeOption = None, as_json: options.JsonOption = False) -> None:
-    """Check this machine's results against llama.cpp's, on tiny models. Nothing is downloaded."""
-    kernels = select_kernels(dtype=dtype)
-    note("Running the self-checks and the quick conformance cases...")
+def doctor(
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", help="Check this model's own files, not the tiny models."),
+    ] = None,
+    mmproj: options.MmprojOption = None,
+    max_image_tokens: options.MaxImageTokensOption = None,
+    dtype: options.DtypeOption = None,
+    kv_bits: options.KVBitsOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Check this machine's results: on tiny models against llama.cpp's, or with -m on your own."""
+    kernels = select_kernels(dtype=dtype, kv_bits=kv_bits)
+    note("Running the self-checks...")
     kernel_findings = list(_check_custom_kernels(kernels))
-    conformance = _run_cases(dtype)
-    failed_cases = [one for one in conformance.outcomes if one.status == "failed"]
-    findings = [
-        *kernel_findings,
-        Finding("conformance", "passed" if conformance.ok else "failed", conformance.summary),
-        *(Finding(one.case.id, "failed", one.describe()) for one in failed_cases),
-    ]
-    is_healthy = all(finding.status != "failed" for finding in findings)
-    switch = None
-    if failed_cases:
-        step = -(-len(failed_cases) // _CASES_RETRIED)
-        switch = _find_switch(kernels, [one.case.id for one in failed_cases[::step]])
-    elif any(finding.status == "failed" for finding in kernel_findings):
-        switch = _STOCK_KERNELS
+    stock = _check_stock_operations(kernels)
+    if model is None:
+        results, switch = _check_cases(kernels, dtype)
+    else:
+        load_pair = partial(load, model, mmproj, max_image_tokens=max_image_tokens, draft="off")
+        results, switch = _check_model(kernels, dtype, load_pair)
+    findings = [*kernel_findings, stock, *results]
+    is_healthy = _all_pass(findings)
+    if _all_pass(results) and not is_healthy:
+        switch = _STOCK_KERNELS if _all_pass([stock]) else _HOST_KERNELS
     report = {
         "machine": _machine(kernels),
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "checks": [asdict(finding) for finding in findings],
         "ok": is_healthy,
         "switch": switch and str(switch),
-        "verdict": _verdict(is_healthy, switch),
+        "verdict": _verdict(is_healthy, switch, "float32's" if model else "llama.cpp's"),
     }
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
     raise typer.Exit(0 if is_healthy else 1)
@@ -109,6 +121,54 @@ def _check_custom_kernels(kernels: Kernels) -> Iterator[Finding]:
             yield Finding(name, "passed", f"{len(check.variants)} variants")
 
 
+def _check_stock_operations(kernels: Kernels) -> Finding:
+    name = "stock operations"
+    if not (kernels.name == "mlx" and device.acts_as_gpu()):
+        return Finding(name, "skipped", "they are compared only on a GPU, with the mlx kernels")
+    if faults := stock_faults(kernels.dtype):
+        return Finding(name, "failed", "\n".join(faults))
+    return Finding(name, "passed", f"{len(PROBES)} at published shapes, against the CPU")
+
+
+def _all_pass(findings: Sequence[Finding]) -> bool:
+    return all(finding.status != "failed" for finding in findings)
+
+
+def _check_cases(kernels: Kernels, dtype: str | None) -> tuple[list[Finding], Switch | None]:
+    note("Running the quick conformance cases...")
+    report = _run_cases(dtype)
+    failed = [one for one in report.outcomes if one.status == "failed"]
+    findings = [
+        Finding("conformance", "passed" if report.ok else "failed", report.summary),
+        *(Finding(one.case.id, "failed", one.describe()) for one in failed),
+    ]
+    if not failed:
+        return findings, None
+    cases = [one.case.id for one in failed[:: -(-len(failed) // _CASES_RETRIED)]]
+    return findings, _find_switch(kernels, lambda other: _run_cases(other, cases).ok)
+
+
+def _check_model(
+    kernels: Kernels, dtype: str | None, load_pair: Callable[..., Pair]
+) -> tuple[list[Finding], Switch | None]:
+    """Only one copy of the model is loaded at a time."""
+    note("Running the model on the host kernels in float32. This can take some minutes...")
+    wanted = record(load_pair(kernels="host", dtype="float32"))
+
+    def check(precision: str | None) -> list[Finding]:
+        kv_bits = kernels.kv_bits if select_kernels().name == "mlx" else None
+        got = record(load_pair(dtype=precision, kv_bits=kv_bits))
+        results = {f"{prompt} prompt": compare(got[prompt], wanted[prompt]) for prompt in got}
+        return [Finding(k, "passed" if v.passes else "failed", str(v)) for k, v in results.items()]
+
+    note("Running it with this machine's settings...")
+    findings = check(dtype)
+    if _all_pass(findings) or any(one.overflowed for one in wanted.values()):
+        return findings, None
+    wider = [Switch(dtype="bfloat16")] if kernels.dtype == mx.float16 else []
+    return findings, _find_switch(kernels, lambda other: _all_pass(check(other)), wider)
+
+
 def _run_cases(dtype: str | None, cases: Sequence[str] = ()) -> Report:
     # Imported here, so that other commands never wait for the suite to load.
     from vischat_conformance import check_backend
@@ -117,22 +177,25 @@ def _run_cases(dtype: str | None, cases: Sequence[str] = ()) -> Report:
     return check_backend(MlxVischat(None, dtype), cases, quick=True)
 
 
-def _find_switch(kernels: Kernels, cases: Sequence[str]) -> Switch | None:
-    """The first switch under which the failed cases pass. The fastest are tried first."""
+def _find_switch(
+    kernels: Kernels, passes: Callable[[str], bool], dtypes: Sequence[Switch] = ()
+) -> Switch | None:
+    """The first switch under which a check `passes`, given a dtype. The fastest are tried first."""
     # Another kernel set's default may be coarser, and its looser limits would hide the fault.
     dtype = device.dtype_name(kernels.precision)
     other_set = "host" if kernels.name == "mlx" else "mlx"
     candidates = [
         *([_STOCK_KERNELS] if kernels.uses_metal else []),
+        *dtypes,
         *([Switch(dtype="float32")] if dtype != "float32" else []),
         *(_PLAINER_LOOPS if isinstance(kernels, HostKernels) else []),
         Switch(variable="VISCHAT_KERNELS", value=other_set),
         *([Switch(variable="VISCHAT_GPU")] if device.has_gpu() else []),
     ]
     for switch in candidates:
-        note(f"Trying the failed cases with {switch}...")
+        note(f"Trying again with {switch}...")
         with _applied(switch):
-            if _run_cases(switch.dtype or dtype, cases).ok:
+            if passes(switch.dtype or dtype):
                 return switch
     return None
 
@@ -151,9 +214,9 @@ def _applied(switch: Switch) -> Iterator[None]:
         os.environ.update(environment)
 
 
-def _verdict(is_healthy: bool, switch: Switch | None) -> str:
+def _verdict(is_healthy: bool, switch: Switch | None, reference: str) -> str:
     if is_healthy:
-        return "PASSED: this machine's results agree with llama.cpp's."
+        return f"PASSED: this machine's results agree with {reference}."
     advice = f"Use {switch}, which avoids the fault" if switch else "No switch avoids the fault"
     return f"FAILED. {advice}. Please report it, with the output of `vischat doctor --json`."
 

@@ -164,7 +164,7 @@ class VisionEmbedder:
         self.file.require_unchanged()
         if trace is not None:
             return [
-                self._soft_tokens(one, [self.tower(view[None], trace)[0] for view in one.views])
+                self.soft_tokens(one, [self.tower(view[None], trace)[0] for view in one.views])
                 for one in media
             ]
         views = {
@@ -178,8 +178,7 @@ class VisionEmbedder:
             encoded.update(zip(batch, rows, strict=True))
             yield
         return [
-            self._soft_tokens(one, [encoded[digest] for digest in one.view_digests])
-            for one in media
+            self.soft_tokens(one, [encoded[digest] for digest in one.view_digests]) for one in media
         ]
 
     def _prepare_clip(self, video: VisionVideo, max_rows: int | None, room: int | None) -> Prepared:
@@ -228,7 +227,8 @@ class VisionEmbedder:
     def _count_rows(self, views: Sequence[np.ndarray]) -> int:
         return sum(self.tower.count_rows(view.shape[1], view.shape[0]) for view in views)
 
-    def _soft_tokens(self, media: Prepared, rows: list[mx.array]) -> SoftTokens:
+    def soft_tokens(self, media: Prepared, rows: list[mx.array]) -> SoftTokens:
+        """From the tower's output for each view."""
         height, width, _ = media.views[0].shape
         return SoftTokens(
             mx.concatenate(rows),

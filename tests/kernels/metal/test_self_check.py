@@ -90,6 +90,7 @@ def test_doctor_runs_each_check_and_advises_the_switch(metal, monkeypatch, is_fa
         "M-RoPE kernel": "failed" if is_faulty else "passed",
         f"{PRODUCT} kernel": "passed",
         f"{UNPACK} kernel": "passed",
+        "stock operations": "skipped",
         "conformance": "passed",
     }
     assert report["switch"] == ("VISCHAT_METAL_KERNELS=0" if is_faulty else None)
