@@ -5,7 +5,15 @@ from PIL import Image
 
 import mlx_vischat as vc
 from mlx_vischat.decoder.model import Decoder
-from support.engine import FAMILIES, assert_same_logits, logit_gap, logits_after, picture, script
+from support.engine import (
+    FAMILIES,
+    SLOW_FAMILIES,
+    assert_same_logits,
+    logit_gap,
+    logits_after,
+    picture,
+    script,
+)
 
 
 def say(monkeypatch, model, text):
@@ -25,7 +33,7 @@ def from_scratch(chat, question, thinking=False):
 REWRITTEN_HEADERS = {"gemma4moe": 4, "gemma4uv": 4, "qwen35": 7, "qwen35moe": 7}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES + SLOW_FAMILIES)
 def test_nothing_is_encoded_or_prefilled_twice(tiny, monkeypatch, rows_fed, name):
     pair, encoded, fed_again = tiny(name, max_image_tokens=24), [], 0
     encode = pair.embedder.encode_steps

@@ -5,11 +5,19 @@ import numpy as np
 import pytest
 
 import mlx_vischat as vc
-from support.engine import FAMILIES, KERNELS, assert_same_logits, logits_after, picture, words
+from support.engine import (
+    FAMILIES,
+    KERNELS,
+    SLOW_FAMILIES,
+    assert_same_logits,
+    logits_after,
+    picture,
+    words,
+)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES + SLOW_FAMILIES)
 def test_forward_gives_every_rows_logits_and_each_layers_output(tiny, name, kernels):
     pair = tiny(name, kernels, max_image_tokens=16)
     model, soft = pair.model, pair.embedder.encode_image(picture())

@@ -5,13 +5,13 @@ import mlx.nn as nn
 import pytest
 
 import mlx_vischat as vc
-from support.engine import FAMILIES, picture
+from support.engine import FAMILIES, SLOW_FAMILIES, picture
 from support.gradients import assert_gradient_is_right, loss_of
 
 QUANTISED = ("qwen3vl-lossy", "qwen3vlmoe-q4_k", "gemma3-q4_0")
 
 
-@pytest.mark.parametrize("name", FAMILIES + QUANTISED)
+@pytest.mark.parametrize("name", FAMILIES + SLOW_FAMILIES + QUANTISED)
 def test_gradients_of_tower_and_decoder_agree_with_finite_differences(pair_files, name):
     pair = vc.load(*pair_files(name), kernels="mlx", dtype="float32", max_image_tokens=4)
     loss = loss_of(pair)

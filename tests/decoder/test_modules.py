@@ -15,12 +15,13 @@ import mlx_vischat as vc
 from mlx_vischat.decoder.cache import Cache
 from mlx_vischat.kernels import device
 from mlx_vischat.weights.loader import Weights
-from support.engine import assert_same_logits, picture
+from support.engine import SLOW_FAMILIES, assert_same_logits, picture
 from support.passes import feed, fresh_logits, load_decoder, random_tokens, segment
 
 FAMILIES = [
     *("smolvlm", "gemma3", "gemma4e", "gemma4moe", "gemma4uv", "qwen25vl", "qwen3vl"),
     *("qwen3vlmoe-q4_k", "qwen35", "qwen35moe"),
+    *SLOW_FAMILIES,
 ]
 # Constants of the architecture: rotary periods, and the towers' clamps.
 NOT_WEIGHTS = ("rope_freqs.weight", "_min", "_max")

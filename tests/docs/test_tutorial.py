@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from support.engine import FAMILIES, picture
+from support.engine import FAMILIES, SLOW_FAMILIES, picture
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES + SLOW_FAMILIES)
 def test_the_tutorial_runs(pair_files, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     Image.fromarray(picture()).save("photo.jpg")

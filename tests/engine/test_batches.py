@@ -16,6 +16,7 @@ from mlx_vischat.text.message import Message
 from support.engine import (
     FAMILIES,
     KERNELS,
+    SLOW_FAMILIES,
     assert_same_logits,
     picture,
     read_media_at_once,
@@ -24,7 +25,7 @@ from support.engine import (
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES + SLOW_FAMILIES)
 def test_a_batch_equals_single_runs(tiny, monkeypatch, name, kernels):
     pair = tiny(name, kernels, max_image_tokens=16)
     monkeypatch.setattr(pair.model.kernels, "prefill_rows", 60)

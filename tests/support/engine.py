@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from mlx_vischat.engine.sampling import Draw, Sampler
 
@@ -20,6 +21,11 @@ FAMILIES = (
     "qwen35",
     "qwen35moe",
     "smolvlm",
+)
+# The quick run has no time left for these, beyond their goldens.
+SLOW_FAMILIES = tuple(
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in ("qwen2vl", "ministral3", "llava", "lightonocr", "glmocr")
 )
 KERNELS = ("host", "mlx")
 
