@@ -1,9 +1,11 @@
 """Adapter files with seeded factors, and the same changes merged into a copy of the base."""
 
 import numpy as np
+import pytest
 from gguf import GGUFReader, GGUFWriter
 
 from mlx_vischat.weights.gguf_file import GGUFFile
+from vischat_conformance.driver import ignore_layers
 
 
 def seeded_factors(decoder, seed=0, gain=0.3, kinds=("attn_", "ffn_", "ssm_", "inp_gate", "proj")):
@@ -66,3 +68,12 @@ def _finish(writer, tensors):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def llama_cpp_logits(files, adapters, tokens):
+    """The last token's, with these (path, scale)."""
+    pytest.importorskip("llama_cpp")
+    from vischat_conformance.adapters.llama_cpp import LlamaCpp
+
+    pair = LlamaCpp().load(*files, None, None, adapters)
+    return np.array(pair.start(ignore_layers).feed([tokens]))
