@@ -66,12 +66,12 @@ def tune(
         raise BadParameter("{caption} would put each answer in its own question. Leave it out.")
     if model.adapters():
         raise BadParameter("Training starts from the model alone. Leave out --lora.")
-    target, recorded = run.Output(output, overwrite), wording
+    target = run.Output(output, overwrite)
+    recorded: Wording | None = wording
     if examples.holds_conversations(source):
         if edited or prompt or preset != "short":
             raise BadParameter("--edited, --preset and --prompt are for captions. Leave them out.")
-        found = examples.read_conversations(source, system)
-        recorded = examples.shared_wording(found)
+        found, recorded = examples.read_conversations(source, system), None
     else:
         found, left_out = examples.read_captions(source, wording, outputs, edited)
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())

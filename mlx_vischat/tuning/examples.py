@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from mlx_vischat.caption.outputs.targets import Outputs
 from mlx_vischat.caption.resume.cells import Cell, Cells
 from mlx_vischat.caption.wording import Subject, Wording, fill
 from mlx_vischat.engine.requests import Attachment
-from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.errors import InvalidInputError, VischatError
 from mlx_vischat.hub.pairing import peek
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
 from mlx_vischat.text.files import read_text_file
@@ -42,6 +42,10 @@ class Example:
             )
 
     @property
+    def media(self) -> tuple[Any, ...]:
+        return tuple(part for message in self.messages for part in message.media)
+
+    @property
     def answers(self) -> dict[int, str]:
         """By their index among the messages."""
         texts = {
@@ -56,8 +60,6 @@ class Example:
     def of(cls, name: str, given: object, system: str = "") -> Example:
         """From (picture, question, answer), or from messages as `Pair.complete` takes them."""
         match given:
-            case Example():
-                return given
             case (media, str() as question, str() as answer):
                 sources = [] if media is None else media
                 sources = sources if isinstance(sources, list | tuple) else [sources]
@@ -66,8 +68,8 @@ class Example:
             case (Mapping(), *_):
                 try:
                     messages = read_conversation(given, None, None).history()
-                except InvalidInputError as error:
-                    raise InvalidInputError(f"{name}: {error}") from None
+                except VischatError as error:
+                    raise type(error)(f"{name}: {error}") from None
             case _:
                 raise InvalidInputError(
                     f"{name} is {given!r:.80}. Give (picture, question, answer), of which the "
@@ -78,7 +80,7 @@ class Example:
         return cls(name, messages)
 
 
-def require_enough(examples: Sequence[Example]) -> None:
+def require_enough(examples: Sized) -> None:
     if len(examples) < 2:
         raise InvalidInputError(
             f"Training needs at least 2 examples, as some are held out, and has {len(examples)}. "
@@ -117,7 +119,7 @@ def read_conversations(path: Path, system: str = "") -> list[Example]:
         # Hugging Face's trainers list the pictures apart, and mark their places in the messages.
         unplaced = iter(listed)
         for part in _parts(messages):
-            if (kind := part.get("type")) in ("image", "video"):
+            if (kind := part.get("type")) in ("image", "video", "audio"):
                 source = part.get(kind) or next(unplaced, None)
                 if not isinstance(source, str):
                     raise InvalidInputError(f'{name}: a part of type "{kind}" names no file.')

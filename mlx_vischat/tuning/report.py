@@ -94,7 +94,7 @@ class Bar:
             disable=self._logs or not is_shown,
         )
 
-    def start(self, stage: str, total: int, done: int = 0) -> None:
+    def start(self, stage: str, total: int | None, done: int = 0) -> None:
         self._bar.start()
         self._stage, self._total, self._logged = stage, total, -np.inf
         self._task = self._bar.add_task(stage, total=total, completed=done, status="")
@@ -104,7 +104,8 @@ class Bar:
         is_due = done == self._total or time.monotonic() - self._logged >= _LOG_EVERY_SECONDS
         if self._logs and is_due:
             self._logged = time.monotonic()
-            print(f"{self._stage} {done:,}/{self._total:,} {status}".strip(), file=sys.stderr)
+            count = f"{done:,}/{self._total:,}" if self._total else f"{done:,}"
+            print(f"{self._stage} {count} {status}".strip(), file=sys.stderr)
 
     def close(self) -> None:
         self._bar.live.stop()

@@ -40,7 +40,7 @@ from mlx_vischat.errors import (
 from mlx_vischat.kernels.device import dtype_name, reporting_exhaustion, require_own_process
 from mlx_vischat.tuning.examples import Example, require_enough, shared_wording
 from mlx_vischat.tuning.report import Bar, Comparison, Losses, TuneResult, write_plot
-from mlx_vischat.tuning.samples import Sample, Samples
+from mlx_vischat.tuning.samples import Sample, Samples, require_files
 from mlx_vischat.tuning.trainer import ALPHA_PER_RANK, Trainer
 from mlx_vischat.walk import fingerprint
 from mlx_vischat.weights.adapter import Adapter, write_adapter
@@ -88,8 +88,9 @@ def tune(
             f"examples is a {type(examples).__name__}. Give a list of (picture, question, answer)."
         )
     settings = Settings(epochs, rank, layers, learning_rate, seed)
-    given = [Example.of(f"examples[{i}]", one, system) for i, one in enumerate(examples)]
-    return train(pair, given, Output(output, overwrite), settings, shared_wording(given), progress)
+    read = (Example.of(f"examples[{i}]", one, system) for i, one in enumerate(examples))
+    given = list(read) if isinstance(examples, Sequence) else read
+    return train(pair, given, Output(output, overwrite), settings, None, progress)
 
 
 @dataclass(frozen=True)
@@ -163,29 +164,36 @@ class Output:
 
 def train(
     pair: Pair,
-    examples: Sequence[Example],
+    examples: Iterable[Example],
     output: Output,
     settings: Settings,
     wording: Wording | None,
     progress: bool = True,
 ) -> TuneResult:
-    """`wording` is what the adapter records as its prompt."""
+    """The adapter records `wording`, or else the question that all examples share."""
     require_own_process()
-    require_enough(examples)
+    total = None
+    if isinstance(examples, Sequence):
+        require_enough(examples)
+        require_files(examples)
+        total = len(examples)
     if pair.model.adapters:
         raise InvalidInputError("The model has an adapter already. Load it without lora=.")
-    tower = weight_bytes(pair.embedder.file, pair.embedder.kernels) if pair.embedder else 0
+    embedder = pair.media_embedder
+    tower = weight_bytes(embedder.file, embedder.kernels) if embedder else 0
     trainer = Trainer(pair.model, settings.rank, settings.layers, settings.seed, tower)
     with output.working(), closing(Bar(progress)) as bar, reporting_exhaustion():
         samples = Samples(pair, output.folder)
         made: list[list[Sample]] = []
-        bar.start("Reading", len(examples))
-        for own in samples.make(examples):
+        bar.start("Reading", total)
+        for own in map(samples.make, examples):
             for sample in own:
                 trainer.plan(len(sample), len(sample) - sample.rows[0], sample.example.name)
             made.append(own)
             bar.update(len(made))
-        run = _Run(pair, trainer, samples, *_split(made, samples), output, settings, wording)
+        require_enough(made)
+        wording = wording or shared_wording([own[0].example for own in made])
+        run = _Run(pair, trainer, samples, *_split(made), output, settings, wording)
         run.train(bar)
         losses = run.state.losses
         write_plot(output.plot, losses)
@@ -199,7 +207,7 @@ def train(
     return result
 
 
-def _split(made: list[list[Sample]], samples: Samples) -> tuple[list[Sample], list[Sample]]:
+def _split(made: list[list[Sample]]) -> tuple[list[Sample], list[Sample]]:
     """Those to train on and those held out, in an order that depends on their content alone.
 
     Examples with the same pictures, or the same text, stay together unless they are all there is.
@@ -207,7 +215,7 @@ def _split(made: list[list[Sample]], samples: Samples) -> tuple[list[Sample], li
     made.sort(key=lambda own: own[-1].digest)
     alike: dict[object, list[Sample]] = defaultdict(list)
     for own in made:
-        alike[samples.media_of(own[0].example) or own[-1].digest] += own
+        alike[own[0].example.media or own[-1].digest] += own
     groups = sorted(alike.values() if len(alike) > 1 else made, key=len)
     count = min(math.ceil(_HELD_OUT_SHARE * len(groups)), _MOST_HELD_OUT)
     return [s for own in groups[count:] for s in own], [s for own in groups[:count] for s in own]
@@ -331,7 +339,7 @@ class _Run:
         with writing(output.path):
             if adapter:
                 output.check(self._key)
-                factors = {
+                factors: dict[str, Any] = {
                     name: tuple(np.asarray(state.arrays[f"factors.{side}.{i}"]) for side in "ab")
                     for i, name in enumerate(self._trainer.factors.names)
                 }
@@ -344,7 +352,8 @@ class _Run:
     def _saved(self) -> _State | None:
         """The state that this run left, if its adapter is still there too."""
         try:
-            arrays, about = mx.load(str(self._output.state), return_metadata=True)  # type: ignore[misc]
+            loaded: Any = mx.load(str(self._output.state), return_metadata=True)
+            arrays, about = loaded
             mx.eval(arrays)
             if not about["run"] == Adapter(self._output.path).note("run") == self._key:
                 return None

@@ -125,7 +125,8 @@ class Trainer:
 
     def loss(self, prompt: Prompt, rows: np.ndarray, tokens: np.ndarray) -> mx.array:
         """The mean cross-entropy of `tokens` after `rows`, as a function of `factors`."""
-        deltas, decoder = self.factors.deltas(), copy(self.decoder)
+        deltas = self.factors.deltas()
+        decoder: Any = copy(self.decoder)
         checkpointed = self.plan(len(prompt), len(prompt) - rows[0], "Training")
         decoder.blocks = [
             _Checkpointed(block, self._targets[i], deltas) if i in checkpointed else block

@@ -1,6 +1,8 @@
 """`vc.tune` from end to end, on tiny pairs."""
 
+import gc
 import math
+import weakref
 from dataclasses import astuple
 from xml.etree import ElementTree
 
@@ -97,7 +99,7 @@ def test_every_answer_of_a_conversation_follows_its_own_prompt(tiny, tmp_path, n
     messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": answers[0]}]
     messages += [{"role": "user", "content": "More."}, {"role": "assistant", "content": answers[1]}]
     samples = Samples(pair, tmp_path)
-    (made,) = samples.make([Example.of("chat", messages)])
+    made = samples.make(Example.of("chat", messages))
     assert len(made) == {"smolvlm": 1, "qwen35": 2}[name]
     learnt = pair.model.tokenizer.decode(np.concatenate([s.targets for s in made]), special=True)
     assert (
@@ -120,6 +122,19 @@ def test_a_picture_is_encoded_once_and_held_out_whole(pair, output, monkeypatch)
     assert len(reads) == 2
     assert trained in ({"examples[0]", "examples[1]"}, {"examples[2]", "examples[3]"})
     assert not Adapter(output).note("preset")
+
+
+def test_a_generators_pictures_are_not_kept(pair, output):
+    alive = weakref.WeakSet()
+
+    def examples():
+        for pixels, *texts in EXAMPLES:
+            gc.collect()
+            assert len(alive) <= 2
+            alive.add(image := vc.load_image_rgb(pixels))
+            yield image, *texts
+
+    vc.tune(pair, examples(), output, **FAST | {"epochs": 1})
 
 
 @pytest.mark.parametrize("step", [2, 5])

@@ -120,10 +120,11 @@ class BlasKernels(Kernels):
         """For one sequence. A CPU keeps every row's state, so it goes in checkpointed chunks."""
 
         def run(*arrays: mx.array) -> list[mx.array]:
-            y, after = Kernels.delta_rule(self, arrays[:4], rule, 1, arrays[4:] or None)
+            before = (arrays[4], arrays[5]) if arrays[4:] else None
+            y, after = Kernels.delta_rule(self, arrays[:4], rule, 1, before)
             return [y, *after]
 
-        outputs, carried = [], state or ()
+        outputs, carried = [], [*(state or ())]
         for start in range(0, len(projected[0]), RECURRENT_ROWS):
             chunk = [x[start : start + RECURRENT_ROWS] for x in projected]
             y, *carried = self.checkpoint(run)(*chunk, *carried)
@@ -139,7 +140,7 @@ class BlasKernels(Kernels):
 
         def vjp(cotangent: np.ndarray, gates: np.ndarray, factors: np.ndarray) -> np.ndarray:
             gradients = np.empty((2, *gates.shape), np.float32)
-            for start, stop in query_blocks(*gates.shape, _VALUES_PER_BLOCK):
+            for start, stop in query_blocks(len(gates), gates.shape[1], _VALUES_PER_BLOCK):
                 x, g = gates[start:stop], cotangent[start:stop] * scale
                 squares = cubic and cubic * x * x
                 sigmoid = 1 / (1 + np.exp(np.minimum(-x * (linear + squares), 80)))
