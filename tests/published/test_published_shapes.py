@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import mlx_vischat as vc
 from support.published import PUBLISHED
 from vischat_conformance.adapters.mlx_vischat import MlxVischat
 from vischat_conformance.backend import to_parts
@@ -28,17 +29,18 @@ pytestmark = [pytest.mark.reference, pytest.mark.slow]
 
 ROW_LIMIT, LOGIT_LIMIT, STEPS = 0.01, 0.02, 4
 # MLX's CPU backend is too slow to decode a picture at these widths, so half precision gets a few
-# rows of text, and in some families the tower.
-TOWER_IN_HALF = (
+# rows of text. Some towers also get a small picture on those kernels, in float32.
+TOWER_ON_MLX = (
     *("qwen2vl-2b", "ministral3-3b", "mistral-small-24b"),
     *("joycaption", "lightonocr-1b", "glm-ocr"),
 )
 ALSO_IN_HALF = (
-    *TOWER_IN_HALF,
+    *TOWER_ON_MLX,
     *("gemma4-e2b", "gemma4-e4b", "gemma4-26b", "qwen3vl-30b"),
     *("qwen35-0.8b", "qwen35-27b", "qwen35-35b"),
 )
 HALF_FEEDS = ([300, 301, 302, 50_000], [303])
+SMALL = "small.png"
 OMNI_MARKERS = ("<|vision_bos|>", "<|vision_eos|>")
 
 
@@ -49,6 +51,7 @@ class Run:
     text: str
     golden: dict[str, np.ndarray]
     half_logits: list[np.ndarray]
+    small_rows: np.ndarray | None
 
 
 def run_llama_cpp(spec, folder):
@@ -70,9 +73,13 @@ def run_llama_cpp(spec, folder):
     golden = record(pair, Case(spec.name, "picture", (turn,)), folder, STEPS, markers)
     session = pair.start(ignore_layers)
     half_logits = [session.feed([feed]) for feed in HALF_FEEDS if spec.name in ALSO_IN_HALF]
+    small_rows = None
+    if spec.name in TOWER_ON_MLX:
+        Image.fromarray(draw(110, 56, seed=1)).save(folder / SMALL)
+        small_rows = pair.encode(folder / SMALL, ignore_layers)[0].rows
     for twin in twins:
         twin.unlink()
-    return Run(files, picture, turn.text, golden, half_logits)
+    return Run(files, picture, turn.text, golden, half_logits, small_rows)
 
 
 def host_errors(run):
@@ -91,15 +98,16 @@ def host_errors(run):
     }
 
 
-def half_errors(run, with_tower):
-    pair = MlxVischat("mlx", "float16").load(*run.files, None, None)
-    session = pair.start(ignore_layers)
+def half_error(run):
+    session = MlxVischat("mlx", "float16").load(*run.files, None, None).start(ignore_layers)
     logits = np.stack([session.feed([feed]) for feed in HALF_FEEDS])
-    errors = {"half logits": logit_errors(logits, np.stack(run.half_logits)).max()}
-    if with_tower:
-        (view,) = pair.encode(run.picture, ignore_layers)
-        errors["half rows"] = row_errors(view.rows, run.golden["rows"]).max()
-    return errors
+    return logit_errors(logits, np.stack(run.half_logits)).max()
+
+
+def mlx_tower_error(run):
+    embedder = vc.load_vision_embedder(run.files[1], kernels="mlx", dtype="float32")
+    rows = embedder.encode_image(run.picture.with_name(SMALL)).rows
+    return row_errors(np.array(rows), run.small_rows).max()
 
 
 def release_memory():
@@ -111,15 +119,17 @@ def release_memory():
 def test_published_shapes_agree_with_llama_cpp(name, record_property):
     pytest.importorskip("llama_cpp")
     limits = {"rows": ROW_LIMIT, "logits": LOGIT_LIMIT, "half logits": PROFILES["half"].logits}
-    limits["half rows"] = PROFILES["half"].rows
+    limits["mlx rows"] = ROW_LIMIT
     with tempfile.TemporaryDirectory() as folder:
         run = run_llama_cpp(PUBLISHED[name], Path(folder))
         release_memory()
         errors = host_errors(run)
         release_memory()
         if name in ALSO_IN_HALF:
-            errors |= half_errors(run, name in TOWER_IN_HALF)
+            errors["half logits"] = half_error(run)
             release_memory()
+        if name in TOWER_ON_MLX:
+            errors["mlx rows"] = mlx_tower_error(run)
     for measure, error in errors.items():
         record_property(measure, float(error))
     print(name, ", ".join(f"{measure} {error:.3%}" for measure, error in errors.items()))
