@@ -26,7 +26,7 @@ from mlx_vischat.documents.document import Document
 from mlx_vischat.documents.reading import read_document
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.events import Failed, Finished, LastEvent, Scored
-from mlx_vischat.engine.params import SamplingParams
+from mlx_vischat.engine.params import SamplingParams, given_or_default
 from mlx_vischat.engine.requests import Attachment, GenerateRequest, Query, QueryTree, ScoreRequest
 from mlx_vischat.errors import InvalidInputError, ModelNotFoundError, require_type
 from mlx_vischat.media.files import FileSource
@@ -207,14 +207,20 @@ class Pair:
         )
 
     def transcribe(
-        self, sound: Audio | FileSource, language: str = "", system: str = ""
+        self,
+        sound: Audio | FileSource,
+        language: str = "",
+        system: str = "",
+        params: SamplingParams | None = None,
     ) -> Iterator[SpokenPiece]:
         """Yield what is said in a recording or a clip of any length, up to 30 seconds at a time.
 
         Each piece has `.start`, `.end` and `.text`. `system` may spell names that occur. Raises
         InvalidInputError if the model can't hear, and ImageError for a file that can't be read.
         """
-        transcriber = Transcriber(self.model, self.require_audio_embedder(), language, system)
+        transcriber = Transcriber(
+            self.model, self.require_audio_embedder(), language, system, given_or_default(params)
+        )
         return transcriber.run(sound if isinstance(sound, Audio) else load_audio(sound))
 
     def complete(

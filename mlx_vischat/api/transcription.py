@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from mlx_vischat.api.model import Model
 from mlx_vischat.audio.embedder import AudioEmbedder
@@ -42,7 +42,7 @@ class Transcriber:
     embedder: AudioEmbedder
     language: str = ""
     context: str = ""
-    temperature: float = 0.0
+    params: SamplingParams = field(default_factory=SamplingParams)
 
     def run(self, sound: Audio) -> Iterator[SpokenPiece]:
         engine = self.model.create_engine(_PIECES_AT_ONCE, cache_bytes=0)
@@ -62,7 +62,7 @@ class Transcriber:
         elif len(self.language) > 3:  # It knows languages by name, and not by their codes.
             opening = f"language {self.language.title()}"
         messages = [Message("system", [self.context])] if self.context else []
-        params = SamplingParams(temperature=self.temperature, max_tokens=_MAX_TOKENS)
+        params = replace(self.params, max_tokens=self.params.max_tokens or _MAX_TOKENS)
         return GenerateRequest(
             [*messages, Message("user", content)],
             params,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import sys
+from dataclasses import asdict
 from typing import Annotated, Literal
 
 import typer
@@ -31,12 +33,21 @@ def transcribe(
     start: options.StartOption = None,
     end: options.EndOption = None,
     model: options.ModelFlags,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest text of a piece.", show_default="1024")
+    ] = None,
+    sampling: options.SamplingFlags,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Write down what is said in a recording or a clip of any length."""
+    if as_json and output_format == "srt":
+        raise typer.BadParameter("--json and --format srt differ. Give only one.")
     sound = load_audio(options.named_source(file), start, end)
-    number = 0
-    for number, piece in enumerate(model.load().transcribe(sound, language, system), 1):
-        text = subtitle(number, piece) if output_format == "srt" else f"{piece.text}\n"
+    pair, number = model.load(), 0
+    params = sampling.params(pair.model, max_tokens)
+    for number, piece in enumerate(pair.transcribe(sound, language, system, params), 1):
+        text = json.dumps(asdict(piece)) if as_json else piece.text
+        text = subtitle(number, piece) if output_format == "srt" else f"{text}\n"
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
         if piece.is_cut_off:
             note(

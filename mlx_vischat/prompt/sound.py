@@ -16,7 +16,11 @@ from mlx_vischat.prompt.layout import NOT_TEXT, Run, check_width
 from mlx_vischat.text.message import Markup
 from mlx_vischat.vision.soft_tokens import Part, SoftTokens
 
-NO_SOUND = "\n[The video's sound is not included, so what is said in it is unknown.]\n"
+# A small model follows this, where it ignores a bare statement that there is no sound.
+NO_SOUND = (
+    "\nThe video's audio is not provided. If asked about speech or sound, answer: "
+    "I cannot hear the video.\n\n"
+)
 
 Pieces = list[Markup | Part]
 

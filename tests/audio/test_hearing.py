@@ -88,6 +88,14 @@ def test_a_tower_is_a_module_that_gradients_pass_through(pair_files, name):
     assert embedder.version > 0
 
 
+@pytest.mark.parametrize("name", ["gemma4e-audio", "qwen3omni-audio"])
+def test_convolving_in_bands_changes_nothing(tiny, monkeypatch, name):
+    embedder, sound = tiny(name).audio_embedder, vc.Audio(NOISE, 16_000)
+    whole = embedder.encode_audio(sound).rows
+    monkeypatch.setattr(embedder.kernels, "tower_patches", 1)
+    np.testing.assert_allclose(embedder.encode_audio(sound).rows, whole, atol=1e-4)
+
+
 def test_sound_and_text_that_share_a_pass_keep_their_own_positions(tiny):
     pair, entries = tiny("qwen3omni-audio"), [vc.Audio(NOISE, 16_000), None, picture()]
     together = [reply.tokens for reply in pair.ask_many(entries, "What?", BRIEFLY)]

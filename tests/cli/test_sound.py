@@ -69,6 +69,8 @@ def test_transcribe_writes_subtitles_with_the_pieces_times(run):
     assert code == 0, err
     cues = re.findall(r"(\d)\n(.*) --> (.*)\n.+\n\n", out)
     assert cues == [("1", "00:00:01,000", "00:00:25,100"), ("2", "00:00:25,100", "00:00:40,000")]
+    piece = json.loads(run("transcribe", "memo.flac", "--json", "--max-tokens", 1)[1])
+    assert (piece["start"], piece["end"], piece["is_cut_off"]) == (0, 2, True)
     assert "can't hear" in run("transcribe", "talk.flac", model="qwen3vl")[2]
 
 

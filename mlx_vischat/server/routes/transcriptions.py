@@ -14,6 +14,7 @@ from starlette.datastructures import UploadFile
 
 from mlx_vischat.api.transcription import SpokenPiece, Transcriber, audible_pieces, subtitle
 from mlx_vischat.engine.events import Finished
+from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.media.files import MediaFile
 from mlx_vischat.media.sound import Audio, load_audio
@@ -61,7 +62,11 @@ async def transcribe(request: Request, service: CurrentService) -> Response:
     model = await service.acquire(request, form.model)
     embedder = model.pair.require_audio_embedder()
     transcriber = Transcriber(
-        model.pair.model, embedder, form.language, form.prompt, form.temperature
+        model.pair.model,
+        embedder,
+        form.language,
+        form.prompt,
+        SamplingParams(temperature=form.temperature),
     )
     file = MediaFile("file", form.file)
     sound = await asyncio.to_thread(load_audio, file)
