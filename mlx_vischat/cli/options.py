@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 from typer import BadParameter, Option
 
@@ -39,7 +39,11 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     flat: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
         if is_dataclass(group := parameter.annotation) and isinstance(group, type):
-            members = inspect.signature(group, eval_str=True).parameters
+            hints = get_type_hints(group, include_extras=True)  # A subclass may be elsewhere.
+            members = {
+                key: member.replace(annotation=hints[key])
+                for key, member in inspect.signature(group).parameters.items()
+            }
             groups[name] = group, list(members)
             flat += members.values()
         else:

@@ -8,15 +8,26 @@ import logging
 import os
 import socket
 from contextlib import suppress
-from typing import Annotated, Any
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mlx_vischat.api.pair import Pair
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note
 from mlx_vischat.errors import InvalidInputError
+from mlx_vischat.hub.fit import check_memory
+from mlx_vischat.hub.resolve import default_model, resolve_pair
+from mlx_vischat.kernels import select_kernels
 from mlx_vischat.media.image.decode import MAX_PIXELS
 from mlx_vischat.server.settings import Settings
+from mlx_vischat.weights.gguf_file import GGUFFile
+
+if TYPE_CHECKING:
+    from mlx_vischat.server.models import ServedModel
 
 _MEBIBYTE = 1 << 20
 _EXIT_WAIT_SECONDS = 1.0
@@ -26,8 +37,50 @@ def _limit(text: str, lowest: int, **more: Any) -> Any:
     return typer.Option(help=text, min=lowest, **more)
 
 
+@dataclass(frozen=True)
+class ServedFlags(options.ModelFlags):
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model",
+            "-m",
+            help="An alias, a decoder file, a folder, or org/repo:Q4_K_M. May be repeated.",
+            show_default="VISCHAT_MODEL, or else SmolVLM2-500M",
+        ),
+    ] = None  # type: ignore[assignment]
+
+    def served(self) -> list[ServedModel]:
+        """Anything that has to be downloaded is, now. Several models load on first use."""
+        from mlx_vischat.server.models import ServedModel
+
+        names = self.model or [default_model()]
+        if len(names) == 1:
+            return [ServedModel.of(self._load(model=names[0] if self.model else None), names[0])]
+        if (
+            self.mmproj
+            or self.chat_template
+            or self.adapters()
+            or self.draft not in ("auto", "off")
+        ):
+            raise typer.BadParameter(
+                "--mmproj, --chat-template, --lora and a --draft file belong to one model. Leave "
+                "them out when serving several, and keep each mmproj beside its decoder."
+            )
+        kernels, models = select_kernels(None, self.dtype, self.kv_bits), []
+        for name in names:
+            paths = resolve_pair(name, None, kernels)
+            files = [GGUFFile(path) for path in (paths.decoder, paths.mmproj) if path]
+            check_memory(files, kernels, self.context)
+            load = partial(self._load, model=paths.decoder, mmproj=paths.mmproj)
+            models.append(ServedModel(files, kernels, load, name, self.context))
+        return models
+
+    def _load(self, **names: Any) -> Pair:
+        return options.ModelFlags(**vars(self) | names).load()
+
+
 def serve(
-    model: options.ModelFlags,
+    flags: ServedFlags,
     max_tokens: Annotated[
         int, _limit("The longest answer, unless a request sets its own limit.", 1)
     ] = Settings.max_tokens,
@@ -56,9 +109,14 @@ def serve(
         int | None,
         _limit("For work kept between requests.", 0, show_default="the model's size, up to 2048"),
     ] = None,
+    cache_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep long prompts here, across restarts.")
+    ] = None,
+    cache_dir_mb: Annotated[int, _limit("For --cache-dir.", 1)] = Settings.cache_dir_bytes
+    // _MEBIBYTE,
     log: Annotated[bool, typer.Option(help="Print a line for each request.")] = True,
     as_json: Annotated[
-        bool, typer.Option("--json", help="Print the address as JSON once the model is loaded.")
+        bool, typer.Option("--json", help="Print the address as JSON once it is ready.")
     ] = False,
 ) -> None:
     """Serve chat completions, decisions and a page to try them."""
@@ -80,6 +138,8 @@ def serve(
             images=max_images,
             pixels=max_pixels,
             cache_bytes=None if cache_mb is None else cache_mb * _MEBIBYTE,
+            cache_dir=cache_dir,
+            cache_dir_bytes=cache_dir_mb * _MEBIBYTE,
             max_tokens=max_tokens,
             temperature=temperature,
             seed=seed,
@@ -89,8 +149,8 @@ def serve(
     with listen(host, port) as listener:
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             note("warning: anyone who can reach this machine can use the server. Set --api-key.")
-        pair = model.load()
-        service = Service(pair, settings)
+        service = Service(flags.served(), settings)
+        names = [model.name for model in service.pool.models]
         server = Server(service)
         if log:
             handler = logging.StreamHandler()
@@ -98,14 +158,14 @@ def serve(
             LOGGER.addHandler(handler)
             LOGGER.setLevel(logging.INFO)
         with suppress(KeyboardInterrupt):
-            note(f"Serving {pair.model.name} at {url_of(listener)} (Ctrl-C stops it)")
+            note(f"Serving {', '.join(names)} at {url_of(listener)} (Ctrl-C stops it)")
             if as_json:
                 address = dict(zip(("host", "port"), listener.getsockname(), strict=False))
-                record = {"url": url_of(listener), **address, "model": pair.model.name}
+                record = {"url": url_of(listener), **address, "model": names[0], "models": names}
                 print(json.dumps(record), flush=True)
             server.run([listener])
     if not service.close(_EXIT_WAIT_SECONDS):
-        os._exit(0)  # A pass through the model can't be interrupted, and there is nothing to save.
+        os._exit(0)  # A pass through the model can't be interrupted, and all is saved.
 
 
 def _machine_names() -> list[str]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
-from mlx_vischat.decoder.state import LayerState
+from mlx_vischat.decoder.state import KeyValues, LayerState, Recurrence
 from mlx_vischat.kernels.specs import Array
 
 MAX_CHECKPOINTS = 6
@@ -99,6 +100,33 @@ class Cache:
         forked.checkpoints = tuple(saved for saved in self.checkpoints if saved.length <= length)
         _finish_copying(forked.layers)
         return forked
+
+    def export(self) -> dict[str, Array]:
+        """Its arrays and its checkpoints', named "length.layer.part". A draft head's stay out."""
+        arrays, layers = {}, len(self._decoder.empty_states())
+        for length, states in (*self.checkpoints, (self.length, dict(enumerate(self.layers)))):
+            for index, state in states.items():
+                if index < layers and isinstance(state, KeyValues | Recurrence):
+                    for part, array in enumerate(state.export(length)):
+                        arrays[f"{length}.{index}.{part}"] = array
+        return arrays
+
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        """Become the cache that `export` gave these of."""
+        parts = defaultdict(list)
+        for name, array in arrays.items():
+            length, index, _ = map(int, name.split("."))
+            parts[length, index].append(array)
+        saved = []
+        for length in sorted({length for length, _ in parts}):
+            saved.append(Checkpoint(length, {}))
+            for index, state in enumerate(self._decoder.empty_states()):
+                if (length, index) in parts and isinstance(state, KeyValues | Recurrence):
+                    state.restore(length, parts[length, index])
+                    saved[-1].layers[index] = state
+        *earlier, last = saved
+        self.layers, self.length = list(last.layers.values()), last.length
+        self.checkpoints = tuple(earlier)
 
     def _states_at(self, length: int) -> list[LayerState]:
         """For each layer, a state that reaches `length`. Empty if one of them has none."""

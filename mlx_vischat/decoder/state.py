@@ -14,6 +14,7 @@ import mlx.core as mx
 
 from mlx_vischat.decoder.config import AttentionConfig
 from mlx_vischat.kernels import Kernels
+from mlx_vischat.kernels.mlx.kv_cache import QuantisedBuffer
 from mlx_vischat.kernels.specs import Array, DeltaState
 
 GROWTH_ROWS = 256
@@ -72,6 +73,21 @@ class KeyValues:
     def checkpoint(self, length: int) -> KeyValues:
         """A copy of only the rows that a pass after `length` can see."""
         return self._copy(self._first_seen(length), length)
+
+    def export(self, length: int) -> list[Array]:
+        """The rows before `length` that it holds, as `restore` takes them."""
+        slot = self.slot
+        assert slot is not None
+        rows = slice(slot.first - slot.origin, length - slot.origin)
+        own = slice(slot.sequence, slot.sequence + 1), slice(None), rows
+        held = slot._replace(keys=slot.keys[own], values=slot.values[own])
+        return KeyValues(self.kernels, self.config, held).arrays
+
+    def restore(self, length: int, arrays: Sequence[Array]) -> None:
+        half = len(arrays) // 2
+        keys, values = arrays if half == 1 else map(QuantisedBuffer, (arrays[:half], arrays[half:]))
+        first = length - keys.shape[2]
+        self.slot = CacheSlot(keys, values, 0, first, first, is_writable=False)
 
     @staticmethod
     def make_room(
@@ -159,6 +175,12 @@ class Recurrence:
         return forked
 
     checkpoint = fork
+
+    def export(self, length: int) -> list[Array]:
+        return self.fork(length).arrays
+
+    def restore(self, length: int, arrays: Sequence[Array]) -> None:
+        self._by_length = {length: ((arrays[0], arrays[1]), 0)}
 
     @staticmethod
     def read(states: Sequence[Recurrence], lengths: Sequence[int]) -> DeltaState | None:

@@ -59,9 +59,7 @@ def _generate(request: GenerateRequest, job: Job) -> Steps[None]:
             "A schema or a required tool call shapes the whole reply, so the reply can't have a "
             "given opening. Leave out one of the two."
         )
-    if (schema := request.params.json_schema) and not request.bare_schema:
-        told = yield from job.in_thread(partial(with_fields, request.messages, schema))
-        request = replace(request, messages=told)
+    request = yield from _with_fields(request, job)
 
     def render(messages: Sequence[Message]) -> tuple[list[Part], list[int]]:
         parts = prompter.render(messages, opening=request.opening, **options)
@@ -89,11 +87,19 @@ def _generate(request: GenerateRequest, job: Job) -> Steps[None]:
 
 @handle.register
 def _count(count: CountRequest, job: Job) -> Steps[None]:
-    request, prompter = count.request, job.resources.prompter
+    request, prompter = (yield from _with_fields(count.request, job)), job.resources.prompter
     render = partial(prompter.render, opening=request.opening, **_template_options(request))
     parts = yield from _render(job, request, render, request.tools, request.opening)
     job.completion.usage = Usage(len(prompter.prompt(parts)))
     yield from (Started(job.completion), Finished(job.completion))
+
+
+def _with_fields(request: GenerateRequest, job: Job) -> Steps[GenerateRequest]:
+    """The request, with its schema's fields described in its messages."""
+    if (schema := request.params.json_schema) and not request.bare_schema:
+        told = yield from job.in_thread(partial(with_fields, request.messages, schema))
+        request = replace(request, messages=told)
+    return request
 
 
 def _template_options(request: GenerateRequest) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mlx_vischat.engine.disk_cache import DiskCache
 from mlx_vischat.engine.sequence import UNKNOWN_ROW, SequenceState
 from mlx_vischat.errors import TemplateError
 from mlx_vischat.prompt.layout import Prompt, shared_length
@@ -80,11 +81,12 @@ class _Entry:
 class PrefixCache:
     """Holds up to `max_bytes`, and drops what was used longest ago.
 
-    Entries are seen only within their scope.
+    Entries are seen only within their scope. Those of a named scope also go to `disk`, if set.
     """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
+        self.disk: DiskCache | None = None
         self._entries: list[_Entry] = []
 
     @property
@@ -110,11 +112,21 @@ class PrefixCache:
                 if (rows := state.cache.reusable_rows(shared)) > reusable:
                     best, reusable = state, rows
         self._entries = sorted(self._entries, key=lambda entry: entry.state is best)
+        if (
+            self.disk
+            and isinstance(scope, str)
+            and (read := self.disk.find(keys[:-1], scope, reusable))
+        ):
+            shared = last_cut(prompt, shared_length(read.keys, keys[:-1]))
+            if (rows := read.cache.reusable_rows(shared)) > reusable:
+                return read, rows, max(most_shared, shared)
         return best, reusable, most_shared
 
     def save(self, state: SequenceState, scope: Hashable, room: float = math.inf) -> None:
         """Keep a fork, unless it is too large, or an entry already gives all of it."""
         keys, nbytes = state.keys, state.nbytes
+        if self.disk and isinstance(scope, str):
+            self.disk.save(state, scope)
         if not state.length or nbytes > min(room, self.max_bytes):
             return
         if any(e.scope == scope and _covers(e.state, e.keys, keys) for e in self._entries):

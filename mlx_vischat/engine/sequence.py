@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -88,6 +89,11 @@ class SequenceState:
     def fork_at(self, prefix: Prompt) -> SequenceState:
         """A copy cut back to its first rows, `prefix`, whose length must be reusable."""
         return self._copy(self.cache.fork(len(prefix)), Cursor().after(prefix))
+
+    def load(self, keys: np.ndarray, arrays: Mapping[str, Any]) -> None:
+        """Take the rows of an exported cache. It has no cursor, so go on with `fork_at`."""
+        self.cache.restore(arrays)
+        self._keys, self._cursors = array("q", keys.tolist()), {self.length: Cursor()}
 
     def replace_with(self, saved: SequenceState) -> None:
         """Become `saved`, which must not be used again. Ctrl-C can't interrupt it halfway."""

@@ -7,11 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 
 import mlx.core as mx
 
+from mlx_vischat.api.model import Model
 from mlx_vischat.api.pair import Pair
 from mlx_vischat.audio.families import find_audio_family
+from mlx_vischat.engine.disk_cache import CacheFolder, DiskCache
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.errors import InvalidInputError
 from mlx_vischat.hub.aliases import expand
@@ -19,11 +22,12 @@ from mlx_vischat.hub.fit import cache_budget, memory_budget
 from mlx_vischat.hub.quant_names import is_gguf_name, quant_of, without_quant
 from mlx_vischat.hub.resolve import HUB_NAME
 from mlx_vischat.kernels import Kernels
-from mlx_vischat.kernels.device import memory_limit
+from mlx_vischat.kernels.device import dtype_name, memory_limit
 from mlx_vischat.prompt.prompter import Prompter
 from mlx_vischat.server.http.wire import CodedError
 from mlx_vischat.server.settings import Settings
 from mlx_vischat.vision.families import has_vision
+from mlx_vischat.walk import fingerprint
 from mlx_vischat.weights.gguf_file import GGUFFile
 
 
@@ -56,6 +60,13 @@ class ServedModel:
         """For its weights, and for one conversation."""
         return memory_budget(self.files, self.kernels, self.context_length).needed
 
+    def claimed_bytes(self) -> int:
+        """Its need, or more while requests hold more. Cached prompts can be dropped."""
+        held = (
+            self.engine.memory_bytes - self.engine.resources.prefixes.nbytes if self.engine else 0
+        )
+        return max(self.needed_bytes, held)
+
     @cached_property
     def abilities(self) -> dict[str, int]:
         """Known without its weights, but reading the tokenizer may take a second."""
@@ -85,6 +96,9 @@ class ModelPool:
         self.models, self._settings = models, settings
         self.loaded: list[ServedModel] = []
         """The one that was used longest ago comes first."""
+        self.folder = settings.cache_dir and CacheFolder(
+            settings.cache_dir, settings.cache_dir_bytes
+        )
         stems = Counter(model.name for model in models)
         for model in models:
             model.name = model.name if stems[model.name] == 1 else model.given_name
@@ -113,7 +127,7 @@ class ModelPool:
         """The models that must go to make room: idle ones first, and the longest unused first."""
         staying = sorted(self.loaded, key=lambda model: model in busy)
         leaving = []
-        while staying and sum(one.needed_bytes for one in (wanted, *staying)) > memory_limit():
+        while staying and sum(one.claimed_bytes() for one in (wanted, *staying)) > memory_limit():
             leaving.append(staying.pop(0))
         return leaving
 
@@ -124,26 +138,44 @@ class ModelPool:
         if in_place_of:
             gc.collect()
             mx.clear_cache()
-        sizes = self._cache_sizes([*self.loaded, model])
-        self._limit_caches(sizes)
-        model.pair = model.load()
-        model.engine = model.pair.model.create_engine(
-            self._settings.slots, cache_bytes=sizes[model]
-        )
-        self.loaded.append(model)
+        models = [*self.loaded, model]
+        self._share_memory(models)
+        try:
+            model.pair = model.load()
+            size = self._cache_bytes(model, models)
+            engine = model.pair.model.create_engine(self._settings.slots, cache_bytes=size)
+            if self.folder:
+                decoder, key = model.pair.model.decoder, _model_key(model.pair.model)
+                engine.resources.prefixes.disk = DiskCache(self.folder, decoder, key)
+            model.engine, self.loaded = engine, models
+        finally:
+            self._share_memory(self.loaded)
 
     def mark_used(self, model: ServedModel) -> None:
         self.loaded = sorted(self.loaded, key=lambda one: one is model)
 
-    def _cache_sizes(self, models: Sequence[ServedModel]) -> dict[ServedModel, int]:
-        """Each gets an equal part of what their needs leave."""
-        if (total := self._settings.cache_bytes) is not None:
-            return dict.fromkeys(models, total // len(models))
-        spare = max(0, memory_limit() - sum(model.needed_bytes for model in models)) // len(models)
-        return {model: cache_budget(model.files, model.kernels, spare) for model in models}
-
-    def _limit_caches(self, sizes: dict[ServedModel, int]) -> None:
-        for model, size in sizes.items():
+    def _share_memory(self, models: Sequence[ServedModel]) -> None:
+        """Each may use what it needs, and an equal part of what is left."""
+        for model in models:
             if model.engine is not None:
-                resources = model.engine.resources
+                resources, size = model.engine.resources, self._cache_bytes(model, models)
+                resources.memory.limit = model.needed_bytes + _spare(models) if models[1:] else None
                 resources.prefixes.limit(max(0, size - resources.media.max_bytes))
+                resources.prefixes.trim(resources.memory.room() - resources.media.nbytes)
+
+    def _cache_bytes(self, model: ServedModel, models: Sequence[ServedModel]) -> int:
+        if (total := self._settings.cache_bytes) is not None:
+            return total // len(models)
+        return cache_budget(model.files, model.kernels, _spare(models))
+
+
+def _spare(models: Sequence[ServedModel]) -> int:
+    return max(0, memory_limit() - sum(model.needed_bytes for model in models)) // len(models)
+
+
+def _model_key(model: Model) -> str:
+    """All that a cached row depends on. The fingerprint only samples, so the date counts too."""
+    kernels, paths = model.kernels, model.file.paths
+    files = fingerprint(paths), [path.stat().st_mtime_ns for path in paths]
+    precision = kernels.name, dtype_name(kernels.dtype), kernels.kv_bits
+    return repr((version("mlx-vischat"), files, precision, model.adapter_key))

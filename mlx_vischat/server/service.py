@@ -35,9 +35,12 @@ class Service:
         return lease
 
     def close(self, wait_seconds: float) -> bool:
-        """Whether the model thread has ended."""
+        """Whether the model thread has ended. Prompts on their way to disk get there first."""
         self.worker.stop()
-        return self.worker.join(wait_seconds)
+        has_ended = self.worker.join(wait_seconds)
+        if self.pool.folder:
+            self.pool.folder.flush()
+        return has_ended
 
 
 async def _service(request: Request) -> Service:

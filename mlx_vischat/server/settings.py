@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.errors import InvalidInputError, require_count
@@ -30,6 +31,9 @@ class Settings:
     pixels: int = 64_000_000
     cache_bytes: int | None = None
     """None is the size of the model's files, as far as memory remains, within 32 MiB and 2 GiB."""
+    cache_dir: Path | None = None
+    """Where prompts are kept across restarts."""
+    cache_dir_bytes: int = 10_240 << 20
     max_tokens: int = 2048
     """This and the next two stand in for what a chat request leaves out."""
     temperature: float | None = None

@@ -124,7 +124,10 @@ def test_a_failed_pass_harms_no_later_request(url, passes):
     passes.error = RuntimeError("a broken pass")
     for path, failing in ((CHAT, body), ("/decision", decision_body())):
         assert "RuntimeError" in call(url, path, failing).refusal(500)
-        assert call(url, path, failing | {"stream": True}).events[-1][1]["error"]["code"] == 500
+        assert (
+            call(url, path, failing | {"stream": True}).events[-1][1]["error"]["type"]
+            == "server_error"
+        )
     passes.error = None
     assert content(call(url, CHAT, body)) == before
     assert call(url, "/decision", decision_body()).status == 200

@@ -136,7 +136,14 @@ def test_each_request_logs_one_line_without_its_content(url, caplog):
         ({"messages": [{"role": "user", "content": 4711}]}, "messages[0].content is not valid"),
         ({"stop": [[4711]]}, "stop[0] is not valid"),
         (
-            {"tools": [tool("f", {"format": "4711"})]},
+            {
+                "tools": [
+                    {
+                        "type": "function",
+                        "function": {"name": "f", "parameters": {"format": "4711"}, "strict": True},
+                    }
+                ]
+            },
             "The schema of the tool ... can't be enforced",
         ),
         ({"tools": [tool("47 11", {})]}, "A tool's name can't be"),

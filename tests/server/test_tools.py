@@ -97,6 +97,7 @@ def assistant(arguments):
                     {
                         "type": "function",
                         "function": {
+                            "strict": True,
                             "name": "f",
                             "parameters": {"properties": {"a": {"uniqueItems": True}}},
                         },

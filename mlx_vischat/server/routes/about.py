@@ -62,7 +62,7 @@ async def health() -> Health:
     return Health()
 
 
-@router.get("/props", responses={404: {"model": ErrorBody}})
+@router.get("/props", responses={"4XX": {"model": ErrorBody}})
 async def props(service: CurrentService, model: str | None = None) -> Props:
     """What a model can do, the limits on a request, and how busy the server is."""
     served, settings = service.pool.find(model), service.settings

@@ -334,7 +334,7 @@ def _by_type(node: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _all_of(*nodes: Subschema) -> Subschema:
     """Flat and without repeats, so that recursive schemas have only finitely many of these."""
-    parts = []
+    parts: list[Subschema] = []
     for node in nodes:
         parts += node["allOf"] if isinstance(node, dict) and node.keys() == {"allOf"} else [node]
     return {"allOf": list({repr(part): part for part in parts}.values())}
