@@ -49,7 +49,7 @@ test-backends: .backends/.installed $(LLAMA_CPP_SOURCE)
 	.backends/bin/python tests/backends/table.py
 
 test-clients: .clients/.installed
-	.clients/bin/pytest -q -m clients tests/clients
+	AI_SDK_FOLDER=.clients .clients/bin/pytest -q -m clients tests/clients
 
 test-ray: .ray/.installed
 	.ray/bin/pytest -q tests/caption/examples.py
@@ -91,6 +91,7 @@ $(BIN)/python:
 .clients/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m venv .clients
 	.clients/bin/pip install --quiet --editable ".[clients]" hypothesis
+	npm install --silent --prefix .clients ai@6 @ai-sdk/openai@3 @ai-sdk/anthropic@3 zod
 	@touch $@
 
 # Ray and datasets stay out of the other environments, where no test may come to need them.
