@@ -169,11 +169,12 @@ def _stack(rows: list[mx.array]) -> mx.array:
 
 @compile_for_decoding
 def _draw(
-    raw: mx.array, logits: mx.array | None, numbers: mx.array, keys: mx.array, *shape: int
+    raw: mx.array, adjusted: mx.array | None, numbers: mx.array, keys: mx.array, *shape: int
 ) -> mx.array:
     """A `Draw.result` for each row. A row's does not depend on the other rows."""
-    filters, every = _Filters(*shape), raw if logits is None else logits  # type: ignore[arg-type]
-    logits, ids, void = every, None, mx.zeros((len(raw), 1), mx.bool_)
+    filters = _Filters._make(shape)
+    logits = every = raw if adjusted is None else adjusted
+    ids, void = None, mx.zeros((len(raw), 1), mx.bool_)
     temperature, top_p, log_min_p = mx.split(numbers, 3, axis=1)
     if filters.sorted_tokens:
         logits, ids = likeliest(every, filters.sorted_tokens)

@@ -45,7 +45,7 @@ def has_gpu() -> bool:
 
 def acts_as_gpu() -> bool:
     """Whether to take a GPU's branches. VISCHAT_GPU=rehearse takes them on MLX's CPU backend."""
-    return os.environ.get("VISCHAT_GPU") == "rehearse" or has_gpu()
+    return has_gpu() or os.environ.get("VISCHAT_GPU") == "rehearse"
 
 
 def device_name() -> str:

@@ -7,11 +7,14 @@ Their widths and vocabularies are cut, which changes neither figure.
 import statistics
 import time
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
+import mlx_vischat as vc
+from mlx_vischat.engine.sampling import Sampler, draw_together
 from support import metal_graph
 from support.passes import load_decoder, random_tokens
 from support.published import PUBLISHED
@@ -100,3 +103,29 @@ def test_a_token_takes_fewer_launches_and_less_python(benchmark, models, monkeyp
         print(name, benchmark.extra_info[name], dict(counts.most_common()))
     assert launches["ours"].total() <= LAUNCH_LIMITS[sequences] * launches["mlx-lm"].total()
     assert times["ours"] <= times["mlx-lm"]
+
+
+def test_a_sampled_token_takes_fewer_launches(benchmark, models, monkeypatch):
+    from mlx_lm.sample_utils import make_sampler
+
+    prompts = [random_tokens(2 + index % 2) for index in range(8)]
+    metal_graph.pretend_metal(monkeypatch)
+    monkeypatch.setattr("mlx_lm.models.gated_delta.gated_delta_kernel", metal_graph.delta_update)
+    ours, theirs = metal_graph.decoding_step(models[0], prompts), their_step(models[1], prompts)
+    params, tokenizer = vc.SamplingParams(0.7, 20, 0.8), MagicMock(suppressed_ids=())
+    samplers = [Sampler(params, tokenizer) for _ in prompts]
+    their_sampler = make_sampler(0.7, top_p=0.8, top_k=20)
+
+    def our_tokens():
+        return draw_together([own(row, 0) for own, row in zip(samplers, *ours(), strict=True)])
+
+    def their_tokens():  # At its best: one sampler for the whole batch.
+        logits = theirs()[0][:, -1]
+        return [their_sampler(logits - mx.logsumexp(logits, axis=-1, keepdims=True))]
+
+    def count():
+        return [metal_graph.launches_of_a_step(f).total() for f in (our_tokens, their_tokens)]
+
+    benchmark.extra_info["ours, mlx-lm"] = counts = benchmark.pedantic(count, rounds=1)
+    print(benchmark.extra_info)
+    assert counts[0] <= 0.85 * counts[1]

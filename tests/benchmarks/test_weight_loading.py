@@ -19,6 +19,7 @@ from mlx_vischat.decoder.config import read_config
 from mlx_vischat.decoder.model import Decoder
 from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import set_memory_limits
+from mlx_vischat.kernels.mlx.sub_blocks import FORMATS
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.loader import Weights
 from support.published import PUBLISHED
@@ -60,7 +61,7 @@ def test_loading_q4_k_m_costs_the_calling_thread_a_few_copies(benchmark):
 
 
 @pytest.mark.parametrize("shape", [(2048, 6144), (16, 768, 2048)], ids=["matrix", "experts"])
-@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"])
+@pytest.mark.parametrize("name", [*(kind.name for kind in FORMATS), "MXFP4"])
 def test_exact_in_float32_near_the_size_of_the_file(benchmark, tmp_path, name, shape):
     kind, rows = Type[name], seeded_rows(Type[name], 7, shape[-1])
     data = np.resize(rows, (*shape[:-1], rows.shape[1]))

@@ -22,10 +22,10 @@ from vischat_conformance.pairs import write_pair
 
 pytestmark = pytest.mark.bench
 
-RESIDENT_LIMIT, PEAK_LIMIT = 1.3, 1.5
+RESIDENT_LIMIT, PEAK_TO_RESIDENT_LIMIT = 1.3, 1.1
 DEPTHS = {
     "qwen3vl-4b": {"layers": 36},
-    # At its full depth, the per-layer table is over half of the file.
+    # At its full depth, the per-layer table is over half of the file, and stays there.
     "gemma4-e2b": {"layers": 35, "global_every": 5, "shared_layers": 20},
     "gemma4-26b": {"layers": 4},
     "qwen3vl-30b": {"layers": 4},
@@ -51,7 +51,7 @@ def test_weights_stay_near_the_size_of_the_file(benchmark, name):
     benchmark.extra_info |= ratios | {"MB": size // 10**6, "MB/s": round(size / 1e6 / seconds)}
     print(name, benchmark.extra_info)
     assert max(ratios["rss"], ratios["mlx"]) <= RESIDENT_LIMIT
-    assert max(ratios["rss_peak"], ratios["mlx_peak"]) <= PEAK_LIMIT
+    assert all(ratios[f"{k}_peak"] <= PEAK_TO_RESIDENT_LIMIT * ratios[k] for k in ("rss", "mlx"))
     assert ratios["estimate"] == pytest.approx(ratios["mlx"], rel=0.02)
 
 

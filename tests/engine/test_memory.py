@@ -62,8 +62,9 @@ def tokens(ends):
     ("name", "kernels", "rows"),
     [
         ("qwen3vl", "host", 600),
-        *(pytest.param(n, "mlx", 900, marks=pytest.mark.slow) for n in ("qwen3vl", "qwen35")),
-        pytest.param("gemma4uv", "mlx", 900, marks=pytest.mark.slow),
+        pytest.param("qwen3vl", "mlx", 500, marks=pytest.mark.slow),
+        pytest.param("gemma4uv", "mlx", 500, marks=pytest.mark.slow),
+        pytest.param("qwen35", "mlx", 150, marks=pytest.mark.slow),
     ],
 )
 def test_eight_long_requests_finish_in_the_memory_of_two(

@@ -36,6 +36,10 @@ def _attention(
     )
 
 
+def _dense(rows: int, normal: Normal) -> mx.array:
+    return normal(rows, 2560) @ normal(64, 2560).T
+
+
 def _quantised(bits: int, rows: int, experts: int, normal: Normal) -> mx.array:
     shape, inputs = (experts, 64) if experts else (64,), 2560
     words = np.random.default_rng(0).integers(0, 2**32, (*shape, inputs * bits // 32), np.uint32)
@@ -89,7 +93,7 @@ def _probes() -> Iterator[tuple[str, Callable[[Normal], mx.array]]]:
         name = f"{rule} attention, head size {size}, {queries} queries, {keys} keys"
         yield name, partial(_attention, *shape)
     for rows in (1, 8, 128):
-        yield f"product, {rows} rows", lambda normal, n=rows: normal(n, 2560) @ normal(64, 2560).T  # type: ignore[misc]
+        yield f"product, {rows} rows", partial(_dense, rows)
         for bits in (4, 5, 8):
             yield f"{bits}-bit product, {rows} rows", partial(_quantised, bits, rows, 0)
         for bits in (3, 4):
@@ -99,7 +103,7 @@ def _probes() -> Iterator[tuple[str, Callable[[Normal], mx.array]]]:
     for heads, rows in ((16, 1), (32, 1), (32, 70), (48, 70)):
         yield f"gated delta rule, {heads} heads, {rows} rows", partial(_delta_rule, heads, rows)
     yield "RMS norm", lambda normal: mx.fast.rms_norm(normal(9, 5376), normal(5376), 1e-6)
-    yield "layer norm", lambda normal: mx.fast.layer_norm(normal(9, 1152), *normal(2, 1152), 1e-6)
+    yield "layer norm", lambda normal: mx.fast.layer_norm(normal(9, 1152), normal(1152), None, 1e-6)
 
 
 PROBES = dict(_probes())

@@ -98,7 +98,7 @@ def fused_attention(
     """Attention in as few calls as the limits on a call's memory and work allow."""
     _, heads, queries, _ = q.shape
     group, stays_half = heads // k.shape[1], scores_fit_half and q.itemsize == 2 and acts_as_gpu()
-    head_step, row_step = _block_shape(q, k, stays_half)
+    head_step, row_step = (heads, 1) if queries == 1 else _block_shape(q, k, stays_half)
     if (head_step, row_step) == (heads, queries):
         return _attend(q, k, v, scale, visibility, 0, queries, stays_half)
     blocks: list[mx.array] = []
@@ -123,8 +123,6 @@ def _block_shape(q: mx.array, k: mx.array, stays_half: bool) -> tuple[int, int]:
     """The heads and the queries of one call."""
     (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
     group, budget = heads // key_heads, int(FLOPS_PER_LAUNCH) // (4 * size)
-    if queries == 1:
-        return heads, 1
     if not (acts_as_gpu() and metal_fuses(size, queries, keys, group)):
         few = _MAX_FEW_QUERIES_PER_KEY_HEAD // group
         if (
@@ -187,8 +185,8 @@ def _attend(
     attend = mx.fast.scaled_dot_product_attention
     # A fused kernel keeps its scores in float32. Unfused, as always on a CPU, they have the
     # inputs' type, and without Q and K norms they can overflow float16, as Qwen2.5's do.
-    is_fused = has_gpu() and metal_fuses(head_size, stop - start, last - first, heads // kv_heads)
-    if stays_half or is_fused:
+    shape = head_size, stop - start, last - first, heads // kv_heads
+    if stays_half or (has_gpu() and metal_fuses(*shape)):
         return attend(q, k, v, scale=scale, mask=mask, window_size=window)
     wide = (x.astype(mx.float32) for x in (q, k, v))
     return attend(*wide, scale=scale, mask=mask, window_size=window).astype(q.dtype)

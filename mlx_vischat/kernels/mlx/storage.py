@@ -204,7 +204,7 @@ def _pack_bits(quants: mx.array, bits: int) -> mx.array:
 _Convert = Callable[[StoredTensor], list[mx.array]]
 
 # Large enough that building a chunk's graph costs little beside copying its bytes.
-_VALUES_A_CHUNK = 1 << 24
+_VALUES_A_CHUNK = 1 << 23
 
 
 def plan(kind: Type, shape: tuple[int, ...], dtype: mx.Dtype) -> Plan:
