@@ -17,7 +17,7 @@ $(error MLX needs macOS 14 or newer)
 endif
 endif
 
-.PHONY: demo test test-metal test-real test-tools test-slow test-faults test-reference test-backends test-clients test-ray bench lint
+.PHONY: demo test test-metal test-rehearsal test-real test-tools test-slow test-faults test-reference test-backends test-clients test-ray bench lint
 
 demo: .venv/.product
 	$(BIN)/vischat ask mlx_vischat/assets/cat.jpg "Describe this photograph briefly." --max-image-tokens 320
@@ -28,6 +28,10 @@ test: .venv/.dev
 test-metal: .venv/.dev
 	CXX=g++ $(PARALLEL_PYTEST) tests/kernels/metal
 	CXX=clang++ $(PARALLEL_PYTEST) tests/kernels/metal
+
+test-rehearsal: .venv/.dev
+	VISCHAT_GPU=rehearse $(PARALLEL_PYTEST) -m "" tests/conformance/test_goldens.py -k "half_precision and not full"
+	VISCHAT_GPU=rehearse $(PARALLEL_PYTEST) tests/engine tests/decoder/test_cache.py -k "equals_single_runs or change_nothing or any_history"
 
 test-real: .venv/.dev
 	$(BIN)/pytest -q -m "real and not reference and not bench"

@@ -53,13 +53,12 @@ class Resources:
     drafter: Drafter | None
     """None if drafts are off."""
     memory: Memory
+    files: Sequence[GGUFFile]
+    """Those that the decoder and its drafter read."""
 
     def free_bytes(self, jobs: Iterable[Job]) -> int:
         """What these jobs and the cached pictures leave, for a pass and for cached prompts."""
         return self.memory.room() - self.memory.held(*reserved_by(jobs)) - self.media.nbytes
-
-    files: Sequence[GGUFFile]
-    """Those that the decoder and its drafter read."""
 
     def require_room(self, rows: int, name: str = "", at_least: bool = False) -> None:
         if rows > self.context_length:

@@ -53,10 +53,12 @@ class Memory:
                 self._tower_scratch = scratch_of(file, self._kernels)
 
     def room(self) -> int:
-        """What the weights and MLX's cache of freed buffers leave."""
+        """What the weights and MLX's cache of freed buffers leave. It holds MLX to that."""
         machine = memory_limit()
         spare = (machine if self.limit is None else self.limit) - self.weights
-        limit_buffers(machine, buffers := buffer_cache_bytes(spare))
+        buffers = buffer_cache_bytes(spare)
+        if self._kernels.name == "mlx":
+            limit_buffers(machine, buffers)
         return spare - buffers
 
     def held(self, reservations: Sequence[Reservation], media_rows: int = 0) -> int:
