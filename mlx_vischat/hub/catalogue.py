@@ -147,10 +147,10 @@ def imported_catalogue(place: str, checkpoint: Path) -> Catalogue:
 def _matching(
     decoder: GGUFFile, mmprojs: list[GGUFFile], *, or_unknown: bool = False
 ) -> list[GGUFFile]:
-    """The mmprojs that fit. With `or_unknown`, those of unknown projectors if no other does."""
+    """The mmprojs that fit, those that see first. With `or_unknown`, last the unknown kinds."""
     possible = [file for file in mmprojs if pair_problem(decoder, file) is None]
     certain = [file for file in possible if row_width(file) is not None]
-    return certain or (possible if or_unknown else [])
+    return list(filter(has_vision, certain)) or certain or (possible if or_unknown else [])
 
 
 def _precision_rank(mmproj: GGUFFile) -> int:

@@ -161,6 +161,9 @@ class Worker:
             self._serve_leases()
             for model in self._pool.loaded:
                 self._step(model)
+        for group, subscription in self._submitted.items():
+            if engine := subscription.model.engine:
+                engine.cancel(group)  # Or the process would wait for a clip to be decoded.
         mx.clear_streams()
 
     def _take_arrivals(self) -> bool:

@@ -1,5 +1,8 @@
 """Sound through the Python API: alone, as a clip's track, stored, and refused."""
 
+import shutil
+from dataclasses import replace
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -10,6 +13,7 @@ import mlx_vischat as vc
 from mlx_vischat.prompt.sound import NO_SOUND
 from support.clips import numbered_clip, tone, write_sound
 from support.engine import picture, script
+from vischat_conformance.pairs import PAIRS, write_pair
 
 HEARING = ["gemma4e-audio", "gemma4uv-audio", "qwen25omni-audio", "qwen3omni-audio"]
 BRIEFLY = vc.SamplingParams(max_tokens=3)
@@ -176,6 +180,14 @@ def test_each_model_refuses_what_it_has_no_tower_for(tiny, pair_files, clip):
     with pytest.raises(vc.InvalidInputError, match="qwen3a audio tower"):
         tiny("gemma4uv-audio").ask(blind.audio_embedder.encode_audio(sound))
     assert "no frames" in blind.stream(clip, "What?", BRIEFLY).warnings[0]
+
+
+def test_an_mmproj_that_sees_is_preferred_to_one_that_only_hears(pair_files, tmp_path):
+    decoder, both = (shutil.copy(file, tmp_path) for file in pair_files("qwen3omni-audio"))
+    spec = PAIRS["qwen3omni-audio"]
+    ears = write_pair(replace(spec, audio=replace(spec.audio, alone=True)), tmp_path / "ears")[1]
+    shutil.copy(ears, tmp_path / "mmproj-audio.gguf")
+    assert str(vc.load(decoder).require_embedder().file.path) == both
 
 
 def test_silence_is_named(tiny, tmp_path):

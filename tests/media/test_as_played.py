@@ -29,7 +29,9 @@ def seen(video, form, most=999):
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 @pytest.mark.parametrize("last", [60, 3000])
 def test_every_screen_of_a_recording_is_seen(tmp_path, name, last):
-    video = vc.load_video(numbered_clip(tmp_path / name, 7, times=[0, 2, 4, 6, 8, 10, last]))
+    video = vc.load_video(
+        numbered_clip(tmp_path / name, 8, times=[0, 2, 4, 6, 8, 10, last, last + 0.02])
+    )
     for form in (clips.SMOLVLM, clips.GEMMA4, clips.QWEN3):
         assert seen(video, form)[:6] == [0, 1, 2, 3, 4, 5]
 
@@ -101,6 +103,7 @@ def test_a_square_stays_square_when_the_screen_turns(tmp_path, tiny):
 
     embedder = tiny("qwen3vl").embedder
     video = vc.load_video(part(256, 128) + part(128, 256), fps=1)
+    assert [frame.width for frame in video.frames] == [128, 256]
     for clip in (video, vc.VisionVideo(video.frames, video.times)):
         (pair,) = embedder.prepare(clip).views
         for view in (pair[..., 0], pair[..., 3], *(f.pixels[..., 0] for f in clip.frames)):

@@ -1,13 +1,17 @@
 """Sound over HTTP, through OpenAI's own client."""
 
 import json
+import queue
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import openai
 import pytest
 
 import mlx_vischat as vc
 from mlx_vischat.api import transcription
-from support.clips import tone, write_sound
+from mlx_vischat.media.files import CANCELLED
+from mlx_vischat.media.video.containers import ContainerReader
+from support.clips import numbered_clip, tone, write_sound
 from support.live_server import live_server
 from support.serving import b64, call, client_of
 
@@ -47,6 +51,23 @@ def test_a_client_is_told_that_a_clips_sound_was_left_out(url, tmp_path):
     reply = ask(url, {"type": "video_url", "video_url": f"data:video/mp4;base64,{b64(clip)}"})
     (warning,) = json.loads(reply.headers["Vischat-Warnings"])
     assert warning.startswith("messages[0].content[0].video_url: its sound was left out")
+
+
+def test_stopping_the_server_ends_a_clips_decoding(tiny, tmp_path, monkeypatch):
+    events = queue.Queue()
+
+    def never_ending(*_):
+        events.put(CANCELLED.get())
+        CANCELLED.get().wait(120)
+        raise CancelledError
+
+    monkeypatch.setattr(ContainerReader, "read", never_ending)
+    clip = b64(numbered_clip(tmp_path / "a.mp4", 3).read_bytes())
+    with ThreadPoolExecutor() as client:
+        with live_server(tiny("qwen3vl")) as url:
+            client.submit(ask, url, {"type": "video_url", "video_url": clip})
+            cancelled = events.get(timeout=120)
+        assert cancelled.wait(60)
 
 
 def test_a_transcription_comes_in_each_format(hearing, tiny, memo):
