@@ -40,7 +40,7 @@ def test_clutter_beside_the_pair_does_no_harm(pair, tmp_path):
     decoder_stub(tmp_path / "text-only-Q4_K_M.gguf", "llama")
     write_stub(tmp_path / "lora.gguf", "gemma3", {}, {"blk.0.attn_q.weight.lora_a": (2, 64)})
     mmproj_stub(tmp_path / "mmproj-wider.gguf", width=128)
-    mmproj_stub(tmp_path / "mmproj-unknown.gguf", "pixtral")
+    mmproj_stub(tmp_path / "mmproj-unknown.gguf", "cogvlm")
     audio_mmproj_stub(tmp_path / "mmproj-audio.gguf")
     assert resolve_pair(tmp_path) == resolve_pair(pair.decoder) == pair
 
