@@ -112,4 +112,4 @@ def _score_bound(weights: Weights, layer: AttentionConfig, index: int) -> float:
     if not all(name in weights for name in names):
         return math.inf
     gains = (float(np.abs(weights.tensor(name).floats()).max()) for name in names)
-    return layer.scale * layer.head_size * math.prod(gains)
+    return layer.scale * max(layer.rotary_magnitude**2, 1) * layer.head_size * math.prod(gains)

@@ -366,7 +366,7 @@ def _period_factors(file: GGUFFile, base: float, pairs: int) -> np.ndarray | flo
 
 
 def _rotary_magnitude(file: GGUFFile, sliding: bool) -> float:
-    magnitude = file.number(f"{file.architecture}.rope.scaling.attn_factor", 1)
+    magnitude = file.number(f"{file.architecture}.rope.scaling.attn_factor", 1) or 1
     kind, factor = _scaling(file)
     if kind == "linear" or sliding:
         return magnitude

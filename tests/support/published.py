@@ -19,6 +19,8 @@ E_SERIES_Q4_K_M = (("per_layer_token*", "Q5_K"), ("per_layer_model*", "BF16"), *
 F16 = (("mm.input_projection*", "F32"), ("*", "F16"))
 BF16 = (("v.patch_embd*", "F32"), ("*", "BF16"))
 Q8_0 = (("v.patch_embd*", "F32"), ("*", "Q8_0"))
+# llama.cpp's float32 copy leaves this tensor as it is, so the activations that meet it get rounded.
+_EXACT_MERGER = ("mm.patch_merger*", "F32")
 
 _GEMMA3_4B = DecoderSpec(
     "gemma3", "gemma3", layers=6, width=2560, heads=8, kv_heads=4, head_size=256, ffn=10240,
@@ -124,13 +126,13 @@ _QWEN2_TOWER = TowerSpec(
     types=F16, metadata={"clip.use_gelu": None})
 _PIXTRAL_TOWER = TowerSpec(
     "pixtral", layers=2, width=1024, heads=16, ffn=4096, patch=14, image_size=1540, merge=2,
-    types=BF16)
+    types=(_EXACT_MERGER, *BF16))
 _JOYCAPTION_TOWER = TowerSpec(
     "mlp", layers=2, width=1152, heads=16, ffn=4304, patch=14, image_size=384, swapped_ffn=True,
     types=F16)
 _GLM_TOWER = TowerSpec(
     "glm4v", layers=2, width=1024, heads=16, ffn=4096, patch=14, image_size=336,
-    types=(("mm.patch_merger*", "F32"), *Q8_0))
+    types=(_EXACT_MERGER, *Q8_0))
 
 PUBLISHED = {spec.name: spec for spec in (
     PairSpec("gemma3-4b", "Gemma 3 4B", _GEMMA3_4B, _GEMMA3_TOWER),
@@ -155,10 +157,10 @@ PUBLISHED = {spec.name: spec for spec in (
     PairSpec("qwen2vl-2b", "Qwen2-VL 2B", _QWEN2_2B, _QWEN2_TOWER),
     PairSpec("ministral3-3b", "Ministral 3 3B", _MINISTRAL_3B, _PIXTRAL_TOWER),
     PairSpec("mistral-small-24b", "Mistral Small 3", _MISTRAL_SMALL,
-             replace(_PIXTRAL_TOWER, types=F16)),
+             replace(_PIXTRAL_TOWER, types=(_EXACT_MERGER, *F16))),
     PairSpec("joycaption", "JoyCaption", _JOYCAPTION, _JOYCAPTION_TOWER),
     PairSpec("lightonocr-1b", "LightOnOCR", _LIGHTON,
-             replace(_PIXTRAL_TOWER, projector="lightonocr", types=Q8_0)),
+             replace(_PIXTRAL_TOWER, projector="lightonocr", types=(_EXACT_MERGER, *Q8_0))),
     PairSpec("glm-ocr", "GLM-OCR", _GLM_OCR, _GLM_TOWER),
 )}
 # fmt: on
