@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 import mlx_vischat as vc
 from mlx_vischat.media.files import SOUND_EXTENSIONS, VIDEO_EXTENSIONS
 from mlx_vischat.media.image.formats import IMAGE_EXTENSIONS
+from mlx_vischat.server.models import ServedModel
 from support.clips import numbered_clip
 from support.visit import AWKWARD_TEXT, json_lines, send, stream_of, write_pictures
 
@@ -329,3 +330,17 @@ def test_every_view_fits_a_phone_and_is_reached_by_keyboard(visit):
     page.add_init_script("indexedDB.open = () => ({})")  # A store that never opens.
     page.reload()
     assert brightness() < 50
+
+
+def test_the_picker_chooses_among_several_models(visit, tiny):
+    models = [ServedModel.of(tiny(name)) for name in ("smolvlm", "qwen35")]
+    chat = visit("chat", models)
+    thinking = chat.page.get_by_label("Think")
+    expect(chat.page.get_by_label("Model", exact=True)).to_have_value(models[0].name)
+    expect(thinking).to_be_hidden()
+    chat.page.get_by_label("Model", exact=True).select_option(models[1].name)
+    expect(thinking).to_be_visible()
+    with chat.page.expect_response("**/chat/completions") as reply:
+        chat.page.get_by_label("Message", exact=True).fill("Hello")
+        chat.page.keyboard.press("Enter")
+    assert (reply.value.status, chat.posted[-1]["model"]) == (200, models[1].name)

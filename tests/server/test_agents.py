@@ -163,13 +163,14 @@ def test_prompts_are_shared_only_by_requests_with_the_same_key_and_address(url):
     assert cached(**{"x-api-key": "a"}) > 20
 
 
-def test_a_client_that_stops_reading_loses_its_place(pair, monkeypatch):
-    monkeypatch.setattr(intake, "STALL_SECONDS", 0.5)
+def test_a_client_that_stops_reading_loses_its_place(pair, passes, monkeypatch):
     small = {"socket_options": [(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)]}
     with live_server(pair, slots=1, queue=0, **small) as url:
         stream = long_chat(3000, stream=True, logprobs=True, top_logprobs=20)
-        idle = send(url, CHAT, stream)
-        wait_for_load(url, 1)
+        with passes.held():
+            idle = send(url, CHAT, stream)
+            wait_for_load(url, 1)
+            monkeypatch.setattr(intake, "STALL_SECONDS", 0.2)
         wait_until(lambda: call(url, CHAT, chat_body()).status == 200)
         with pytest.raises(IncompleteRead):
             receive(idle)

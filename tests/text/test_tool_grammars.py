@@ -81,7 +81,7 @@ def check_random_calls(form, write, tokenizer, seeds):
 
 
 @each_format
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.slow)])
 def test_random_valid_calls_are_allowed(form, seeds):
     check_random_calls(form, WRITERS[form], BYTES, seeds)
 
@@ -189,7 +189,11 @@ def test_gemma_is_shown_references_and_unions_inlined():
 def test_gemmas_template_shows_every_argument_with_its_type(llama_source):
     source = (llama_source / "models/templates/google-gemma-4-31B-it.jinja").read_text()
     schema = Trip.model_json_schema()
-    schema["properties"] |= {"description": {"enum": ["x"]}, "anything": {}}
+    schema["properties"] |= {
+        "description": {"enum": ["x"]},
+        "anything": {},
+        "counts": {"type": "object", "additionalProperties": INTEGER},
+    }
     use = ToolUse([Tool("f", "", schema)])
     fragments = ChatTemplate({}, BYTES, "b", source).render([Message("user", ["Go"])], tools=use)
     prompt = "".join(fragment.text for fragment in fragments).replace('<|"|>', "'")

@@ -7,8 +7,10 @@ import { element, fromTemplate, say } from "./dom.js";
 import { decisionCall, questionsOf, saveCsv, saveJson } from "./exports.js";
 import { count, duration } from "./format.js";
 import { keptRun } from "./kept-run.js";
-import { fetchProps, requireVision } from "./server.js";
+import { fetchProps, modelChoice, requireVision } from "./server.js";
 import { mountStoppable } from "./stoppable.js";
+
+const withModel = (run) => ({ ...run, request: { ...run.request, ...run.modelChoice } });
 
 /**
  * Runs a view's job, and shows the last run that gave a result. Returns a function that redraws it.
@@ -103,8 +105,9 @@ export function mountRun(view, { plan, show, clear, order, explain = String, why
     const props = await fetchProps(signal);
     if (run.noun === "picture") requireVision(props);
     run.model = props.model;
+    run.modelChoice = modelChoice(props);
     const started = performance.now();
-    await decideAll(run, props.limits, signal, listeners);
+    await decideAll(withModel(run), props.limits, signal, listeners);
     run.state = `Done in ${duration(performance.now() - started)}`;
     if (!shown) replaceShown(run);
     if (shown !== run) throw new Error(`No ${run.noun} gave a result. ${run.failures[0].item.name}: ${run.failures[0].error}`);
@@ -137,7 +140,7 @@ export function mountRun(view, { plan, show, clear, order, explain = String, why
   const inOrder = () => ({ ...shown, rows: order ? shown.rows.toSorted(order) : shown.rows });
   part(".csv").addEventListener("click", () => saveCsv(name, inOrder()));
   part(".json").addEventListener("click", () => saveJson(name, inOrder()));
-  part(".snippet").addEventListener("click", () => showCode(name, decisionCall(shown), shown.items));
+  part(".snippet").addEventListener("click", () => showCode(name, decisionCall(withModel(shown)), shown.items));
   part(".forget").addEventListener("click", () => confirm("Delete these results from this browser?") && replaceShown(null));
   redraw();
   return redraw;

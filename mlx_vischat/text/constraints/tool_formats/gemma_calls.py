@@ -69,6 +69,12 @@ def _is_shown(node: Subschema) -> bool:
     listed = node.get("properties", {})
     if not isinstance(node.get("type"), str) or not isinstance(listed, dict):
         return False
+    if (
+        node["type"] == "object"
+        and "properties" not in node
+        and node.keys() - {"type", "description"}
+    ):
+        return False  # It would take these keywords for properties.
     return all(map(_is_shown, [*listed.values(), *([node["items"]] if "items" in node else [])]))
 
 

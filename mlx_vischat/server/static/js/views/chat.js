@@ -8,7 +8,7 @@ import { downloadJson } from "../exports.js";
 import { onChosen, onDropped, onPasted, withDistinctNames } from "../files.js";
 import { count, duration } from "../format.js";
 import { KINDS, accepting, kindOf, sortOutFiles } from "../pictures.js";
-import { fetchProps, onProps } from "../server.js";
+import { fetchProps, modelChoice, onProps } from "../server.js";
 import { mountStoppable } from "../stoppable.js";
 import { follow, keep, keepBoxes, recall } from "../store.js";
 import { thumbnail } from "../thumbnails.js";
@@ -20,7 +20,7 @@ const EXPORT_VERSION = 2;
 const ATTACHED = "chat attachments";
 
 function settingsOf({ system, temperature, tokens, thinking }, props) {
-  const settings = { system: system.value.trim() };
+  const settings = { system: system.value.trim(), ...modelChoice(props) };
   if (temperature.value) settings.temperature = temperature.valueAsNumber;
   if (tokens.value) settings.max_tokens = tokens.valueAsNumber;
   if (props.thinking) settings.chat_template_kwargs = { enable_thinking: thinking.checked };

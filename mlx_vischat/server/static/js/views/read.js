@@ -4,7 +4,7 @@ import { postForEvents, sayError } from "../api.js";
 import { download, element, say } from "../dom.js";
 import { base64Length, onChosen, onDropped, readBase64 } from "../files.js";
 import { accepting, sortOutFiles } from "../pictures.js";
-import { fetchProps, requireVision } from "../server.js";
+import { fetchProps, modelChoice, requireVision } from "../server.js";
 import { mountStoppable } from "../stoppable.js";
 import { follow, forget, keep, keepBoxes, recall } from "../store.js";
 
@@ -85,7 +85,7 @@ export function mountRead(view) {
     const props = await fetchProps(signal);
     requireVision(props);
     if (base64Length(file) > props.limits.body_bytes) throw new Error(`${name} is too large for this server. Use vischat read.`);
-    const body = { file: await readBase64(file), pages: range.value.trim() || null, previews: true };
+    const body = { file: await readBase64(file), pages: range.value.trim() || null, previews: true, ...modelChoice(props) };
     let next = null;
     for await (const { event, data } of postForEvents("v1/read", body, signal)) {
       if (event === "start") next = { name, count: data.count };
