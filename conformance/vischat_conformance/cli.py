@@ -197,6 +197,8 @@ def export(
             raise ConformanceError(
                 "These cases all have clips, sounds or LoRAs; add --video, --audio or --lora."
             )
+        if audio and model_format == "hf":
+            raise ConformanceError("A checkpoint has no audio tower. Use --audio with GGUF files.")
         declared = known_deviations(deviation or ())
         exchange.export(suite, cases, declared, folder, checkpoints=model_format == "hf")
     print(f"{folder / exchange.CASE_LIST} lists {len(cases)} of the {len(suite.cases)} cases.")

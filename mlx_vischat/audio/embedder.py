@@ -112,11 +112,8 @@ class AudioEmbedder:
 
     def seconds_in(self, rows: float | None) -> float:
         """How much sound makes this many rows."""
-        return (
-            MAX_SECONDS
-            if rows is None
-            else min(max(rows, 0) / self._family.rows_a_second, MAX_SECONDS)
-        )
+        seconds = MAX_SECONDS if rows is None else rows / self._family.rows_a_second
+        return min(max(seconds, 0), MAX_SECONDS)
 
     def features(self, samples: np.ndarray, *, keeps_padding: bool = True) -> Prepared:
         """The front end's pieces. `qwen2a` pads the last, and those rows are usually kept."""
@@ -164,17 +161,17 @@ class OmniEmbedder(VisionEmbedder):
     def encode_steps(
         self, media: Sequence[Prepared], trace: Trace | None = None
     ) -> Steps[list[SoftTokens]]:
-        seen = iter(
-            (yield from super().encode_steps([m for m in media if m.seconds is None], trace))
-        )
+        pictures = [one for one in media if one.seconds is None]
+        seen = iter((yield from super().encode_steps(pictures, trace)))
         results = []
         for one in media:
-            heard = one if one.seconds is not None else one.sound
-            sound = None if heard is None else (yield from self.audio.encode_steps([heard]))[0]
-            if heard is one and sound is not None:
-                results.append(sound)
+            if one.seconds is not None:
+                results += yield from self.audio.encode_steps([one], trace)
+            elif one.sound is not None:
+                (track,) = yield from self.audio.encode_steps([one.sound])
+                results.append(replace(next(seen), sound=track))
             else:
-                results.append(next(seen) if sound is None else replace(next(seen), sound=sound))
+                results.append(next(seen))
         return results
 
     def _prepare_sound(self, sound: Audio, room: int | None) -> Prepared:

@@ -132,7 +132,9 @@ def _encode(
     def read(one: Attachment) -> Resized | SoftTokens:
         if embedder is None or isinstance(one.source, SoftTokens):
             return one.source
-        return resources.media.read(one, embedder, room)
+        # A sound can't shrink to an equal part, so it may take whatever is left.
+        own_room = resources.context_length if isinstance(one.source, Audio) else room
+        return resources.media.read(one, embedder, own_room)
 
     def read_ahead() -> None:
         for one in islice(unread, resources.media.workers - len(reading)):

@@ -164,6 +164,8 @@ def test_sound_that_does_not_fit_is_refused_alone_and_left_out_of_a_clip(tiny, t
     path = write_sound(tmp_path / "a.mkv", tone(30), codec="flac", frames=range(10))
     with pytest.raises(vc.ContextOverflowError, match="vischat transcribe"):
         pair.ask(vc.load_audio(path), "What?")
+    long = vc.load_audio(path, end=14)  # More than half of the context.
+    assert pair.stream([picture(), long], "What?", BRIEFLY).usage.image_tokens > 14 * 13
     assert "there is room for 1" in pair.stream(path, "What?", BRIEFLY).warnings[0]
 
 

@@ -212,22 +212,28 @@ class VideoFile(VisionVideo):
         rate, span = self._reader.rate, self.duration - self._start
         if self._fps is None:
             most = min(most, self._max_frames or sampling.max_frames)
-            starts = np.asarray(self._reader.starts)
-            lengths = np.diff(starts, append=self._reader.duration)
-            is_variable = len(starts) > 1 and lengths.max() > _UNEVEN * lengths[:-1].min()
-            rate = max(rate, _BURST_FPS) if is_variable else rate
-            offsets = sampling.pick(max(1, round(span * rate)), rate, most) / rate
-            step = span / len(offsets)
-            inside = starts[(starts > self._start) & (starts < self.duration)]
-            starts = np.r_[0, inside - self._start]
-            lengths = np.diff(starts, append=span)
-            if is_variable and lengths.max() > step:
-                offsets = starts[_each_screen(lengths, len(offsets))]
+            offsets, step = self._picked(sampling.pick, most)
         else:
             fps = min(self._fps, max(rate, _BURST_FPS))
             step = max(1 / fps, span / min(most, self._max_frames or MAX_FRAMES))
             offsets = np.arange(max(1, math.ceil(span / step - 1e-6))) * step
         return FramePlan(tuple((self._start + offsets).tolist()), step)
+
+    def _picked(self, pick: Picker, most: int) -> tuple[np.ndarray, float]:
+        """The family's own times, unless a variable rate would have some frames taken twice."""
+        reader, span = self._reader, self.duration - self._start
+        starts = np.asarray(reader.starts)
+        lengths = np.diff(starts, append=reader.duration)
+        is_variable = len(starts) > 1 and lengths.max() > _UNEVEN * lengths[:-1].min()
+        rate = max(reader.rate, _BURST_FPS) if is_variable else reader.rate
+        offsets = pick(max(1, round(span * rate)), rate, most) / rate
+        step = span / len(offsets)
+
+        starts = np.r_[0, starts[(starts > self._start) & (starts < self.duration)] - self._start]
+        lengths = np.diff(starts, append=span)
+        if is_variable and lengths.max() > step:
+            offsets = starts[_each_screen(lengths, len(offsets))]
+        return offsets, step
 
     def take(
         self, plan: FramePlan, long_side: int | None = None

@@ -132,13 +132,9 @@ class ContainerReader:
             stop_if_cancelled()
             time = packet.dts if packet.pts is None or self._container == "avi" else packet.pts
             if time is not None:
-                if (
-                    packet.is_keyframe
-                    and may_join
-                    and latest
-                    and not 0 <= time + offset - latest <= jump
-                ):
-                    offset, self._is_joined = latest + step - time, True
+                gap = 0 if latest is None else time + offset - latest
+                if may_join and packet.is_keyframe and not 0 <= gap <= jump:
+                    offset, self._is_joined = offset + step - gap, True
                 packet.pts = time + offset
                 latest = packet.pts if latest is None else max(latest, packet.pts)
             yield packet
@@ -160,10 +156,8 @@ class ContainerReader:
             if packet is not None and self._container == "avi":
                 times.append(packet.pts)
             for frame in decoder.decode(packet):
-                frame.time_base, frame.pts = (
-                    stream.time_base,
-                    times.popleft() if times else frame.pts,
-                )
+                frame.time_base = stream.time_base
+                frame.pts = times.popleft() if times else frame.pts
                 yield frame
         decoder.flush_buffers()
 
@@ -188,13 +182,18 @@ class ContainerReader:
                 length = (packet.duration or 0) * packet.time_base or 1 / self.rate
                 end = max(end, time + float(length))
                 self._key_times += [time] * packet.is_keyframe
-        # An MPEG stream states no length, and may be cut between two of its blocks.
-        stream.codec_context.thread_count = 1  # With more, a frame's damage may go unreported.
-        if any(frame.is_corrupt for frame in self._decoded(stream, last_group)):
+        if self._is_damaged(stream, last_group):  # An MPEG stream shows a cut in no other way.
             ffmpeg.report_cut_off(self.file)
         if not ends_only:
             self.starts = sorted(time - self.origin for time in starts if time >= self.origin)
         return end if starts else self.origin + stated
+
+    def _is_damaged(self, stream: Any, packets: Sequence[Any]) -> bool:
+        stream.codec_context.thread_count = 1  # With more, a frame's damage may go unreported.
+        try:
+            return any(frame.is_corrupt for frame in self._decoded(stream, packets))
+        except av.InvalidDataError:
+            return True
 
     def _square_size(self, frame: Any, stream: Any) -> tuple[int, int]:
         """A container states one pixel shape, which holds until the frame size changes."""
