@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from itertools import repeat
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -263,3 +264,17 @@ def simulated_speed(hit_rate, cost, replies=1, passes=1500):
 )
 def test_the_length_follows_the_hits_and_the_costs(hit_rate, cost, replies, least):
     assert simulated_speed(hit_rate, cost, replies) >= least
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35", "qwen3vlmoe", "smolvlm-q8_0"])
+def test_on_the_host_kernels_a_drafted_row_has_the_bits_that_it_has_alone(tiny, name):
+    model = tiny(name, dtype=None).model
+    if model.kernels.xp is not np:
+        pytest.skip("there is no C compiler")
+    session, tokens = model.create_session(), list(range(50, 66))
+    session.eval(list(range(20, 205)))  # The draft crosses into another block of keys.
+    state = session.fork()._state
+    segment = state.token_segment(mx.array(tokens[:1], mx.uint32), tokens[1:])
+    for token, logits in zip(tokens, model.decoder.logits(model.decoder([segment])), strict=True):
+        session.eval([token])
+        np.testing.assert_array_equal(logits, session.logits)

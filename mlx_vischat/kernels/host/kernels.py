@@ -7,6 +7,7 @@ of a pass make no MLX call. Given an MLX array, the towers' operations return an
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Sequence
 from ctypes import byref
 from itertools import accumulate, pairwise
@@ -152,7 +153,9 @@ class HostKernels(NumpyKernels):
         return x if isinstance(x, np.ndarray) else x.astype(dtype)
 
     def key_value_buffer(self, shape: tuple[int, int, int, int]) -> np.ndarray:
-        return np.zeros(shape, np.float32)
+        # NumPy aligns to 16 bytes, so every other vector would straddle two cache lines.
+        values = np.zeros(math.prod(shape) + 16, np.float32)
+        return values[-values.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
 
     def rms_norm(self, x: Array, weight: mx.array | None, eps: float) -> Array:
         return self._normalise(x, weight, None, eps, is_centred=False)

@@ -5,6 +5,7 @@
 #include "simd.h"
 
 #define KEY_BLOCK 96  // A multiple of TILE_ROWS and of LANES.
+#define FEW_QUERIES 16
 
 // See `specs.Heads`.
 typedef struct {
@@ -87,6 +88,7 @@ typedef struct {
     const bool *mask;  // [rows][columns], or NULL.
     long group;  // Query heads for each key head.
     void *scratch;
+    long blocks;  // The most blocks of keys that one of a few queries sees.
 } Attention;
 
 static void store_rows(const void *job, long start, long stop, long thread) {
@@ -139,70 +141,132 @@ static void apply_gate(const Attention *a, long query, long head) {
     }
 }
 
-// One query. An item is a block of one head's keys, so that even a single key head fills every
-// core. The scratch holds the prepared queries, then each head's and block's {largest score, total,
-// values}.
-static float *block_result(const Attention *a, long head, long block, long blocks) {
-    return (float *)a->scratch + a->heads->queries * a->heads->size +
-           (head * blocks + block) * (2 + a->heads->size);
+// A few queries, as in decoding or verifying a draft. Each (query, head) pair gets the arithmetic
+// that it would get alone, so a draft changes no bit of a result.
+//
+// An item is a block of one key head's keys, so that even a single key head fills every core. The
+// scratch holds each pair's prepared query, then its {largest score, total, values} for each block.
+static long block_count(const Attention *a, long query) {
+    return CEIL_DIV(last_key(a, query) - first_key(a, query), KEY_BLOCK);
+}
+
+static long pair_floats(const Attention *a) {
+    return CEIL_DIV(a->heads->size + a->blocks * (2 + a->heads->size), 16) * 16;  // Whole lines.
+}
+
+static float *pair_scratch(const Attention *a, long query, long head) {
+    return (float *)a->scratch + (query * a->heads->queries + head) * pair_floats(a);
+}
+
+static float *block_result(const Attention *a, long query, long head, long block) {
+    return pair_scratch(a, query, head) + a->heads->size + block * (2 + a->heads->size);
+}
+
+// The products of a query with up to LANES keys, and -infinity in the other lanes.
+INLINE Floats score_keys(const float *query, const float *keys, long count, long size) {
+    Floats sums[LANES];
+    const float *key[LANES];
+    UNROLL for (int k = 0; k < LANES; k++)
+        sums[k] = splat(0), key[k] = keys + (count < LANES ? MIN(k, count - 1) : k) * size;
+    long i = 0;
+    for (; i + LANES <= size; i += LANES)
+        UNROLL for (int k = 0; k < LANES; k++) sums[k] += FLOATS(query + i) * FLOATS(key[k] + i);
+    if (i < size)
+        UNROLL for (int k = 0; k < LANES; k++)
+            sums[k] += load_some(query + i, size - i) * load_some(key[k] + i, size - i);
+#define LANE(i) i
+    return blend((Ints){EACH_LANE(LANE)} < (int32_t)count, sum_each(sums), splat(-INFINITY));
+}
+
+typedef struct {
+    const float *query;
+    float *result, scores[KEY_BLOCK];
+    long place, count;  // Of the block's keys. With a window, each query's start at another key.
+} Pair;
+
+// The pairs take turns at each few keys, and then at each few columns of values, which so stay in
+// the first-level cache.
+static void attend_pairs(const Attention *a, Pair *pairs, long count) {
+    long size = a->heads->size;
+    for (long k = 0; k < KEY_BLOCK; k += LANES)
+        for (Pair *p = pairs; p < pairs + count; p++) {
+            long place = p->place + k * size;
+            for (long i = 0; p == pairs && i < LANES * size; i += 16)
+                __builtin_prefetch(a->values + place + i, 0, 2),
+                    __builtin_prefetch(a->keys + place + LANES * size + i);
+            if (k < p->count)
+                FLOATS(p->scores + k) = score_keys(p->query, a->keys + place, p->count - k, size);
+        }
+    for (Pair *p = pairs; p < pairs + count; p++) {
+        Floats largest = splat(-FLT_MAX), total = {0};
+        for (long k = 0; k < p->count; k += LANES)
+            largest = maximum(largest, FLOATS(p->scores + k));
+        float top = p->result[0] = max_lane(largest);
+        for (long k = 0; k < p->count; k += LANES)
+            total += FLOATS(p->scores + k) = exponential(FLOATS(p->scores + k) - top);
+        p->result[1] = sum_lanes(total);
+    }
+    for (long i = 0; i < size; i += SUMMED_COLUMNS)
+        for (Pair *p = pairs; p < pairs + count; p++)
+            weighted_sum(p->result + 2 + i, a->values + p->place + i, p->scores, p->count, size,
+                         size - i);
 }
 
 static void attend_blocks(const void *job, long start, long stop, long thread) {
     const Attention *a = job;
-    long size = a->heads->size, first = first_key(a, 0),
-         blocks = CEIL_DIV(a->columns - first, KEY_BLOCK);
+    Pair pairs[FEW_QUERIES];
     for (long item = start; item < stop; item++) {
-        long key_head = item / blocks, block = item % blocks, column = first + block * KEY_BLOCK;
-        long count = MIN(KEY_BLOCK, a->columns - column),
-             place = (key_head * a->capacity + column) * size;
-        for (long head = key_head * a->group; head < (key_head + 1) * a->group; head++) {
-            float scores[KEY_BLOCK], *result = block_result(a, head, block, blocks);
-            for (long k = 0; k < count; k++) {
-                for (long i = 0; head == key_head * a->group && i < size; i += 16)
-                    __builtin_prefetch(a->values + place + k * size + i),
-                        __builtin_prefetch(a->keys + place + (k + 8) * size + i);
-                scores[k] =
-                    dot((float *)a->scratch + head * size, a->keys + place + k * size, size);
-            }
-            for (long k = count; k < KEY_BLOCK; k++) scores[k] = -INFINITY;
-            Floats largest = splat(-FLT_MAX), total = {0};
-            for (long k = 0; k < count; k += LANES) largest = maximum(largest, FLOATS(scores + k));
-            result[0] = max_lane(largest);
-            for (long k = 0; k < count; k += LANES)
-                total += FLOATS(scores + k) = exponential(FLOATS(scores + k) - result[0]);
-            result[1] = sum_lanes(total);
-            weighted_sum(result + 2, a->values + place, scores, count, size);
+        long key_head = item / a->blocks, block = item % a->blocks, count = 0;
+        for (long pair = 0; pair < a->rows * a->group; pair++) {
+            long query = pair / a->group, head = key_head * a->group + pair % a->group;
+            long column = first_key(a, query) + block * KEY_BLOCK;
+            if (column >= last_key(a, query)) continue;
+            Pair *p = pairs + count++;
+            p->query = pair_scratch(a, query, head);
+            p->result = block_result(a, query, head, block);
+            p->place = (key_head * a->capacity + column) * a->heads->size;
+            p->count = MIN(KEY_BLOCK, last_key(a, query) - column);
+            if (count == FEW_QUERIES) attend_pairs(a, pairs, count), count = 0;
         }
+        attend_pairs(a, pairs, count);
     }
 }
 
-static bool attend_one(Attention *a) {
-    long heads = a->heads->queries, size = a->heads->size,
-         blocks = CEIL_DIV(a->columns - first_key(a, 0), KEY_BLOCK);
-    if (!(a->scratch = allocate(heads * (size + blocks * (2 + size)) * sizeof(float))))
-        return false;
-    for (long head = 0; head < heads; head++)
-        prepare_query((float *)a->scratch + head * size, a, 0, head);
-    parallel_for(attend_blocks, a, a->key_heads * blocks,
-                 MIN(KEY_BLOCK, a->columns) * a->group * size);
-    for (long head = 0; head < heads; head++) {
-        float *y = memset(output_at(a, 0, head), 0, size * sizeof(float)), largest = -FLT_MAX,
-              total = 0;
-        for (long block = 0; block < blocks; block++)
-            largest = MAX(largest, block_result(a, head, block, blocks)[0]);
-        for (long block = 0; block < blocks; block++) {
-            const float *result = block_result(a, head, block, blocks);
+// An item is a pair.
+static void join_blocks(const void *job, long start, long stop, long thread) {
+    const Attention *a = job;
+    long size = a->heads->size;
+    for (long pair = start; pair < stop; pair++) {
+        long query = pair / a->heads->queries, head = pair % a->heads->queries;
+        float *y = memset(output_at(a, query, head), 0, size * sizeof(float));
+        float largest = -FLT_MAX, total = 0;
+        for (long block = 0; block < block_count(a, query); block++)
+            largest = MAX(largest, block_result(a, query, head, block)[0]);
+        for (long block = 0; block < block_count(a, query); block++) {
+            const float *result = block_result(a, query, head, block);
             float share = exponential(splat(result[0] - largest))[0];
             total += share * result[1];
             scale_row(y, result + 2, size, 0, share, NULL, y);
         }
         scale_row(y, y, size, 0, 1 / total, NULL, NULL);
-        apply_gate(a, 0, head);
+        apply_gate(a, query, head);
     }
+}
+
+static bool attend_few(Attention *a) {
+    long heads = a->heads->queries, size = a->heads->size;
+    a->blocks = MAX(block_count(a, 0), block_count(a, a->rows - 1));
+    if (!(a->scratch = allocate(a->rows * heads * pair_floats(a) * sizeof(float)))) return false;
+    for (long query = 0; query < a->rows; query++)
+        for (long head = 0; head < heads; head++)
+            prepare_query(pair_scratch(a, query, head), a, query, head);
+    parallel_for(attend_blocks, a, a->key_heads * a->blocks,
+                 MIN(KEY_BLOCK, a->columns) * a->rows * a->group * size);
+    parallel_for(join_blocks, a, a->rows * heads, a->blocks * size);
     return true;
 }
 
-// Several queries. A key head's (query, head) pairs are numbered in that order, and an item is a
+// More queries. A key head's (query, head) pairs are numbered in that order, and an item is a
 // strip of them: each lane of a vector follows one pair through a running softmax.
 static void hide_keys(const Attention *a, Line *scores, long column, long count, long first_pair,
                       long pairs) {
@@ -299,7 +363,8 @@ bool attend(const Heads *heads, const Rotation *rotation, const float *q, long h
                    columns,    is_causal,    window,      mask,        heads->queries / key_heads,
                    NULL};
     parallel_for(store_rows, &a, stored_rows, 2 * key_heads * heads->size);
-    bool has_memory = rows == 0 || (rows == 1 && !mask ? attend_one(&a) : attend_many(&a));
+    bool is_few = rows <= FEW_QUERIES && !mask;
+    bool has_memory = rows == 0 || (is_few ? attend_few(&a) : attend_many(&a));
     free(a.scratch);
     return has_memory;
 }

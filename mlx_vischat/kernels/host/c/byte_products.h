@@ -97,7 +97,7 @@ INLINE Floats load_groups(const uint8_t *chunk, int s, Register groups[4]) {
 #if defined(AVX2) && defined(Q4_K)
 // The commonest type, in fewer instructions: both spans come from one transposition, and a group's
 // scale is applied by the instruction that widens its sum.
-INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats sums[DOT_ROWS]) {
+INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats *sums) {
     const Bytes16 table = six_bit_table(chunk);
     const __m128 halves = _mm_cvtph_ps((__m128i)BYTES16(chunk));
     const Floats scale = splat(halves[0]), offset = splat(halves[1]);
@@ -105,29 +105,34 @@ INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats sum
     Register words[4];
     transpose_words((Register)packed[0], (Register)packed[1], (Register)packed[2],
                     (Register)packed[3], words);
-    UNROLL for (int s = 0; s < 2; s++) {
-        // In an index, 0x80 picks a zero.
+    // In an index, 0x80 picks a zero.
 #define SCALE_TWICE(lane) (int32_t)(0x80008000 + 0x10001 * (LANE_GROUP(s, lane) / 2))
-#define OFFSET_ONCE(lane) (int32_t)(0x80808008 + LANE_GROUP(s, lane) / 2)
-        Register scales = (Register)look_up(table, (Bytes32)(Ints){EACH_LANE(SCALE_TWICE)});
-        Floats offsets =
-            offset * to_floats((Ints)look_up(table, (Bytes32)(Ints){EACH_LANE(OFFSET_ONCE)}));
-        Register weights[4];
+#define OFFSET_ONCE(lane) (int32_t)(0x80808008 + lane % 4 * 2 + lane / 4)
+    const Floats offsets =
+        offset * to_floats((Ints)look_up(table, (Bytes32)(Ints){EACH_LANE(OFFSET_ONCE)}));
+    Register weights[2][4], scales[2];
+    UNROLL for (int s = 0; s < 2; s++) {
+        scales[s] = (Register)look_up(table, (Bytes32)(Ints){EACH_LANE(SCALE_TWICE)});
         UNROLL for (int t = 0; t < 4; t++)
-            weights[t] = _mm256_srli_epi16(words[t], 4 * s) & _mm256_set1_epi8(15);
-        UNROLL for (int r = 0; r < rows; r++) {
+            weights[s][t] = _mm256_srli_epi16(words[t], 4 * s) & _mm256_set1_epi8(15);
+    }
+    for (int r = 0; r < rows; r++) {
+        Floats total;
+        UNROLL for (int s = 0; s < 2; s++) {
             const Span *span = x[r].spans + s;
             Register pairs = {0};
             UNROLL for (int t = 0; t < 4; t++)
                 pairs = _mm256_add_epi16(
-                    pairs, _mm256_maddubs_epi16(weights[t], (Register)span->bytes[t]));
-            sums[r] += to_floats((Ints)_mm256_madd_epi16(pairs, scales)) * span->steps * scale;
-            sums[r] -= span->sums * offsets;
+                    pairs, _mm256_maddubs_epi16(weights[s][t], (Register)span->bytes[t]));
+            Floats products = to_floats((Ints)_mm256_madd_epi16(pairs, scales[s]));
+            total = s ? total + products * span->steps : products * span->steps;
         }
+        sums[r] += total * scale;
+        sums[r] -= x[r].block_sums * offsets;
     }
 }
 #else
-INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats sums[DOT_ROWS]) {
+INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats *sums) {
     UNROLL for (int s = 0; s < GROUPS / LANES; s++) {
 #define GROUP_BY_LANE(lane) LANE_GROUP(s, lane)
         const Bytes16 groups = {EACH_LANE(GROUP_BY_LANE)};
@@ -135,7 +140,7 @@ INLINE void add_bytes(const uint8_t *chunk, const Chunk *x, int rows, Floats sum
         if (ZERO) offset = scale * (float)BIAS;
         Register weights[4];
         scale *= load_groups(chunk, s, weights);
-        UNROLL for (int r = 0; r < rows; r++) {
+        for (int r = 0; r < rows; r++) {
             const Span *span = x[r].spans + s;
             Floats products =
                 to_floats(group_products(weights, (const Register *)span->bytes)) * span->steps;

@@ -22,16 +22,11 @@ static void round_span(const float *values, int s, Span *span) {
     span->sums = total * span->steps;
 }
 
-static Chunk *input_chunk(const Product *p, long row, long c) {
-    long chunks = CEIL_DIV(p->width, CHUNK);
-    return (Chunk *)p->inputs + (row / DOT_ROWS * chunks + c) * DOT_ROWS + row % DOT_ROWS;
-}
-
 static void prepare_chunks(const void *job, long start, long stop, long thread) {
     const Product *p = job;
     for (long row = start; row < stop; row++)
         for (long c = 0; c * CHUNK < p->width; c++) {
-            Chunk *chunk = input_chunk(p, row, c);
+            Chunk *chunk = (Chunk *)p->inputs + c * PADDED_ROWS(p->rows) + row;
             float padded[CHUNK];
             long count = row < p->rows ? MIN(CHUNK, p->width - c * CHUNK) : 0;
             const float *values =
@@ -42,6 +37,9 @@ static void prepare_chunks(const void *job, long start, long stop, long thread) 
             if (!p->is_rounded) memcpy(chunk->floats, values, sizeof padded);
             for (int s = 0; p->is_rounded && s < GROUPS / LANES; s++)
                 round_span(values, s, chunk->spans + s);
+            for (int i = 0; p->is_rounded && LANES == 8 && i < LANES; i++)
+                chunk->block_sums[i] =
+                    chunk->spans[i / 4].sums[i % 4] + chunk->spans[i / 4].sums[i % 4 + 4];
         }
 }
 
@@ -49,33 +47,27 @@ static void prepare_chunks(const void *job, long start, long stop, long thread) 
 static void multiply_chunks(const void *job, long start, long stop, long thread) {
     const Product *p = job;
     Dot *dot = p->is_rounded ? p->matrix.format->dot_bytes : p->matrix.format->dot_floats;
-    // Rows beyond the first DOT_ROWS should find the weights in the cache.
-    long end = MIN(stop * LANES, p->matrix.outputs), step = p->rows > DOT_ROWS ? 2 * LANES : end;
-    for (long first = start * LANES; first < end; first += step) {
-        long last = MIN(first + step, end);
-        for (long row = 0; row < p->rows; row += DOT_ROWS)
-            dot(p->matrix.weights, p->width, input_chunk(p, row, 0), MIN(DOT_ROWS, p->rows - row),
-                p->y + row, first, last);
-        for (long row = 0; p->bias && row < p->rows; row++)
-            for (long i = first; i < last; i++) p->y[row][i] += p->bias[i];
-    }
+    long first = start * LANES, last = MIN(stop * LANES, p->matrix.outputs);
+    dot(p->matrix.weights, p->width, p->inputs, p->rows, p->y, first, last);
+    for (long row = 0; p->bias && row < p->rows; row++)
+        for (long i = first; i < last; i++) p->y[row][i] += p->bias[i];
 }
 
 static bool uses_bytes(const Product *p) {
     return p->matrix.may_round && p->matrix.format->dot_bytes;
 }
 
-// Whether reading the blocks for every DOT_ROWS rows is quicker than decoding panels, and possible.
+// Whether multiplying straight from the blocks is quicker than decoding panels, and possible.
 static bool has_few_rows(const Product *p) {
-    return p->rows <= (uses_bytes(p) ? 32 : 16) && p->width >= CHUNK && p->width % 32 == 0;
+    return p->rows <= (uses_bytes(p) ? DOT_ROWS : 16) && p->width >= CHUNK && p->width % 32 == 0;
 }
 
 static bool multiply_few(Product p) {
     p.is_rounded = uses_bytes(&p);
-    long padded_rows = CEIL_DIV(p.rows, DOT_ROWS) * DOT_ROWS;
+    long padded_rows = PADDED_ROWS(p.rows);
     if (!(p.inputs = allocate(padded_rows * CEIL_DIV(p.width, CHUNK) * sizeof(Chunk))))
         return false;
-    parallel_for(prepare_chunks, &p, p.rows == 1 ? 1 : padded_rows, p.width);
+    parallel_for(prepare_chunks, &p, p.is_rounded ? p.rows : padded_rows, p.width);
     parallel_for(multiply_chunks, &p, CEIL_DIV(p.matrix.outputs, LANES), LANES * p.width * p.rows);
     free(p.inputs);
     return true;

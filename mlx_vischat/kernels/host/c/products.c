@@ -22,7 +22,8 @@ static void add_b(const void *job, long start, long stop, long thread) {
     for (long first = start * LORA_TILE; first < stop * LORA_TILE; first += LORA_TILE)
         for (long row = 0; row < l->p->rows; row++) {
             float sums[LORA_TILE], *y = l->p->y[row] + first;
-            weighted_sum(sums, l->b + first * rank, l->low + row * rank, rank, LORA_TILE);
+            weighted_sum(sums, l->b + first * rank, l->low + row * rank, rank, LORA_TILE,
+                         LORA_TILE);
             for (long i = 0, n = MIN(LORA_TILE, l->p->matrix.outputs - first); i < n; i += LANES)
                 store_some(y + i, load_some(y + i, n - i) + FLOATS(sums + i), n - i);
         }

@@ -172,21 +172,40 @@ INLINE float dot(const float *a, const float *b, long count) {
     return total;
 }
 
-// y = the sum of rows[i] * weights[i], over `count` rows of `size` values that lie end to end.
-INLINE void weighted_sum(float *y, const float *rows, const float *weights, long count, long size) {
-    long column = 0;
-    for (; column + 4 * LANES <= size; column += 4 * LANES) {
-        Floats sums[4] = {0};
-        for (long i = 0; i < count; i++)
-            UNROLL for (int v = 0; v < 4; v++)
-                sums[v] += FLOATS(rows + i * size + column + v * LANES) * weights[i];
-        UNROLL for (int v = 0; v < 4; v++) FLOATS(y + column + v * LANES) = sums[v];
+// Lane i is the sum of the lanes of x[i]. Each round halves the vectors and the lanes of each sum.
+INLINE Floats sum_each(Floats x[LANES]) {
+#define FOLD(bit)                                                                           \
+    UNROLL for (int n = 0; n < LANES; n += 2 * bit) {                                       \
+        enum { BIT = bit };                                                                 \
+        x[n] = SHUFFLE(x[n], x[n + BIT], OWN_LANE) + SHUFFLE(x[n], x[n + BIT], OTHER_LANE); \
     }
-    for (; column < size; column += LANES) {
+#define OWN_LANE(i) (i + (i & BIT ? LANES : 0))
+#define OTHER_LANE(i) (OWN_LANE(i) ^ BIT)
+    FOLD(1) FOLD(2) FOLD(4)
+#if LANES > 8
+    FOLD(8)
+#endif
+    return x[0];
+}
+
+#define SUMMED_COLUMNS 64
+
+// y = the sum of rows[k] * weights[k], in up to SUMMED_COLUMNS of `columns`. Rows are `size` apart.
+INLINE void weighted_sum(float *y, const float *rows, const float *weights, long count, long size,
+                         long columns) {
+    if (columns >= SUMMED_COLUMNS) {
+        Floats sums[SUMMED_COLUMNS / LANES] = {0};
+        for (long k = 0; k < count; k++)
+            UNROLL for (int v = 0; v < SUMMED_COLUMNS / LANES; v++)
+                sums[v] += FLOATS(rows + k * size + v * LANES) * weights[k];
+        UNROLL for (int v = 0; v < SUMMED_COLUMNS / LANES; v++) FLOATS(y + v * LANES) = sums[v];
+        return;
+    }
+    for (long i = 0; i < columns; i += LANES) {
         Floats sum = {0};
-        for (long i = 0; i < count; i++)
-            sum += load_some(rows + i * size + column, size - column) * weights[i];
-        store_some(y + column, sum, size - column);
+        for (long k = 0; k < count; k++)
+            sum += load_some(rows + k * size + i, columns - i) * weights[k];
+        store_some(y + i, sum, columns - i);
     }
 }
 
