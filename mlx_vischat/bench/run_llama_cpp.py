@@ -111,6 +111,13 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
         "load_seconds": loaded - started,
         "ran_on": f"llama-cpp-python {llama.__version__}, {device}",
     }
+    if "context_tokens" in job:  # Decode alone, after filler text of this length.
+        runtime.feed(" a" * job["context_tokens"])
+        started = perf_counter()
+        runtime.generate(job["new_tokens"])
+        return figures | {
+            "decode_tokens_per_second": job["new_tokens"] / (perf_counter() - started)
+        }
     if job["folder"]:
         for picture in job["folder"]:
             runtime.clear()

@@ -23,7 +23,11 @@ from mlx_vischat.text.message import Message
 def measure(job: dict[str, Any]) -> dict[str, Any]:
     started = perf_counter()
     pair = vc.load(
-        job["decoder"], job["mmproj"], dtype=job["dtype"], max_image_tokens=job["image_tokens"]
+        job["decoder"],
+        job["mmproj"],
+        dtype=job["dtype"],
+        max_image_tokens=job["image_tokens"],
+        draft="off",  # A reply that is forced to go on tends to loop, which drafts would win.
     )
     tokenizer = pair.model.tokenizer
     # Every engine writes the same number of tokens, so none may stop early.

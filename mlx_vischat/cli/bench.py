@@ -18,6 +18,7 @@ from mlx_vischat.bench.benchmark import (
     Workload,
     run_benchmark,
 )
+from mlx_vischat.bench.drafts import run_draft_benchmark
 from mlx_vischat.cli import options
 from mlx_vischat.cli.output import note
 from mlx_vischat.kernels import select_kernels
@@ -42,6 +43,13 @@ def bench(
     sequences: Annotated[
         int, typer.Option(min=0, help="Also time this many replies at once; 0 for none.")
     ] = 8,
+    drafts: Annotated[
+        bool,
+        typer.Option("--drafts", help="Time drafts against none instead. A PDF is read."),
+    ] = False,
+    draft: Annotated[
+        str, typer.Option(metavar="FILE", help="A draft head to time. It implies --drafts.")
+    ] = "auto",
     alone: Annotated[bool, typer.Option("--alone", help="Run no other engine.")] = False,
     mlx_vlm_model: Annotated[
         str | None,
@@ -58,6 +66,11 @@ def bench(
     workload = Workload(
         model, mmproj, dtype, picture, max_image_tokens, max_tokens, pictures, sequences
     )
+    if drafts or draft not in ("auto", "off"):
+        llama_cpp = Runtime("llama.cpp", "llama_cpp")
+        with_rival = not alone and llama_cpp.is_installed()
+        cases = run_draft_benchmark(workload, draft, rounds, llama_cpp if with_rival else None)
+        return print(json.dumps(cases, indent=2)) if as_json else _print_drafts(cases)
     engines = [Runtime(OURS, "mlx_vischat", runs_on_mlx=select_kernels().name == "mlx")]
     rivals = [] if alone else [Runtime("llama.cpp", "llama_cpp")]
     if not alone and not pictures:
@@ -96,6 +109,18 @@ def _print_table(report: dict[str, Any]) -> None:
     Console(markup=False, highlight=False).print(table)
     for name, figures in engines.items():
         print(f"{name}: {figures['ran_on']}")
+
+
+def _print_drafts(cases: dict[str, dict[str, Any]]) -> None:
+    table = Table("decode, tokens/s", "drafts off", "drafts on", "accepted", "same replies")
+    for name, case in cases.items():
+        accepted, same = f"{case['accepted']} of {case['drafted']}", case["same_replies"]
+        speeds = _cell(case["off"], None), _cell(case["on"], case["ratio"])
+        table.add_row(name, *speeds, accepted, "yes" if same else "no")
+        if "rival" in case:
+            speeds = _cell(case["rival"], None), _cell(case["on"], case["ratio_to_rival"])
+            table.add_row("against llama.cpp", *speeds)
+    Console(markup=False, highlight=False).print(table)
 
 
 def _cell(value: float | None, ratio: float | None) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, count, islice, repeat, takewhile
+from itertools import accumulate, chain, cycle, islice, repeat, takewhile
 from operator import mul
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from mlx_vischat.text.tokenizer.tokenizer import Tokenizer
 # A token that is less likely than this to be accepted never repays its row.
 _LEAST_CHANCE = 0.1
 # Each token of a reply is compared with the whole prediction, so the rest is left out.
-MAX_PREDICTION_CHARACTERS = 200_000
+MAX_PREDICTION_LENGTH = 200_000
 
 
 class DraftSource(Protocol):
@@ -74,14 +74,23 @@ class Lookup:
         self.is_prediction, self._tokens = is_prediction, np.array(tokens, np.int32)
         priors = self.PREDICTION_PRIORS if is_prediction else self.CONTEXT_PRIORS
         self._rates = [[HitRate(prior) for prior in pair] for pair in priors]
+        self._skip_rate = HitRate(0.3)
+        """For going on past a token that differs, as a number does in a repeated pattern."""
+        self._skip: int | None = None
         self._matched = np.zeros(len(tokens) + 1, np.int32)
         """At each index, how many of the tokens before it are also the reply's last."""
         self._next = self._anchor = 0 if is_prediction else len(tokens)
         """The index of its next guess, and where the last long match ended."""
 
     def observe(self, token: int) -> None:
+        if self._skip is not None:
+            self._skip_rate.add(int(self._tokens[self._skip]) == token)
+        self._skip = None
         if self._next < len(self._tokens):
-            self._rate(0).add(int(self._tokens[self._next]) == token)
+            is_hit = int(self._tokens[self._next]) == token
+            self._rate(0).add(is_hit)
+            if not is_hit and self._matched[self._next] >= 2 and self._next + 1 < len(self._tokens):
+                self._skip = self._next + 1
         if not self.is_prediction:
             self._tokens = np.append(self._tokens, np.int32(token))
         size = len(self._tokens)
@@ -100,17 +109,24 @@ class Lookup:
             self._anchor = self._next
 
     def hit_rates(self) -> Iterator[float]:
-        return (self._rate(index).value for index, _ in enumerate(self._following()))
+        for index, _ in enumerate(self._following()):
+            if self._skips():
+                yield (self._rates[min(index + 2, 4)][True] if index else self._skip_rate).value
+            else:
+                yield self._rate(index).value
 
     def draft(self, length: int) -> list[int]:
         return list(islice(self._following(), length))
 
+    def _skips(self) -> bool:
+        return self._skip is not None and self._skip_rate.value > self._rate(0).value
+
     def _following(self) -> Iterator[int]:
         """A match that runs into the reply's own end is a loop, and goes round again."""
-        size, period = len(self._tokens), len(self._tokens) - self._next
-        indices: Iterable[int] = range(self._next, size)
-        if period and not self.is_prediction:
-            indices = (self._next + step % period for step in count())
+        start = self._skip if self._skip is not None and self._skips() else self._next
+        indices: Iterable[int] = range(start, len(self._tokens))
+        if not self.is_prediction:
+            indices = cycle(indices)
         return takewhile((0).__le__, (int(self._tokens[index]) for index in indices))
 
     def _rate(self, drafted: int) -> HitRate:
@@ -120,11 +136,15 @@ class Lookup:
         return self._rates[min(length, 4) + (length >= 8)][is_near]
 
 
-def prediction_sources(text: str, tokenizer: Tokenizer) -> list[Lookup]:
-    """The text as it is and, since a reply may join its lines, with its white space collapsed."""
-    text = text[:MAX_PREDICTION_CHARACTERS]
-    forms = dict.fromkeys([text, " ".join(text.split())])
-    return [Lookup(tokenizer.encode(form), is_prediction=True) for form in forms if form]
+def prediction_sources(prediction: str | Sequence[int], tokenizer: Tokenizer) -> list[Lookup]:
+    """Text also counts with its white space collapsed, since a reply may join its lines."""
+    prediction = prediction[:MAX_PREDICTION_LENGTH]
+    if isinstance(prediction, str):
+        texts = dict.fromkeys([prediction, " ".join(prediction.split())])
+        forms = [tokenizer.encode(text) for text in texts]
+    else:
+        forms = [[token if token < len(tokenizer) else -1 for token in prediction]]
+    return [Lookup(tokens, is_prediction=True) for tokens in forms if tokens]
 
 
 class ForcedText:

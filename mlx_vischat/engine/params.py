@@ -66,8 +66,8 @@ class SamplingParams:
     """Taken from a token's logit once for each time that the reply has it."""
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     """Added to these tokens' logits. -100 bans a token."""
-    prediction: str | None = field(default=None, repr=False)
-    """Text that the reply probably repeats, in whole or in parts. It only affects the speed."""
+    prediction: str | Sequence[int] | None = field(default=None, repr=False)
+    """Text or tokens that the reply probably repeats, whole or in parts. It only affects speed."""
 
     def __post_init__(self) -> None:
         for name, lowest, highest in (
@@ -94,8 +94,8 @@ class SamplingParams:
             raise InvalidInputError(f"stop is {self.stop!r}. Give a string or a list of strings.")
         object.__setattr__(self, "stop", tuple(stop))
         checked_stops(stop)
-        if self.prediction is not None:
-            require_type("prediction", self.prediction, str)
+        if not isinstance(self.prediction, str | None):
+            object.__setattr__(self, "prediction", _checked_tokens(self.prediction))
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         if self.json_schema is not None:
@@ -107,6 +107,12 @@ class SamplingParams:
         if isinstance(self.max_tokens, DefaultLimit):
             tokens -= min(reasoning_tokens, MAX_REASONING_TOKENS)
         return (self.max_tokens or math.inf) - tokens
+
+
+def _checked_tokens(given: object) -> tuple[int, ...]:
+    if not isinstance(given, list | tuple):
+        raise InvalidInputError(f"prediction is {given!r:.60}. Give text or a list of token ids.")
+    return tuple(require_count("A token id in prediction", token, minimum=0) for token in given)
 
 
 def _checked_bias(given: object) -> dict[int, float]:

@@ -29,6 +29,17 @@ def test_a_batch_shares_every_launch_of_a_layer(pair_files, monkeypatch, name, l
     assert together - alone <= Counter(Concatenate=8, Gather=1)
 
 
+@pytest.mark.parametrize(("name", "recurrent"), [("qwen3vl", 0), ("gemma4e", 0), ("qwen35", 6)])
+def test_a_draft_adds_launches_only_in_recurrent_layers(pair_files, monkeypatch, name, recurrent):
+    decoder = load_decoder(pair_files(name)[0], "mlx", "half")
+    metal_graph.pretend_metal(monkeypatch)
+    plain, accepted, rejected = (
+        metal_graph.launches_of_a_step(metal_graph.verifying_step(decoder, *shape)).total()
+        for shape in ((1, 1), (16, 16), (4, 2))
+    )
+    assert (accepted - plain, rejected - plain) == (recurrent, 9 * recurrent)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen25vl", "gemma4e", "gemma4moe", "qwen35", "qwen35moe"])
 def test_compiled_steps_equal_plain_ones(decoders, pair_files, monkeypatch, name):

@@ -228,6 +228,26 @@ def test_a_lookup_finds_its_place_again_after_an_insertion_and_goes_round_a_loop
     assert context.draft(5) == [1, 2, 1, 2, 1]
 
 
+def test_a_lookup_goes_on_past_a_token_that_differs():
+    lookup = Lookup([1, 2, 50, 3, 4, 51])
+    for token in (1, 2, 60):
+        lookup.observe(token)
+    assert lookup.draft(2) == [3, 4]
+
+
+def test_a_prediction_may_be_tokens_and_nothing_else(endless):
+    pair = endless("qwen35")
+    plain = reply_to(pair, 20)
+    plain.read()
+    predicted = reply_to(pair, 20, prediction=[*plain.tokens[:15], 10**9])
+    predicted.read()
+    assert predicted.tokens == plain.tokens
+    assert predicted.usage.accepted_tokens >= 10
+    for prediction in (b"text", 7, ["text"], [-1]):
+        with pytest.raises(vc.InvalidInputError, match="prediction"):
+            vc.SamplingParams(prediction=prediction)
+
+
 def simulated_speed(hit_rate, cost, replies=1, passes=1500):
     """Tokens in the time of a plain pass, for each reply, on a machine with these costs."""
     drafter, chance = Drafter(), random.Random(0)

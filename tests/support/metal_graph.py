@@ -101,6 +101,21 @@ def decoding_step(decoder, prompts):
     return step
 
 
+def verifying_step(decoder, rows, kept):
+    """As `decoding_step`, for one sequence with a draft: `kept` of its `rows` are committed."""
+    cache, tokens = Cache(decoder), mx.array([30] * rows, mx.uint32)
+    decoder([segment(cache, [20, 21, 22])])
+    cache.commit(3)
+
+    def step():
+        positions = np.tile(cache.length + np.arange(rows), (POSITION_AXES, 1))
+        hidden = decoder([Segment(cache, tokens, positions, last_rows=rows, has_draft=rows > 1)])
+        cache.commit(kept)
+        return [decoder.logits(hidden)]
+
+    return step
+
+
 def launches_of_a_step(step):
     """What a call of `step` adds to the graph, once the caches have settled into their buffers."""
     settled = step()

@@ -124,10 +124,11 @@ def _block_shape(q: mx.array, k: mx.array, stays_half: bool) -> tuple[int, int]:
     (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
     group, budget = heads // key_heads, int(FLOPS_PER_LAUNCH) // (4 * size)
     if not (acts_as_gpu() and metal_fuses(size, queries, keys, group)):
-        few = _MAX_FEW_QUERIES_PER_KEY_HEAD // group
+        # A draft's rows take a few fused calls, where an unfused one would widen the whole cache.
+        few = min(_FEW_QUERIES, _MAX_FEW_QUERIES_PER_KEY_HEAD // group)
         if (
             acts_as_gpu()
-            and queries <= _FEW_QUERIES
+            and queries <= 2 * _FEW_QUERIES
             and few
             and metal_fuses(size, few, keys, group)
         ):
