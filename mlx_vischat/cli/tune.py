@@ -42,7 +42,7 @@ def tune(
     xmp: Annotated[bool, Option("--xmp", help="Read XMP sidecars.")] = False,
     column: Annotated[str, Option(help="The caption's column in JSONL and CSV.")] = "text",
     epochs: Annotated[
-        int | None, Option(min=1, help="Passes over the examples.", show_default="2, or 40 steps")
+        int | None, Option(min=1, help="Passes over the examples.", show_default="2, or 60 steps")
     ] = None,
     rank: Annotated[int, Option(min=1, help="Of each LoRA.")] = run.DEFAULT_RANK,
     layers: Annotated[int, Option(min=1, help="Adapt the last N layers.")] = run.DEFAULT_LAYERS,

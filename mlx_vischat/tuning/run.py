@@ -49,7 +49,7 @@ from mlx_vischat.weights.loader import Weights, weight_bytes
 DEFAULT_RANK, DEFAULT_LAYERS, DEFAULT_LEARNING_RATE = 16, 16, 4e-4
 _MOST_RANK = 1024
 _STATE_VERSION = 1
-_FEWEST_STEPS, _FEWEST_EPOCHS = 40, 2
+_FEWEST_STEPS, _FEWEST_EPOCHS = 60, 2
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _COMPARED = 0.1, 50, 3
 # The held-out loss is checked this often in a run, or more often in a long one.
 _CHECKS, _MOST_STEPS_UNCHECKED = 6, 200

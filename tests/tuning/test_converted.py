@@ -12,9 +12,10 @@ from safetensors.numpy import load_file, save_file
 
 import mlx_vischat as vc
 from support.adapters import llama_cpp_logits, random_pair
-from support.engine import assert_same_logits, logit_gap, logits_after
+from support.engine import logit_gap, logits_after
 from vischat_conformance.hf import CONVERTERS, write_checkpoint
 from vischat_conformance.pairs.catalogue import FAMILIES
+from vischat_conformance.tolerances import PROFILES
 
 pytestmark = pytest.mark.reference
 
@@ -43,6 +44,10 @@ def converted(pair_files, llama_source, tmp_path_factory):
     root, random = tmp_path_factory.mktemp("adapters"), np.random.default_rng(0)
     for name in NAMES:
         write_checkpoint(*pair_files(name), root / name)
+        if name.startswith("qwen35"):  # The converter needs this key, which published ones have.
+            config = json.loads((path := root / name / "config.json").read_text())
+            config["text_config"]["mtp_num_hidden_layers"] = 1
+            path.write_text(json.dumps(config))
         factors = {
             f"base_model.model.{key.removesuffix('.weight')}.lora_{side}.weight": values
             for key, weight in load_file(root / name / "model.safetensors").items()
@@ -64,4 +69,4 @@ def test_a_converted_adapter_gives_llama_cpps_logits(converted, pair_files, name
     assert logit_gap(llama_cpp_logits(files, [], TOKENS), expected) > 0.1
     for kernels in ("host", "mlx"):
         model = vc.load_model(files[0], kernels=kernels, dtype="float32", lora=lora)
-        assert_same_logits(logits_after(model, [TOKENS]), expected)
+        assert logit_gap(logits_after(model, [TOKENS]), expected) < PROFILES["float32"].logits

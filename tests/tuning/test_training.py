@@ -18,8 +18,9 @@ from mlx_vischat.tuning.samples import Samples
 from mlx_vischat.tuning.trainer import Trainer
 from mlx_vischat.weights.adapter import Adapter
 from support.adapters import llama_cpp_logits
-from support.engine import FAMILIES, assert_same_logits, logit_gap, logits_after, picture
+from support.engine import FAMILIES, logit_gap, logits_after, picture
 from vischat_conformance.pairs import build_pair
+from vischat_conformance.tolerances import PROFILES
 
 QUESTION, ANSWER = "What is it?", "a cat"
 EXAMPLES = [(picture(64, 64, seed), QUESTION, ANSWER) for seed in range(4)]
@@ -232,9 +233,9 @@ def test_bad_input_is_named(pair, output, examples, options, error, cause):
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen25vl-legacy", "qwen35-uneven", "qwen35-q4_k"])
 def test_llama_cpp_gives_our_logits_with_an_adapter_that_we_trained(tiny, tmp_path, output, name):
     examples, tokens = [(None, f"Say {number}", ANSWER) for number in range(3)], list(range(30, 70))
-    vc.tune(tiny(name), examples, output, **FAST)
+    vc.tune(tiny(name), examples, output, **FAST | {"epochs": 6})
     twin = build_pair(name, tmp_path, twin=True)  # llama.cpp rounds a quantised product's inputs.
     expected = llama_cpp_logits(twin, [(output, 1)], tokens)
-    assert logit_gap(logits_after(tiny(name).model, [tokens]), expected) > 0.05
+    assert logit_gap(logits_after(tiny(name).model, [tokens]), expected) > 0.1
     tuned = vc.load_model(tiny(name).model.file.path, dtype="float32", lora=output)
-    assert_same_logits(logits_after(tuned, [tokens]), expected)
+    assert logit_gap(logits_after(tuned, [tokens]), expected) < PROFILES["float32"].logits
