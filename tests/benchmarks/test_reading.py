@@ -1,0 +1,308 @@
+"""How well and how fast `vischat read` reads. Each case prints its figures.
+
+READING_FOLDER keeps the pages and the model's replies, so that a rerun needs no model time.
+"""
+
+import hashlib
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+import unicodedata
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mlx_vischat as vc
+from mlx_vischat.cli.app import main
+from mlx_vischat.documents.doctags import parse_doctags
+from mlx_vischat.documents.elements import RUNNING, Element, TableCell, table
+from mlx_vischat.documents.witness import differences
+from mlx_vischat.engine.engine import Engine
+from mlx_vischat.engine.events import Completion, Finished
+from mlx_vischat.prompt.prompter import MEDIA_MARKER
+from support.documents import known_page, print_pdf, scan, text_pdf
+from support.process_memory import measure, run_script
+
+pytestmark = pytest.mark.bench
+
+# The code was written against seeds 1 to 4.
+HELD_OUT, SCANNED = [known_page(seed) for seed in range(100, 118)], 12
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = Path(os.environ.get("READING_FOLDER") or tmp_path_factory.mktemp("reading"))
+    if not (folder / "held.pdf").exists():
+        print_pdf(folder / "held.pdf", HELD_OUT)
+        for number in range(1, SCANNED + 1):
+            (folder / f"held-scan{number}.jpg").write_bytes(scan(folder / "held.pdf", number))
+    return folder
+
+
+def reply_path(folder, request):
+    pixels = request.messages[0].content[0].source.pixels
+    return folder / f"{hashlib.sha256(pixels.tobytes()).hexdigest()[:16]}.reply"
+
+
+@pytest.fixture(scope="module")
+def readings(folder):
+    """The digital pages and the scans, as granite-docling reads them."""
+    pair, real_map = vc.load("granite-docling"), Engine.map
+
+    def keeping_replies(engine, make_request, items, **options):
+        requests = [(item, make_request(item)) for item in items]
+        new = [request for _, request in requests if not reply_path(folder, request).exists()]
+        for request, event in real_map(engine, lambda request: request, new, **options):
+            reply = [event.completion.tokens, event.completion.finish_reason]
+            reply_path(folder, request).write_text(json.dumps(reply))
+        for item, request in requests:
+            tokens, reason = json.loads(reply_path(folder, request).read_text())
+            yield item, Finished(Completion(tokens=tokens, finish_reason=reason))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "map", keeping_replies)
+        scans = (folder / f"held-scan{number}.jpg" for number in range(1, SCANNED + 1))
+        return pair.read(folder / "held.pdf").pages, [pair.read(path).pages[0] for path in scans]
+
+
+def perfect_elements(known):
+    elements = []
+    for kind, content in known.blocks:
+        if kind == "table":
+            places = ((t, r, c) for r, row in enumerate(content) for c, t in enumerate(row))
+            elements.append(table([TableCell(*place) for place in places]))
+        elif kind == "list":
+            numbered = "<ol>" in known.html
+            elements += (
+                Element("list_item", text, level=1, marker=f"{n}." * numbered)
+                for n, text in enumerate(content, 1)
+            )
+        else:
+            elements.append(Element(kind, content))
+    return elements
+
+
+def normalised(text):
+    return " ".join(unicodedata.normalize("NFKC", text).replace("’", "'").split())
+
+
+def body_text(elements):
+    """Without running headers and list markers. Spaces in LaTeX do not count."""
+    texts = (
+        one.text.replace(" ", "") if one.kind == "formula" else one.text
+        for one in elements
+        if one.kind not in RUNNING
+    )
+    return normalised(" ".join(texts))
+
+
+def unmarked(text, known):
+    """Plain text without what `body_text` leaves out."""
+    header, footer = re.search("<header>(.*)</header><footer>(.*)</footer>", known.html).groups()
+    text = normalised(re.sub(r"(?m)^\s*(?:\d\.|[-•])\s", "", text))
+    return text.removeprefix(header.replace("&#x27;", "'")).removesuffix(f" {footer}").strip()
+
+
+def distance(text, known):
+    """Levenshtein's, in characters, over the longer text's length."""
+    truth = body_text(perfect_elements(known))
+    codes, steps = np.array([*map(ord, truth)]), np.arange(len(truth) + 1)
+    row = steps
+    for count, letter in enumerate(text, 1):
+        row = np.r_[count, np.minimum(row[1:] + 1, row[:-1] + (codes != ord(letter)))]
+        row = np.minimum.accumulate(row - steps) + steps
+    return row[-1] / max(len(text), len(truth))
+
+
+def right_cells(grids, known):
+    """For each cell with text, whether one table has it in its row and column."""
+    rows = next((content for kind, content in known.blocks if kind == "table"), [])
+    wanted = [(r, c, text) for r, row in enumerate(rows) for c, text in enumerate(row) if text]
+    found = (
+        {(r, c, normalised(text)) for r, row in enumerate(grid) for c, text in enumerate(row)}
+        for grid in [*grids, []]
+    )
+    return max(([cell in cells for cell in wanted] for cells in found), key=sum)
+
+
+def text_grids(text):
+    """Runs of lines whose cells lie between bars, tabs or several spaces."""
+    grids = [[]]
+    for line in filter(str.strip, text.splitlines()):
+        cells = re.split(r"\s*[|\t]\s*|\s{2,}", line.strip(" |"))
+        if len(cells) < 3:
+            grids.append([])
+        elif set(line) - set("|-: "):
+            grids[-1].append(cells)
+    return [grid[start:] for grid in grids for start in range(len(grid))]
+
+
+def scores(texts, grids):
+    pairs = list(zip(texts, grids, HELD_OUT, strict=False))
+    distances = [distance(text, known) for text, _, known in pairs]
+    cells = [right for _, grid, known in pairs for right in right_cells(grid, known)]
+    return {
+        "pages": len(pairs),
+        "distance": round(float(np.mean(distances)), 4),
+        "median": round(float(np.median(distances)), 4),
+        "cells": round(float(np.mean(cells)), 3),
+    }
+
+
+def reader_scores(pages):
+    grids = [[one.rows for one in page.elements if one.kind == "table"] for page in pages]
+    return scores([body_text(page.elements) for page in pages], grids)
+
+
+def test_distance_and_cells_on_thirty_pages(readings, folder):
+    def pdftotext(*options):
+        command = ["pdftotext", *options, folder / "held.pdf", "-"]
+        return subprocess.check_output(command, text=True).split("\f")[:-1]
+
+    digital, scans = map(reader_scores, readings)
+    grids = list(map(text_grids, pdftotext("-layout")))
+    for options in ([], ["-raw"]):
+        print("pdftotext", *options, scores(map(unmarked, pdftotext(*options), HELD_OUT), grids))
+    print("digital", digital, "\nscans", scans)
+    assert digital["distance"] <= 0.03 and scans["distance"] <= 0.06
+    assert min(digital["cells"], scans["cells"]) >= 0.95
+
+
+def with_planted_faults(elements, rng):
+    """Copies with one wrong digit, and with one row of a table dropped."""
+    for index, one in enumerate(elements):
+        if one.kind in RUNNING:
+            continue
+        digits, changed = list(re.finditer(r"\d", one.text)), []
+        for digit in rng.sample(digits, min(len(digits), 3)):
+            other = rng.choice("0123456789".replace(digit[0], ""))
+            changed.append(("digit", one.text[: digit.start()] + other + one.text[digit.end() :]))
+        rows = one.text.split("\n") if one.kind == "table" else []
+        changed += (("row", "\n".join(rows[:n] + rows[n + 1 :])) for n in range(len(rows)))
+        for kind, text in changed:
+            wrong = Element(one.kind, text, one.box, one.level, one.marker)
+            yield kind, [*elements[:index], wrong, *elements[index + 1 :]]
+
+
+def test_planted_faults_are_flagged_and_right_pages_are_not(readings, folder, tmp_path):
+    more = [known_page(seed) for seed in range(200, 300)]
+    rng, flagged = random.Random(0), {}
+    for name, pdf, replies in (
+        ("model", folder / "held.pdf", [page.elements for page in readings[0]]),
+        ("perfect", print_pdf(tmp_path / "more.pdf", more), map(perfect_elements, more)),
+    ):
+        known_pages = HELD_OUT if name == "model" else more
+        for page, elements, known in zip(
+            vc.load_pages(pdf, long_side=500).singly(), replies, known_pages, strict=True
+        ):
+            witness = page.text_layer(0), page[0].pixels
+            is_flagged = bool(differences(elements, *witness))
+            if not distance(body_text(elements), known):
+                flagged.setdefault(f"{name}: right", []).append(is_flagged)
+            for kind, wrong in () if is_flagged else with_planted_faults(elements, rng):
+                flagged.setdefault(f"{name}: {kind}", []).append(bool(differences(wrong, *witness)))
+    print({name: f"{sum(flags)} of {len(flags)}" for name, flags in flagged.items()})
+    for name, flags in flagged.items():
+        assert np.mean(flags) <= 0.05 if name.endswith("right") else np.mean(flags) >= 0.95
+
+
+@pytest.mark.parametrize("kind", ["digital", "scan"])
+def test_a_page_takes_half_of_llama_cpps_time(folder, tmp_path, kind):
+    """llama.cpp is given the rendered page, and writes as many tokens as the reply has."""
+    pytest.importorskip("llama_cpp")
+    from mlx_vischat.bench.run_llama_cpp import LlamaCpp
+
+    source, pair = (
+        folder / ("held.pdf" if kind == "digital" else "held-scan1.jpg"),
+        vc.load("granite-docling"),
+    )
+    Image.fromarray(vc.load_pages(source)[0].pixels).save(tmp_path / "page.png")
+    pair.stream(None, "Hello", vc.SamplingParams(max_tokens=2)).read()  # warms up
+    replies, real_map = [], Engine.map
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Engine, "map", lambda *a, **k: (replies.append(r[1]) or r for r in real_map(*a, **k))
+        )
+        ours = measure(lambda: pair.read(source, 1))[1]["seconds"]
+    (tokens,) = [reply.completion.tokens for reply in replies]
+    files = {"decoder": pair.model.file.path, "mmproj": pair.embedder.file.path}
+    llama = LlamaCpp(files | {"longest_span": 64, "canvas_tokens": None})
+    prompt = (
+        f"<|start_of_role|>user<|end_of_role|>{MEDIA_MARKER}Convert this page to docling."
+        "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
+    )
+    started = time.perf_counter()
+    rows, _ = llama.feed(prompt, str(tmp_path / "page.png"))
+    llama.generate(len(tokens))
+    theirs = time.perf_counter() - started
+    print(
+        f"{kind}: {len(tokens)} tokens, {ours:.1f} s against {theirs:.1f} s",
+        replies[0].completion.timings,
+    )
+    assert parse_doctags(pair.model.tokenizer.decode(tokens, special=True))[0]
+    assert rows == replies[0].completion.usage.prompt_tokens
+    assert ours <= theirs / 2
+
+
+def numbered_pdf(path, count):
+    path.write_bytes(
+        text_pdf(*([f"Line {n} of page {p}" for n in range(20)] for p in range(count)))
+    )
+    return path
+
+
+def read_and_measure(model, path):
+    def run():
+        with suppress(SystemExit), redirect_stdout(sys.stderr):
+            main(
+                [
+                    "read",
+                    path,
+                    "-m",
+                    model,
+                    "-o",
+                    f"{path}.out",
+                    "--max-tokens",
+                    "8",
+                    "--max-image-tokens",
+                    "64",
+                ]
+            )
+
+    started = time.process_time()
+    return measure(run)[1] | {"seconds": time.process_time() - started}
+
+
+def test_a_page_costs_the_same_at_ten_pages_and_at_a_hundred(pair_files, tmp_path):
+    model = pair_files("qwen3vl")[0]
+    ten, hundred = (
+        run_script(__file__, model, numbered_pdf(tmp_path / f"{n}.pdf", n)) for n in (10, 100)
+    )
+    print([(f"{one['seconds']:.1f} s", f"{one['rss_peak'] >> 20} MiB") for one in (ten, hundred)])
+    assert (tmp_path / "100.pdf.out/100.md").read_text().count("Page 100")
+    assert hundred["seconds"] < 12 * ten["seconds"]
+    assert hundred["rss_peak"] < 1.5 * ten["rss_peak"]
+
+
+def test_a_late_page_of_ten_thousand_costs_what_one_of_a_thousand_does(tmp_path):
+    seconds = []
+    for count in (1_000, 10_000):
+        pages = vc.load_pages(
+            numbered_pdf(tmp_path / "a.pdf", count), f"{count - 499}-", long_side=1024
+        )
+        started = time.process_time()
+        assert all(page.text_layer(0).words and page[0].height for page in pages.singly())
+        seconds.append((time.process_time() - started) / 500)
+    print([f"{1000 * each:.1f} ms a page" for each in seconds])
+    assert seconds[1] < 1.5 * seconds[0]
+
+
+if __name__ == "__main__":
+    print(json.dumps(read_and_measure(*sys.argv[1:])))
