@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import re
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -216,17 +217,15 @@ class _Pdf:
         with closing(page.get_textpage()) as text:
             total = text.count_chars()
             for index in range(total):
-                code, run = raw.FPDFText_GetUnicode(text, index), text.get_textobj(index)
-                if code < 128 or run is None or not chr(code).isalnum():
+                code = raw.FPDFText_GetUnicode(text, index)
+                is_letter = 128 <= code <= sys.maxunicode and chr(code).isalnum()
+                if not is_letter or (run := text.get_textobj(index)) is None:
+                    continue
+                if raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE:
                     continue
                 font = run.get_font()
-                is_hidden = (
-                    raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE
-                )
                 if not (
-                    is_hidden
-                    or raw.FPDFFont_GetIsEmbedded(font)
-                    or raw.FPDFFont_GetGlyphPath(font, code, 1)
+                    raw.FPDFFont_GetIsEmbedded(font) or raw.FPDFFont_GetGlyphPath(font, code, 1)
                 ):
                     missing[font.get_base_name()] += 1
         if missing:
