@@ -108,7 +108,8 @@ class KeyValues:
         return 0 if window is None else max(0, length - window + 1)
 
     def _copy(self, first: int, length: int) -> KeyValues:
-        return KeyValues(self.kernels, self.config, _move([self], [first], [length], 0)[0])
+        # With no spare row, MLX would give a view of the old buffers, and keep them alive.
+        return KeyValues(self.kernels, self.config, _move([self], [first], [length], 1)[0])
 
 
 def _have_room(slots: Sequence[CacheSlot], lengths: Sequence[int], rows: int) -> bool:

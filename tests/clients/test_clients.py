@@ -118,7 +118,7 @@ def test_the_ai_sdk_streams_a_tool_loop_and_a_second_turn(url, provider):
     photo = files("mlx_vischat") / "assets/cat.jpg"
     run = subprocess.run(["node", script, url, provider, photo], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    result = json.loads(run.stdout)
+    result = json.loads(run.stdout.splitlines()[-1])  # after any warnings of the SDK's
     assert (result["animals"], "7" in result["answer"]) == (["cat"], True)
     assert "cat" in result["later"].lower()
 

@@ -1,5 +1,6 @@
 """However a cache got its rows, it goes on exactly as a fresh one with the same rows would."""
 
+import gc
 import itertools
 import sys
 
@@ -206,3 +207,16 @@ def test_a_recurrence_keeps_none_of_a_long_pass_alive(decoders):
     before = mx.get_active_memory()
     cache.layers[0], cache.checkpoints = None, ()
     assert 0 < before - mx.get_active_memory() < 200 * channels * 4
+
+
+@pytest.mark.filterwarnings("ignore:The answer was cut off")
+def test_a_cached_prompt_holds_no_more_memory_than_it_counts(tiny):
+    """Its checkpoints and forks are copies, not views of buffers that have since been replaced."""
+    pair = tiny("gemma3", kernels="mlx")
+    pair.ask(None, "Hello", max_tokens=3)
+    prefixes = pair.model.create_engine().resources.prefixes
+    gc.collect()
+    mx.synchronize()
+    counted, before = prefixes.nbytes, mx.get_active_memory()
+    prefixes.trim(0)
+    assert 0 < before - mx.get_active_memory() < 1.1 * counted

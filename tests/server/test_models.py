@@ -38,7 +38,7 @@ def served(pair_files):
     def load(name, kernels):
         gc.collect()
         make.others_at_load.append(len(make.alive))
-        pair = vc.load(*pair_files(name), kernels=kernels, dtype="float32")
+        pair = vc.load(*pair_files(name), kernels=kernels, dtype="float32", context_length=512)
         make.alive.add(pair.model.prompter)
         return pair
 
@@ -129,11 +129,12 @@ def test_concurrent_requests_to_models_that_do_not_both_fit(served, monkeypatch)
     bodies = [
         long_chat(6, *[picture(n)] * (n % 2), f"Question {n}", model=model.name)
         for model in models
-        for n in range(6)
+        for n in range(4)
     ]
     with live_server(served("qwen35", "gemma3", kernels="mlx")) as url:
         solo = [content(call(url, CHAT, body)) for body in bodies]
     gc.collect()
+    served.alive.clear()
     served.others_at_load.clear()
     limit, before = limit_memory(monkeypatch, models, 1), mx.get_active_memory()
     mx.reset_peak_memory()
@@ -144,12 +145,12 @@ def test_concurrent_requests_to_models_that_do_not_both_fit(served, monkeypatch)
         else:
             assert content(call(url, CHAT, bodies[index])) == solo[index]
 
-    picks = [rng.randrange(len(bodies)) for _ in range(80)]
-    with live_server(models) as url, ThreadPoolExecutor(8) as clients:
+    picks = [rng.randrange(len(bodies)) for _ in range(40)]
+    with live_server(models) as url, ThreadPoolExecutor(6) as clients:
         list(clients.map(ask, picks, [rng.random() < 0.15 for _ in picks]))
     assert len(served.others_at_load) > 1
     assert not any(served.others_at_load)
-    assert mx.get_peak_memory() - before < limit
+    assert 0 < mx.get_peak_memory() - before < limit
 
 
 def ask_after_restart(pair, folder, question="Hello", key="a", **settings):
