@@ -68,10 +68,9 @@ def read_media_at_once(monkeypatch):
     monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *a: wait([submit(*a)]).done.pop())
 
 
-def draw_of(token, like):
+def draw_of(token, logits):
     """What a sampler gives if it is bound to draw this token."""
-    logits = mx.zeros_like(like).at[token].add(1)
-    return Draw(logits, logits)
+    return Draw(logits, mx.zeros_like(logits).at[token].add(1))
 
 
 def script(monkeypatch, tokens, then=None):
