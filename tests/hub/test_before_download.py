@@ -97,8 +97,8 @@ def test_a_draft_is_not_offered_as_a_quant_here_or_in_a_folder(hub, folder):
 @pytest.mark.parametrize(
     ("architecture", "projector", "width", "error", "message"),
     [
-        ("phi3", "pixtral", 64, UnsupportedModelError, r"^org/m/m\.gguf has the arch.*'phi3'"),
-        ("llama", "pixtral", 64, UnsupportedModelError, r"mmproj\.gguf has the projector 'pixtral"),
+        ("phi3", "cogvlm", 64, UnsupportedModelError, r"^org/m/m\.gguf has the arch.*'phi3'"),
+        ("llama", "cogvlm", 64, UnsupportedModelError, r"mmproj\.gguf has the projector 'cogvlm"),
         ("gemma3", "gemma3", 32, PairMismatchError, "rows 32 wide"),
     ],
 )

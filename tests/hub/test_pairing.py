@@ -55,7 +55,7 @@ def test_files_in_the_wrong_roles(decoder, mmproj, tmp_path):
 
 
 def test_an_unknown_projector_is_left_to_the_loader(decoder, mmproj):
-    assert pair_problem(decoder("llama"), mmproj("pixtral")) is None
+    assert pair_problem(decoder("llama"), mmproj("cogvlm")) is None
 
 
 def test_the_error_names_both_files_and_the_cause(decoder, mmproj):

@@ -123,7 +123,7 @@ def test_a_token_out_of_range_is_refused(token):
     [
         ("model", None, ModelFileError, "no tokenizer"),
         ("model", "bert", UnsupportedModelError, "'bert'"),
-        ("pre", "tekken", UnsupportedModelError, "'tekken'"),
+        ("pre", "viking", UnsupportedModelError, "'viking'"),
         ("tokens", [], ModelFileError, "tokens is empty"),
         ("tokens", np.arange(3), ModelFileError, "not a list of strings"),
         ("merges", None, ModelFileError, "merges is missing"),

@@ -69,8 +69,8 @@ def test_limits_replace_the_familys_in_either_direction(tiny):
 
 def test_an_unknown_projector_is_named(tmp_path):
     spec = PAIRS["gemma3"]
-    spec = replace(spec, tower=replace(spec.tower, metadata={"clip.projector_type": "pixtral"}))
-    with pytest.raises(vc.UnsupportedModelError, match=r"'pixtral'.*gemma3"):
+    spec = replace(spec, tower=replace(spec.tower, metadata={"clip.projector_type": "cogvlm"}))
+    with pytest.raises(vc.UnsupportedModelError, match=r"'cogvlm'.*gemma3"):
         vc.load(*write_pair(spec, tmp_path))
 
 
