@@ -92,7 +92,7 @@ def test_log_probabilities_will_do_for_logits(monkeypatch):
 @pytest.mark.parametrize("declared", [(), (GEMMA3_STRETCH,), (GEMMA3_BLANK_LINES,), "both"])
 def test_gemma3_as_transformers_has_it_must_declare_both(declared, monkeypatch):
     tokenize = MlxPair.tokenize
-    monkeypatch.setattr(geometry, "letterbox", geometry.stretch)
+    monkeypatch.setattr(geometry, "letterbox", lambda *given: geometry.stretch(*given[:3]))
     monkeypatch.setattr(
         MlxPair,
         "tokenize",
