@@ -67,13 +67,16 @@ class Lookup:
     # By a match's length, the prior hit rates of one elsewhere and of one near the last long match.
     CONTEXT_PRIORS = ((0, 0.05), (0.1, 0.3), (0.2, 0.4), (0.35, 0.5), (0.5, 0.65), (0.8, 0.85))
     PREDICTION_PRIORS = ((0, 0.1), (0.2, 0.5), (0.5, 0.75), (0.8, 0.85), (0.9, 0.93), (0.95, 0.96))
-    _LONG_MATCH, _NEAR = 3, 8
+    _LONG_MATCH, _QUOTE, _NEAR = 3, 5, 8
 
     def __init__(self, tokens: Sequence[int] | np.ndarray, is_prediction: bool = False) -> None:
         """Unless they are a prediction, the reply is appended. Negative tokens are not text."""
         self.is_prediction, self._tokens = is_prediction, np.array(tokens, np.int32)
-        priors = self.PREDICTION_PRIORS if is_prediction else self.CONTEXT_PRIORS
-        self._rates = [[HitRate(prior) for prior in pair] for pair in priors]
+        self._tables = [
+            [[HitRate(prior) for prior in pair] for pair in priors]
+            for priors in (self.CONTEXT_PRIORS, self.PREDICTION_PRIORS)
+        ]
+        self._rates = self._tables[0]
         self._skip_rate = HitRate(0.3)
         """For going on past a token that differs, as a number does in a repeated pattern."""
         self._skip: int | None = None
@@ -89,8 +92,11 @@ class Lookup:
         if self._next < len(self._tokens):
             is_hit = int(self._tokens[self._next]) == token
             self._rate(0).add(is_hit)
-            if not is_hit and self._matched[self._next] >= 2 and self._next + 1 < len(self._tokens):
+            is_pattern = self._matched[self._next] >= 2 + self.is_prediction
+            if not is_hit and is_pattern and self._next + 1 < len(self._tokens):
                 self._skip = self._next + 1
+            if not is_hit and self._anchor == 0:  # The reply does not start as the tokens do.
+                self._anchor = len(self._tokens)
         if not self.is_prediction:
             self._tokens = np.append(self._tokens, np.int32(token))
         size = len(self._tokens)
@@ -107,6 +113,9 @@ class Lookup:
         self._next = int(ends[np.lexsort((ties, lengths + 2 * (ahead < self._NEAR)))[-1]])
         if self._matched[self._next] >= self._LONG_MATCH:
             self._anchor = self._next
+        # A prediction is no better than any text until the reply starts as it does, or quotes it.
+        if self.is_prediction and self._matched[self._next] >= min(max(self._next, 2), self._QUOTE):
+            self._rates = self._tables[1]
 
     def hit_rates(self) -> Iterator[float]:
         for index, _ in enumerate(self._following()):
