@@ -82,7 +82,8 @@ class PassCosts:
         for drafted in (2**power - 1 for power in range(1, most.bit_length() + 1)):
             below = max(rows for rows in known if rows < drafted)
             known.setdefault(drafted, known[below] + slope * (drafted - below))
-        return np.interp(np.arange(most + 1), *zip(*sorted(known.items()), strict=True))
+        sizes = sorted(known)
+        return np.interp(np.arange(most + 1), sizes, [known[size] for size in sizes])
 
     def of_head(self, replies: int) -> float:
         """The cost of one guess of the head."""

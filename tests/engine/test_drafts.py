@@ -12,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_vischat as vc
+from mlx_vischat.api.messages import read_conversation
 from mlx_vischat.engine.draft_sources import HeadSource, Lookup
 from mlx_vischat.engine.drafts import Drafter, Offer
 from mlx_vischat.engine.requests import GenerateRequest
 from mlx_vischat.engine.sequence import SequenceState
+from mlx_vischat.text.constraints.grammar import reply_constraint
 from mlx_vischat.text.message import Message
 from support.draft_heads import write_with_head
 from support.engine import FAMILIES, KERNELS, assert_same_logits, last_events, picture, script
@@ -189,6 +191,28 @@ def test_a_grammars_forced_text_is_drafted(untimed_drafts, tiny, monkeypatch):
     reply = reply.generate(vc.SamplingParams(json_schema=SCHEMA))
     assert json.loads(reply.read()) == {"the colour of it": "a deep red"}
     assert reply.usage.accepted_tokens >= len(reply.tokens) / 2
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "gemma4uv", "qwen3vl", "qwen35"])
+@pytest.mark.parametrize("choice", ["required", "auto"])
+def test_asking_for_forced_text_changes_no_mask(tiny, name, choice):
+    """llguidance moves its parser past forced bytes when it is asked for them."""
+    model, chance, forced = tiny(name).model, random.Random(0), 0
+    tool = {"type": "function", "function": {"name": "paint_it", "parameters": SCHEMA}}
+    messages = [{"role": "user", "content": "Hi"}]
+    tools = read_conversation(messages, [tool], choice).tool_use()
+    for _ in range(3):
+        plain, asked = (
+            reply_constraint(model.template, model.tokenizer, json_schema=SCHEMA, tools=tools)
+            for _ in range(2)
+        )
+        for _ in range(120):
+            forced += len(asked.forced_text())
+            np.testing.assert_array_equal(allowed := plain.allowed(), asked.allowed())
+            if (token := int(chance.choice(np.flatnonzero(allowed)))) in model.tokenizer.stop_ids:
+                break
+            plain.accept(token), asked.accept(token)
+    assert forced
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen35"])
