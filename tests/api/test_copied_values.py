@@ -112,6 +112,8 @@ def test_a_date_with_two_readings_names_both_unless_the_schema_gives_the_order()
         read(DATE, "11/02/2026")
     assert caught.value.readings == ["2026-02-11", "2026-11-02"]
     assert read(DATE | {"x-date-order": "MDY"}, "11/02/2026") == "2026-11-02"
+    optional = {"anyOf": [DATE, {"type": "null"}], "x-date-order": "DMY"}
+    assert read(optional, "11/02/2026") == "2026-02-11"
     assert vc.SamplingParams(json_schema=DATE | {"x-date-order": "DMY"})
     with pytest.raises(vc.InvalidInputError, match="x-date-order is 'US'"):
         read(DATE | {"x-date-order": "US"}, "11/02/2026")
@@ -166,6 +168,20 @@ def test_whatever_the_grammar_allows_for_a_number_is_one(data):
 def test_other_values_are_left_to_the_grammar(field):
     schema = {"properties": {"x": field}}
     assert with_copies(schema) == (schema, {})
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        DATE | {"description": "When", "title": "Day"},
+        DATE | {"type": ["string", "null"]},
+        {"allOf": [{"$ref": "#/$defs/day"}], "description": "When"},
+    ],
+)
+def test_a_date_is_found_however_the_schema_writes_it(field):
+    schema = {"type": ["object", "null"], "properties": {"x": field}, "$defs": {"day": DATE}}
+    assert vc.SamplingParams(json_schema=with_copies(schema)[0])
+    assert converted(schema, '{"x": "5 Jan 2026"}') == {"x": "2026-01-05"}
 
 
 def test_a_recursive_schema_is_converted_as_deep_as_it_is_rewritten():

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -24,6 +25,8 @@ from mlx_vischat.text.reply.values import (
 )
 
 _LONGEST_DATE = 60
+# Longer lists and descriptions would crowd the question out of the context.
+_MOST_CHOICES, _LONGEST_NOTE = 50, 4_000
 # References can describe a tree of any size. The values beyond these limits are not copied.
 _MOST_NODES, _MOST_LEVELS = 2_000, 12
 _CONSTRAINS_PARTS = frozenset(
@@ -64,8 +67,8 @@ def _notes(field: Any, root: Mapping[str, Any], follow: bool = True) -> Iterator
     if not isinstance(field, Mapping):
         return
     if field.get("description"):
-        yield str(field["description"]).strip().removesuffix(".")
-    if isinstance(choices := field.get("enum"), list):
+        yield str(field["description"])[:_LONGEST_NOTE].strip().removesuffix(".")
+    if isinstance(choices := field.get("enum"), list) and len(choices) <= _MOST_CHOICES:
         yield " or ".join(map(_quoted, choices))
     for part in [field.get("items"), *field.get("anyOf", ()), *field.get("allOf", ())]:
         yield from _notes(part, root, follow)
@@ -128,11 +131,12 @@ def with_copies(schema: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[Json
 
 
 def _copied(node: dict[str, Any]) -> CopiedValue | None:
-    rest = {key: node[key] for key in node if key != "type" and not key.startswith("x-")}
-    if node.get("type") == "number" and rest in _SIGN_BOUNDS:
+    rest = _constraints(node)
+    kind = rest.pop("type", None)
+    if kind == "number" and rest in _SIGN_BOUNDS:
         return CopiedValue("number", bound=next(iter(rest), ""))
     form = rest.pop("format", None)
-    if node.get("type") != "string" or form not in ("date", "time", "date-time") or rest:
+    if kind != "string" or form not in ("date", "time", "date-time") or rest:
         return None
     if (order := node.get("x-date-order")) not in (None, *DATE_ORDERS):
         raise InvalidInputError(
@@ -147,27 +151,36 @@ def _map_values(
     """The schema's root, with `change` applied to each part that has no parts of its own."""
     visits = count()
 
-    def visit(node: Subschema, path: JsonPath, trail: tuple[int, ...]) -> Subschema:
-        sides = schema.alternatives(node)
-        changed = [visit_side(side, path, trail) for side in sides]
-        if changed == sides:
+    def visit(node: Subschema, path: JsonPath, refs: tuple[str, ...], order: Any) -> Subschema:
+        is_too_far = len(path) + len(refs) > _MOST_LEVELS or next(visits) > _MOST_NODES
+        if not isinstance(node, dict) or node.get("$ref") in refs or is_too_far:
+            if node is not False:
+                change(path, {})
             return node
-        return changed[0] if len(changed) == 1 else {"anyOf": changed}
+        order = node.get("x-date-order", order)
+        within = partial(visit, path=path, refs=refs, order=order)
+        keys = _constraints(node).keys() - {"discriminator"}
+        if keys == {"$ref"}:
+            target = schema.target(node["$ref"])
+            changed = within(target, refs=(*refs, node["$ref"]))
+            return node if changed == target else changed
+        for key in ("anyOf", "oneOf", "allOf"):
+            if keys == {key} and (key == "anyOf" or "discriminator" in node or len(node[key]) == 1):
+                return node | {key: list(map(within, node[key]))}
+        if isinstance(node.get("type"), list):
+            sides = [node | {"type": kind} for kind in node["type"]]
+            changed = list(map(within, sides))
+            return node if changed == sides else {"anyOf": changed}
+        if not keys & _CONSTRAINS_PARTS and node.get("type") != "null":
+            if isinstance(fields := node.get("properties"), dict):
+                parts = {name: within(fields[name], path=(*path, name)) for name in fields}
+                return node | {"properties": parts}
+            if isinstance(node.get("items"), dict):
+                return node | {"items": within(node["items"], path=(*path, None))}
+        return change(path, node | {"x-date-order": order} if order else node)
 
-    def visit_side(node: dict[str, Any], path: JsonPath, trail: tuple[int, ...]) -> Subschema:
-        if id(node) in trail or len(trail) > _MOST_LEVELS or next(visits) > _MOST_NODES:
-            change(path, {})
-            return node
-        trail += (id(node),)
-        if node.keys() == {"oneOf", "discriminator"}:
-            return node | {"oneOf": [visit(side, path, trail) for side in node["oneOf"]]}
-        if node.keys() & _CONSTRAINS_PARTS:
-            return change(path, node)
-        if isinstance(fields := node.get("properties"), dict):
-            parts = {name: visit(fields[name], (*path, name), trail) for name in fields}
-            return node | {"properties": parts}
-        if isinstance(node.get("items"), dict):
-            return node | {"items": visit(node["items"], (*path, None), trail)}
-        return change(path, node)
+    return visit(schema.root, (), (), None)
 
-    return visit(schema.root, (), ())
+
+def _constraints(node: dict[str, Any]) -> dict[str, Any]:
+    return {key: node[key] for key in node if key != "description" and not key.startswith("x-")}
