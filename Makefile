@@ -17,7 +17,7 @@ $(error MLX needs macOS 14 or newer)
 endif
 endif
 
-.PHONY: demo test test-metal test-rehearsal test-real test-tools test-slow test-faults test-reference test-backends test-clients test-ray bench lint
+.PHONY: demo test test-metal test-rehearsal test-real test-tools test-slow test-faults test-reference test-backends test-clients test-ray test-lowest bench lint
 
 demo: .venv/.product
 	$(BIN)/vischat ask mlx_vischat/assets/cat.jpg "Describe this photograph briefly." --max-image-tokens 320
@@ -57,6 +57,9 @@ test-clients: .clients/.installed
 
 test-ray: .ray/.installed
 	.ray/bin/pytest -q tests/caption/examples.py
+
+test-lowest: .lowest/.installed
+	.lowest/bin/pytest -q -m slow tests/test_smoke.py
 
 bench: .venv/.dev
 	LLAMA_CPP_SOURCE=$(wildcard $(LLAMA_CPP_SOURCE)) $(BIN)/pytest -m bench -rP tests/benchmarks
@@ -102,6 +105,14 @@ $(BIN)/python:
 .ray/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m venv .ray
 	.ray/bin/pip install --quiet --constraint constraints.txt --editable ".[ray]" hypothesis
+	@touch $@
+
+# Each dependency at its lower bound, and all that they need in turn at the latest version.
+.lowest/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv --clear .lowest
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+		| sed 's/>=/==/' > .lowest/bounds.txt
+	.lowest/bin/pip install --quiet --requirement .lowest/bounds.txt --editable . pytest hypothesis
 	@touch $@
 
 .reference/vendor/llama.cpp: | .venv/.reference

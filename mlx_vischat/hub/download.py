@@ -120,16 +120,16 @@ def remove_cached(name: HubName) -> None:
 def _cached_snapshot(wanted: Wanted) -> Snapshot | None:
     """The one that this name last stood for, or else the newest of those with the best quant.
 
-    None if nothing is cached. Raises the newest one's error if none has the files.
+    None if nothing is cached. Raises ModelNotFoundError if no snapshot has the files.
     """
     main_files, gaps = {}, []
     for snapshot in repository.cached_snapshots(wanted.name.repo, wanted.name.revision):
         try:
             main_files[snapshot] = _main_file(snapshot, wanted)
-        except (ModelNotFoundError, ModelFileError) as gap:
-            gaps.append(gap)
+        except VischatError as gap:
+            gaps.append(str(gap))
     if gaps and not main_files:
-        raise gaps[0]
+        raise ModelNotFoundError(gaps[0])
     chosen = recall(*wanted.note_key)
     best = quant_names.best_quant(list(main_files.values()), DECODER_QUANTS)
 
@@ -158,7 +158,7 @@ def _may_lack_mmproj(snapshot: Snapshot) -> bool:
 def _listed_snapshot(wanted: Wanted, update: bool) -> Snapshot:
     """A cached decoder gets the mmproj of its own revision, so that it is not replaced."""
     if wanted.decoder and not update:
-        with suppress(ModelNotFoundError, ModelFileError):
+        with suppress(ModelNotFoundError):
             if half := _cached_snapshot(replace(wanted, mmproj=False)):
                 return repository.listed_snapshot(half.repo, half.revision)
     return repository.listed_snapshot(wanted.name.repo, wanted.name.revision)

@@ -42,10 +42,7 @@ SCHEMA = {
 
 
 def generate(model, soft):
-    asked = [
-        f"{name}: {question} ({', '.join(some)})" for name, (question, some) in CHOICES.items()
-    ]
-    messages = [Message("user", [soft, "\n".join([*asked, "Answer with a JSON object."])])]
+    messages = [Message("user", [soft, "Look at the picture."])]
     request = GenerateRequest(messages, vc.SamplingParams(json_schema=SCHEMA))
     return vc.Reply.start(model.create_engine(), request).read()
 

@@ -23,7 +23,9 @@ SCHEMA = {"pet": {"choices": ["cat", "dog"]}, "ok": {"type": "boolean"}}
 def pair(tiny):
     """With empty caches, and an embedder whose calls are recorded."""
     shared = tiny("qwen25vl", max_image_tokens=6)
-    return vc.Pair(shared.model, Mock(wraps=shared.embedder))
+    return vc.Pair(
+        shared.model, Mock(shared.embedder, wraps=shared.embedder, file=shared.embedder.file)
+    )
 
 
 def cat_shares(reply):

@@ -165,6 +165,16 @@ def test_another_tools_download_changes_no_cached_pair(hub, push):
     assert resolve_pair(REPO) == old
 
 
+def test_a_checkpoint_that_another_tool_cached_hides_no_gguf_beside_it(hub, tmp_path):
+    folder = write_checkpoint(tmp_path / "checkpoint")
+    edit_json(folder / "config.json", lambda config: config.update(model_type="gemma3"))
+    for path in folder.iterdir():
+        hub.repos[REPO][path.name] = path.read_bytes()
+    for path in folder.iterdir():
+        hf_hub_download(REPO, path.name)
+    assert resolve_pair(REPO).decoder.name == "m-Q4_K_M.gguf"
+
+
 def test_a_decoder_that_is_cached_alone_gets_the_mmproj_of_its_revision(hub, push):
     decoder = hf_hub_download(REPO, "m-Q4_K_M.gguf")
     push()
