@@ -137,7 +137,8 @@ class FieldSpec(Strict):
             )
         aggregate = self.aggregate or self.x_aggregate or "mode"
         catch_alls = self._catch_alls(entry, labels if kind == "enum" else ())
-        field = Field(name, kind, labels, self.description.strip(), aggregate, is_range, catch_alls)
+        question = self.description.strip()
+        field = Field(name, kind, labels, question, aggregate, is_range, catch_alls=catch_alls)
         for_numbers = [key for key in _RANGE_KEYS if getattr(self, key) is not None]
         for_numbers += [] if aggregate == "mode" else ["aggregate"]
         if for_numbers and not field.is_numeric:
