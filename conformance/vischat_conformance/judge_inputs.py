@@ -63,7 +63,7 @@ def _wrong_view_count(got: int, want: int, results: Results, golden: Golden) -> 
     message += f", llama.cpp has {theirs}"
     spans = results.arrays.get("spans", np.zeros(0))
     if spans.shape[1:] == (3,):
-        sizes = (np.shape(results.arrays.get(f"pixels_{n}"))[1::-1] for n in range(len(spans)))
+        sizes = (np.shape(results.arrays.get(f"pixels_{n}", ()))[1::-1] for n in range(len(spans)))
         message += f"; the backend has {summary(zip(sizes, spans.tolist(), strict=True))}"
     return message
 

@@ -223,9 +223,9 @@ class SamplingFlags:
     ) -> SamplingParams:
         """A model fills in the options that were left out, by `mode` as in `sampling_params`."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        return (model.sampling_params if model else SamplingParams)(
-            **given, **mode, max_tokens=max_tokens
-        )
+        if model is None:
+            return SamplingParams(**given, max_tokens=max_tokens)
+        return model.sampling_params(**given, **mode, max_tokens=max_tokens)
 
 
 def _frames(text: str, **bounds: Any) -> Any:
