@@ -136,8 +136,10 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         super().__init__(config)
-        self._worker = service.worker
+        self._service = service
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.stop()  # Otherwise uvicorn would wait for every reply to be finished.
+        self._service.worker.stop()  # Otherwise uvicorn would wait for every reply to end.
         await super().shutdown(sockets)
+        if folder := self._service.pool.folder:
+            folder.flush()  # After SIGTERM, uvicorn ends the process as soon as this returns.

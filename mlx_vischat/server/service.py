@@ -35,12 +35,9 @@ class Service:
         return lease
 
     def close(self, wait_seconds: float) -> bool:
-        """Whether the model thread has ended. Prompts on their way to disk get there first."""
+        """Whether the model thread has ended."""
         self.worker.stop()
-        has_ended = self.worker.join(wait_seconds)
-        if self.pool.folder:
-            self.pool.folder.flush()
-        return has_ended
+        return self.worker.join(wait_seconds)
 
 
 async def _service(request: Request) -> Service:
