@@ -16,6 +16,7 @@ from mlx_vischat.kernels import Kernels
 from mlx_vischat.kernels.device import set_memory_limits
 from mlx_vischat.weights.gguf_file import GGUFFile
 from mlx_vischat.weights.loader import Weights, weight_bytes
+from support.full_size import FULL_SIZE
 from support.process_memory import measure, run_script
 from support.published import PUBLISHED
 from vischat_conformance.pairs import write_pair
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.bench
 
 RESIDENT_LIMIT, PEAK_TO_RESIDENT_LIMIT = 1.3, 1.1
 DEPTHS = {
+    "qwen3vl-2b": {},
     "qwen3vl-4b": {"layers": 36},
     # At its full depth, the per-layer table is over half of the file, and stays there.
     "gemma4-e2b": {"layers": 35, "global_every": 5, "shared_layers": 20},
@@ -41,7 +43,8 @@ def load_and_measure(path):
 
 @pytest.mark.parametrize("name", DEPTHS)
 def test_weights_stay_near_the_size_of_the_file(benchmark, name):
-    spec = replace(PUBLISHED[name], decoder=replace(PUBLISHED[name].decoder, **DEPTHS[name]))
+    spec = (FULL_SIZE | PUBLISHED)[name]
+    spec = replace(spec, decoder=replace(spec.decoder, **DEPTHS[name]))
     with tempfile.TemporaryDirectory() as folder:
         decoder, _ = write_pair(spec, folder)
         figures = benchmark.pedantic(run_script, (__file__, decoder), rounds=1)
