@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from mlx_vischat.decision.request import (
     DecisionBody,
     DecisionRequest,
+    parse_request,
     refuse_repeats,
 )
 from mlx_vischat.decision.run import DecisionRun, Result
@@ -30,7 +31,6 @@ from mlx_vischat.server.http.wire import (
 )
 from mlx_vischat.server.service import CurrentService
 from mlx_vischat.server.worker import ModelLease, Subscription
-from mlx_vischat.validation import validated
 
 
 class FieldAnswer(BaseModel):
@@ -84,9 +84,9 @@ async def decide(request: Request, service: CurrentService) -> Response:
 
     A stream has the events `start`, a `result` with its `index` for each context, and `done`.
     """
-    body = await read_body(request, lambda given: validated(DecisionBody, given), refuse_repeats)
-    asked, name = await asyncio.to_thread(body.request), body.model
-    del body  # It may hold megabytes of base64.
+    asked, name = await read_body(
+        request, lambda given: (parse_request(given), given.get("model")), refuse_repeats
+    )
     model = await service.acquire(request, name)
     run, work = await asyncio.to_thread(decision_work, asked, model)
     subscription = model.start(request, work, run.request.cache_prompt)
