@@ -84,7 +84,7 @@ def test_pictures_are_resized_on_other_threads_and_encoded_once(url, pair, monke
         assert call(url, "/decision", decision_body(picture(seed))).status == 200
     for seed in (72, 73):
         assert call(url, CHAT, chat_body(picture(seed))).status == 200
-    assert calls == [("prepare", "vischat-media"), ("encode_steps", "vischat-model")] * 3
+    assert calls == [("prepare", "vischat-pictures"), ("encode_steps", "vischat-model")] * 3
 
 
 def test_a_model_fault_is_a_500(url, pair, monkeypatch):
