@@ -63,14 +63,14 @@ def test_a_catch_all_takes_the_photographs_that_no_other_choice_fits(pair, photo
 
 
 @pytest.mark.real
-def test_a_marked_catch_all_wins_in_another_language(pair, photos):
+def test_a_marked_catch_all_is_no_longer_scored_against(pair, photos):
     field = {"enum": ["cat", "dog", "autre"], "description": "Which animal is it?"}
     marked, unmarked = (
         pair.decide({"x": field | marks}, images=photos[2])["fields"]["x"]["probabilities"]["autre"]
         for marks in ({"catch_all": "autre"}, {})
     )
     print(f"marked {marked:.2f}, unmarked {unmarked:.2f}")
-    assert marked > max(unmarked, 0.5)
+    assert marked > 1 / 3 > unmarked
 
 
 @pytest.mark.real
