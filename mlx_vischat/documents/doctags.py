@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from mlx_vischat.documents.elements import RUNNING, Element, Kind, TableCell, list_item, table
 from mlx_vischat.media.text_layer import Box
 
 _GRID = 500
 _MARGIN = 0.15
+_SKEW = 0.01
+_FLOATING = ("figure", "caption", "footnote", *RUNNING)  # Text may flow around these.
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("title", *(f"section_header_level_{n}" for n in range(1, 7))), "heading"),
     **dict.fromkeys(("text", "paragraph", "reference", "key_value_region", "form"), "text"),
@@ -71,7 +74,31 @@ def parse_doctags(reply: str) -> tuple[list[Element], str]:
             element = Element(kind, _BOXES.get(tag, "") * (not closes) + _text(body), box, level)
         if element.text.strip() or kind == "figure":
             elements[element] = None
-    return list(elements), problem
+    return _in_reading_order(elements), problem
+
+
+def _in_reading_order(elements: Iterable[Element]) -> list[Element]:
+    """The model's order, except that nothing follows text that lies right below it.
+
+    The model often skips the top of a second column, and adds it after the rest of the page.
+    """
+    ordered: list[Element] = []
+    for element in elements:
+        below = (
+            index
+            for index, other in enumerate(ordered)
+            if other.kind not in _FLOATING and _is_above(element.box, other.box)
+        )
+        ordered.insert(next(below, len(ordered)), element)
+    return ordered
+
+
+def _is_above(first: Box | None, second: Box | None) -> bool:
+    if first is None or second is None:
+        return False
+    shared = min(first.right, second.right) - max(first.left, second.left)
+    narrower = min(first.right - first.left, second.right - second.left)
+    return first.bottom <= second.top + _SKEW and first.top < second.top and shared > narrower / 2
 
 
 def _text(body: str) -> str:

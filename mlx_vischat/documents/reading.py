@@ -41,7 +41,7 @@ MARKDOWN_PROMPT = (
 )
 _MAX_TOKENS = 8192
 _MOST_FLAGS = 8
-_WORDS_WORTH_A_RETRY = 8
+_WORDS_WORTH_A_RETRY = 4
 _WITH_MARGIN = Box(-0.06, -0.06, 1.06, 1.06)
 _LOOP = "the model began to repeat itself, so the rest is missing."
 _CUT_OFF = "the reply hit the token limit, so the rest is missing."

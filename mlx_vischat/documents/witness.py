@@ -190,7 +190,8 @@ def _changes(read: Sequence[_Token], printed: Sequence[_Token]) -> Iterator[Diff
             continue
         if _squeezed(_text(ours)) != _squeezed(_text(theirs)):
             numbers = [[token.key for token in run if token.is_number] for run in (ours, theirs)]
-            if numbers[0] == numbers[1] or any(token.is_optional for token in (*ours, *theirs)):
+            is_optional = any(token.is_optional for token in (*ours, *theirs))
+            if is_optional or not all(numbers) or numbers[0] == numbers[1]:
                 continue
             yield Difference(_text(theirs), _text(ours))
         for token in (*ours, *theirs):

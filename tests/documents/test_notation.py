@@ -114,6 +114,21 @@ def test_broken_doctags_lose_no_text(reply, texts, problem):
     assert problem in found and bool(found) == bool(problem)
 
 
+def test_the_top_of_a_second_column_goes_back_to_its_place():
+    boxes = {
+        "Title": (50, 40, 450, 55),
+        "Left": (50, 60, 240, 200),
+        "Right": (260, 120, 450, 200),
+        "Wide": (50, 210, 450, 300),
+        "Skipped": (260, 60, 450, 110),
+    }
+    tags = (f"<text>{'<loc_{}>' * 4}{name}</text>".format(*box) for name, box in boxes.items())
+    footer = "<page_footer><loc_50><loc_480><loc_60><loc_490>7</page_footer>"
+    title, left, *rest = tags
+    elements = parse_doctags("".join([title, left, footer, *rest]))[0]
+    assert Page(1, elements).markdown.split() == ["Title", "Left", "Skipped", "Right", "Wide"]
+
+
 def test_a_models_markdown_is_parsed_into_the_same_elements():
     parsed, tagged = parse_markdown(f"```markdown\n{MARKDOWN}\n```")[0], parse_doctags(TAGS)[0]
     for kind in ("heading", "list_item", "table", "code"):
