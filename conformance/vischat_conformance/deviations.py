@@ -17,8 +17,9 @@ SMOLVLM_SPACE = "smolvlm-space"
 GEMMA3_STRETCH = "gemma3-stretch"
 GEMMA3_BLANK_LINES = "gemma3-blank-lines"
 
-# Those that mlx-vischat follows. In Gemma 3's two it keeps to llama.cpp.
-DEVIATIONS = (OMNI_MARKERS, QWEN2VL_EPSILON, EXIF_ORIENTATION, ALPHA_ON_WHITE, SMOLVLM_SPACE)
+# Those that mlx-vischat follows, given rendered text. Its server also follows SmolVLM's, which is
+# made by the template. In Gemma 3's two it keeps to llama.cpp.
+DEVIATIONS = (OMNI_MARKERS, QWEN2VL_EPSILON, EXIF_ORIENTATION, ALPHA_ON_WHITE)
 # Every deviation, and the stage at which it first shows.
 SHOWS_AT = {
     OMNI_MARKERS: "tokens",
