@@ -32,15 +32,16 @@ from support.process_memory import measure, run_script
 
 pytestmark = pytest.mark.bench
 
-# The code was written against seeds 1 to 4.
-HELD_OUT, SCANNED = [known_page(seed) for seed in range(100, 118)], 12
+# The reading order and the threshold for a second try were chosen on these. For pages that
+# nothing was tuned on, take other seeds.
+PAGES, SCANNED = [known_page(seed) for seed in range(100, 118)], 12
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = Path(os.environ.get("READING_FOLDER") or tmp_path_factory.mktemp("reading"))
     if not (folder / "held.pdf").exists():
-        print_pdf(folder / "held.pdf", HELD_OUT)
+        print_pdf(folder / "held.pdf", PAGES)
         for number in range(1, SCANNED + 1):
             (folder / f"held-scan{number}.jpg").write_bytes(scan(folder / "held.pdf", number))
     return folder
@@ -145,7 +146,7 @@ def text_grids(text):
 
 
 def scores(texts, grids):
-    pairs = list(zip(texts, grids, HELD_OUT, strict=False))
+    pairs = list(zip(texts, grids, PAGES, strict=False))
     distances = [distance(text, known) for text, _, known in pairs]
     cells = [right for _, grid, known in pairs for right in right_cells(grid, known)]
     return {
@@ -169,7 +170,7 @@ def test_distance_and_cells_on_thirty_pages(readings, folder):
     digital, scans = map(reader_scores, readings)
     grids = list(map(text_grids, pdftotext("-layout")))
     for options in ([], ["-raw"]):
-        print("pdftotext", *options, scores(map(unmarked, pdftotext(*options), HELD_OUT), grids))
+        print("pdftotext", *options, scores(map(unmarked, pdftotext(*options), PAGES), grids))
     print("digital", digital, "\nscans", scans)
     assert digital["distance"] <= 0.03 and scans["distance"] <= 0.06
     assert min(digital["cells"], scans["cells"]) >= 0.95
@@ -198,7 +199,7 @@ def test_planted_faults_are_flagged_and_right_pages_are_not(readings, folder, tm
         ("model", folder / "held.pdf", [page.elements for page in readings[0]]),
         ("perfect", print_pdf(tmp_path / "more.pdf", more), map(perfect_elements, more)),
     ):
-        known_pages = HELD_OUT if name == "model" else more
+        known_pages = PAGES if name == "model" else more
         for page, elements, known in zip(
             vc.load_pages(pdf, long_side=500).singly(), replies, known_pages, strict=True
         ):
