@@ -13,7 +13,7 @@ from pathlib import Path
 
 from vischat_conformance import check_backend
 from vischat_conformance.backend import load_backend
-from vischat_conformance.deviations import DEVIATIONS
+from vischat_conformance.deviations import DEVIATIONS, SMOLVLM_SPACE
 from vischat_conformance.hf import CONVERTERS
 from vischat_conformance.outcome import Status
 from vischat_conformance.pairs.catalogue import FAMILIES
@@ -39,7 +39,7 @@ BACKENDS = {
 def run(name):
     backend, known = load_backend(*BACKENDS[name]), KNOWN / f"{name}.txt"
     if name == "vischat-serve":
-        backend.deviations = DEVIATIONS
+        backend.deviations = (*DEVIATIONS, SMOLVLM_SPACE)
     report = check_backend(backend, PAIRS, expected_failures=known if known.exists() else None)
     problems = [each.describe() for each in report.outcomes if each.status == Status.FAILED]
     print(f"{report.backend}: {report.summary}", *problems, *report.stale, sep="\n", flush=True)
