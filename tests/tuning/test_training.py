@@ -18,7 +18,7 @@ from mlx_vischat.tuning.samples import Samples
 from mlx_vischat.tuning.trainer import Trainer
 from mlx_vischat.weights.adapter import Adapter
 from support.adapters import llama_cpp_logits
-from support.engine import FAMILIES, logit_gap, logits_after, picture
+from support.engine import FAMILIES, SLOW_FAMILIES, logit_gap, logits_after, picture
 from vischat_conformance.pairs import build_pair
 from vischat_conformance.tolerances import PROFILES
 
@@ -53,12 +53,17 @@ def interrupt(_):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3vl-lossy", *(pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES)]
+    "name",
+    [
+        "qwen3vl-lossy",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES),
+        *SLOW_FAMILIES,
+    ],
 )
 def test_the_written_adapter_has_the_best_held_out_loss(tiny, pair_files, output, name):
     pair = tiny(name, max_image_tokens=4)
     before = pair.score(*EXAMPLES[0]).total
-    result = vc.tune(pair, iter(EXAMPLES), output, **FAST)
+    result = vc.tune(pair, iter(EXAMPLES), output, **FAST | {"epochs": 4})
     assert pair.score(*EXAMPLES[0]).total == pytest.approx(before, abs=1e-3)
     assert sorted(path.name for path in output.parent.iterdir()) == ["style.gguf", "style.loss.svg"]
     assert len(ElementTree.parse(result.plot).findall("{*}circle")) == 1
@@ -84,8 +89,10 @@ def loss_in_a_chat(pair, image, question, answer):
     chat.add_user(question)
     chat.respond().close()
     session, tokenizer = chat.session.fork(), pair.model.tokenizer
-    ends = ("<end_of_utterance>", "<end_of_turn>", "<turn|>", "<|im_end|>", "<|user|>", "</s>")
-    end = next(t for t in map(tokenizer.token_id, ends) if t in tokenizer.stop_ids)
+    ends = ("<end_of_utterance>", "<end_of_turn>", "<turn|>", "<|im_end|>", "<|user|>")
+    end = next(
+        (t for t in map(tokenizer.token_id, ends) if t in tokenizer.stop_ids), tokenizer.eos_id
+    )
     losses = []
     for token in [*pair.score(image, question, answer).tokens, end]:
         losses.append((mx.logsumexp(session.logits) - session.logits[token]).item())
