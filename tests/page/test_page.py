@@ -311,7 +311,7 @@ def test_a_text_only_model_says_why_it_takes_no_pictures(visit, pair_files, tmp_
 def test_every_view_fits_a_phone_and_is_reached_by_keyboard(visit):
     page = visit("chat").page
     page.set_viewport_size({"width": 340, "height": 640})
-    for name in ("Chat", "Decide", "Find", "Score"):
+    for name in ("Chat", "Read", "Decide", "Find", "Score"):
         page.keyboard.press("Tab")
         page.keyboard.press("Enter")
         view = page.get_by_role("region", name=name)
