@@ -46,4 +46,5 @@ def test_the_suite_works_where_only_it_is_installed(tmp_path, monkeypatch):
 
     shutil.copy(ROOT / "conformance" / "examples" / "numpy_smolvlm.py", tmp_path)
     report = run(suite, "run", "smolvlm*", "--backend", "numpy_smolvlm:Backend").stdout
-    assert f"{len(Suite().select(['smolvlm*']))} passed, 0 failed" in report
+    cases = [case for case in Suite().select(["smolvlm*"]) if case.name != "lora"]
+    assert f"{len(cases)} passed, 0 failed, 1 not run" in report  # It takes no adapters.

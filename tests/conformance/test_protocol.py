@@ -173,7 +173,10 @@ def test_format_1_goldens_find_the_gemma3_pair_that_they_were_made_with(tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("other_resizer", "clipped_otherwise"),
-    [(plain_pillow, []), (vertical_pass_first, ["gemma4uv/tiny", "smolvlm/tiny"])],
+    [
+        (plain_pillow, []),
+        (vertical_pass_first, ["gemma4uv/tiny", "smolvlm/tiny", "ministral3/token-limits"]),
+    ],
     indirect=["other_resizer"],
 )
 def test_an_honest_resizer_passes_in_every_family(other_resizer, clipped_otherwise):

@@ -19,7 +19,7 @@ from mlx_vischat.tuning.trainer import Trainer
 from mlx_vischat.weights.adapter import Adapter
 from support.adapters import llama_cpp_logits
 from support.engine import FAMILIES, SLOW_FAMILIES, logit_gap, logits_after, picture
-from vischat_conformance.pairs import build_pair
+from vischat_conformance.pairs import PAIRS, build_pair
 from vischat_conformance.tolerances import PROFILES
 
 QUESTION, ANSWER = "What is it?", "a cat"
@@ -63,7 +63,9 @@ def interrupt(_):
 def test_the_written_adapter_has_the_best_held_out_loss(tiny, pair_files, output, name):
     pair = tiny(name, max_image_tokens=4)
     before = pair.score(*EXAMPLES[0]).total
-    result = vc.tune(pair, iter(EXAMPLES), output, **FAST | {"epochs": 4})
+    # Experts get no adapter, so a model that has them learns through its attention, more slowly.
+    epochs = 12 if PAIRS[name].decoder.experts else 4
+    result = vc.tune(pair, iter(EXAMPLES), output, **FAST | {"epochs": epochs})
     assert pair.score(*EXAMPLES[0]).total == pytest.approx(before, abs=1e-3)
     assert sorted(path.name for path in output.parent.iterdir()) == ["style.gguf", "style.loss.svg"]
     assert len(ElementTree.parse(result.plot).findall("{*}circle")) == 1

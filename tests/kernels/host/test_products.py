@@ -12,7 +12,6 @@ from mlx_vischat.kernels import select_kernels
 from mlx_vischat.kernels.host.build import NO_LOOPS
 from mlx_vischat.kernels.host.loops import PACKED_TYPES
 from mlx_vischat.weights.gguf_file import TensorInfo
-from support.quant_blocks import seeded_rows
 from vischat_conformance.pairs.seeded import BLOCKS, matrix, stored_chunks
 
 TYPES = [*sorted(PACKED_TYPES), Type.TQ2_0]
@@ -31,8 +30,10 @@ def seeded(kind, *shape):
     if kind.name in BLOCKS:
         data = np.concatenate(list(stored_chunks(matrix("w", *shape), kind, str(shape))))
     elif kind.name.startswith(("IQ2", "IQ3")):
-        rows = seeded_rows(kind, 37, shape[-1])
-        data = np.resize(rows, (*shape[:-1], rows.shape[1]))
+        # Scales of one size, as in real weights, so that no few blocks decide the whole error.
+        random, (values, size) = np.random.default_rng(int(kind)), GGML_QUANT_SIZES[kind]
+        data = random.integers(0, 256, (np.prod(shape) // values, size), np.uint8)
+        data[:, :2] = random.uniform(5e-4, 1e-3, (len(data), 1)).astype("<f2").view(np.uint8)
     else:
         data = quantize(normal(*shape, seed=9) * 0.05, kind).view(np.uint8)
     data = data.reshape(*shape[:-1], -1)

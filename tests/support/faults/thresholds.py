@@ -159,11 +159,6 @@ def _halved_first(pixels, size, method):
     return stretch(pixels[::2, ::2] if pixels.size > 3 << 22 else pixels, size, method)
 
 
-def _shortcut_for_large_pictures(patch):
-    for module in ("geometry", "resize"):
-        setting(f"media.{module}.stretch", _halved_first)(patch)
-
-
 def _at_most_1024_rows(load, backend, decoder, mmproj, least, most, *lora):
     return load(backend, decoder, mmproj, least, most or 1024, *lora)
 
@@ -184,14 +179,14 @@ FAULTS = {
         fault("prompt cut off at 4096 tokens", "long-text",
               in_adapter("MlxPair.tokenize", lambda tokenize, *args: tokenize(*args)[:4096])),
         fault("at most three tiles a side", "full-picture",
-              built("weights.gguf_file.GGUFFile", _at_most_three_tiles_a_side), ("smolvlm",),
-              cause="views instead of"),
+              built("weights.gguf_file.GGUFFile", _at_most_three_tiles_a_side), ("smolvlm",)),
     ],
     "geometry": [
         fault("at most 1024 rows a picture", "full-picture",
               in_adapter("MlxVischat.load", _at_most_1024_rows), OVER_1024_ROWS,
               cause="sized differently"),
-        fault("large pictures decoded at half size", "full-picture", _shortcut_for_large_pictures),
+        fault("large pictures decoded at half size", "full-picture",
+              setting("media.image.geometry.stretch", _halved_first)),
     ],
     "tower": [
         fault("patches after the 1000th lost", "full-picture", _first_patches(1000),
