@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -93,7 +92,7 @@ def test_the_configs_cache_size_is_what_a_cache_takes(decoders, monkeypatch, nam
     cache = Cache(decoder)
     for tokens in (random_tokens(39), [30]):
         feed(decoder, cache, tokens)
-    assert cache.nbytes == decoder.config.cache_bytes(40, mx.float16.size)
+    assert cache.nbytes == decoder.config.cache_bytes(40, decoder.kernels)
 
 
 @pytest.mark.parametrize("name", ["qwen25vl", "qwen3omni", "qwen35"])

@@ -87,8 +87,8 @@ def test_format_version_1_loads(tmp_path):
 
 
 def test_damaged_and_newer_soft_tokens_are_refused(tmp_path):
-    with pytest.raises(vc.InvalidInputError, match=r"version 3.*Upgrade"):
-        vc.SoftTokens.load(write_archive(tmp_path / "new.npz", version=3))
+    with pytest.raises(vc.InvalidInputError, match=r"version 4.*Upgrade"):
+        vc.SoftTokens.load(write_archive(tmp_path / "new.npz", version=4))
     content = write_archive(tmp_path / "a.npz").read_bytes()
     (tmp_path / "cut.npz").write_bytes(content[:-40])
     np.savez(tmp_path / "pickled.npz", soft_tokens=np.array({}, object))

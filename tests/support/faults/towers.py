@@ -34,6 +34,10 @@ def _by_column(rows, grid):
     return rows.reshape(*grid[::-1], -1).swapaxes(0, 1).reshape(rows.shape)
 
 
+def _first_slice_alone(rows, _):
+    return rows[:, :48] if rows.shape[1] == 192 else rows
+
+
 def _last_slice_zero(rows, _):
     return rows * (np.arange(192) < 144) if rows.shape[1] == 192 else rows
 
@@ -76,7 +80,7 @@ FAULTS = {
         Fault("rows divided by sqrt(width)", "gemma3/wide",
               soft_rows(lambda rows, _: rows / 48**0.5), "constant scale"),
         Fault("deepstack mergers ignored", "qwen3vl/wide",
-              ignoring_tensors("v.deepstack.*"), "missing deepstack slice"),
+              soft_rows(_first_slice_alone), "missing deepstack slice"),
         Fault("last deepstack slice zero", "qwen3vl/wide",
               soft_rows(_last_slice_zero), "slices [3] are zero"),
     ],
