@@ -7,8 +7,8 @@ import pytest
 
 from mlx_vischat.bench.benchmark import Runtime, Workload
 from mlx_vischat.bench.drafts import run_draft_benchmark
-from support.documents import KnownPage, print_pdf
 from support.full_size import FULL_SIZE
+from support.known_pages import KnownPage, print_pdf
 from vischat_conformance.pairs import write_pair
 
 pytestmark = pytest.mark.bench

@@ -27,7 +27,8 @@ from mlx_vischat.documents.witness import differences
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.engine.events import Completion, Finished
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
-from support.documents import known_page, print_pdf, scan, text_pdf
+from support.documents import text_pdf
+from support.known_pages import known_page, print_pdf, scan
 from support.process_memory import measure, run_script
 
 pytestmark = pytest.mark.bench
