@@ -31,12 +31,16 @@ _LANGUAGE = re.compile(r"<_([\w#+]+)_>")
 _CELL = re.compile(r"<(fcel|ecel|ched|rhed|srow|lcel|ucel|xcel)>")
 
 
-def parse_doctags(reply: str) -> tuple[list[Element], str]:
-    """The elements, and what is wrong with the notation, if anything. No text is dropped."""
+def is_doctags(reply: str) -> bool:
+    return _TAG.search(reply) is not None
+
+
+def parse_doctags(reply: str) -> list[Element]:
+    """No text is dropped, even where the notation is broken."""
     lead, *parts = _TAG.split(reply)
     elements: dict[Element, None] = {}  # An element that is repeated in one place counts once.
     lists: list[int | None] = []  # For each open list, its last number. None is for bullets.
-    problem, in_figure = "" if parts else "the reply is not in DocTags", False
+    in_figure = False
     for closes, tag, body in zip(
         ["/", *parts[::3]], ["", *parts[1::3]], [lead, *parts[2::3]], strict=True
     ):
@@ -51,9 +55,7 @@ def parse_doctags(reply: str) -> tuple[list[Element], str]:
         elif kind == "table":
             if in_figure and box is None:  # A chart's values are estimated, not read.
                 continue
-            cells, is_ragged = _cells(body)
-            problem = problem or "a table's rows differ in length" * is_ragged
-            element = table(cells, box)
+            element = table(_cells(body), box)
         elif kind == "code":
             language = "".join(_LANGUAGE.findall(body)[:1]).lower().replace("unknown", "")
             text = _LANGUAGE.sub("", _LOCATION.sub("", body), count=1).strip("\n")
@@ -74,7 +76,7 @@ def parse_doctags(reply: str) -> tuple[list[Element], str]:
             element = Element(kind, _BOXES.get(tag, "") * (not closes) + _text(body), box, level)
         if element.text.strip() or kind == "figure":
             elements[element] = None
-    return _in_reading_order(elements), problem
+    return _in_reading_order(elements)
 
 
 def _in_reading_order(elements: Iterable[Element]) -> list[Element]:
@@ -113,16 +115,13 @@ def _box(body: str) -> Box | None:
     return Box(min(left, right), min(top, bottom), max(left, right), max(top, bottom))
 
 
-def _cells(body: str) -> tuple[list[TableCell], bool]:
-    """The cells, and whether the rows differ in length."""
+def _cells(body: str) -> list[TableCell]:
     cells: list[TableCell] = []
     owners: dict[tuple[int, int], int] = {}
-    widths = set()
     for row, line in enumerate(body.split("<nl>")):
         lead, *parts = _CELL.split(line)
         if _text(lead):
             parts = ["fcel", lead, *parts]
-        widths.add(len(parts))
         for column, (tag, content) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
             text = " ".join(_text(content).split())
             joined = {
@@ -140,4 +139,6 @@ def _cells(body: str) -> tuple[list[TableCell], bool]:
                 cells[owner] = cell._replace(columns=column - cell.column + 1)
             elif cell.column == column:
                 cells[owner] = cell._replace(rows=row - cell.row + 1)
-    return cells, len(widths - {0}) > 1
+    # The model often ends rows with empty cells that the page does not have.
+    width = max((cell.column + cell.columns for cell in cells if cell.text), default=0)
+    return [cell for cell in cells if cell.column < width]

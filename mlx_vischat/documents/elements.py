@@ -56,6 +56,11 @@ class Element:
             grid[cell.row][cell.column] = cell.text
         return grid
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a table's rows differ in length, so that cells may be in the wrong column."""
+        return sum(cell.rows * cell.columns for cell in self.cells) < sum(map(len, self.rows))
+
 
 def table(cells: Sequence[TableCell], box: Box | None = None) -> Element:
     """A table whose `text` has a line for each row, with tabs between the cells."""

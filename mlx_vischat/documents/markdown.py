@@ -26,8 +26,7 @@ _ESCAPE = re.compile(r"\\([!-/:-@\[\]^_`{-~])")
 _MOST_SPAN = 100
 
 
-def parse_markdown(reply: str) -> tuple[list[Element], str]:
-    """The elements, and what is wrong with the notation, if anything."""
+def parse_markdown(reply: str) -> list[Element]:
     if wrapped := _WRAPPER.fullmatch(reply):
         reply = wrapped[1]
     parsed, start = _Parsed(), 0
@@ -43,20 +42,17 @@ def parse_markdown(reply: str) -> tuple[list[Element], str]:
             )
         start = island.end()
     parsed.add_text(reply[start:])
-    return [
-        one for one in parsed.elements if one.text.strip() or one.kind == "figure"
-    ], parsed.problem
+    return [one for one in parsed.elements if one.text.strip() or one.kind == "figure"]
 
 
-def parse_plain(reply: str) -> tuple[list[Element], str]:
+def parse_plain(reply: str) -> list[Element]:
     """The reply as one element, with its own line breaks."""
-    return [Element("text", reply.strip())] if reply.strip() else [], ""
+    return [Element("text", reply.strip())] if reply.strip() else []
 
 
 class _Parsed:
     def __init__(self) -> None:
         self.elements: list[Element] = []
-        self.problem = ""
 
     def add_text(self, text: str) -> None:
         self._lines = text.split("\n")
@@ -92,9 +88,7 @@ class _Parsed:
             # The parser would drop the cells that the header has no column for.
             source = self._lines[line.map[0]] if line.map else ""
             texts = re.split(r"(?<!\\)\|", source.strip().removeprefix("|").removesuffix("|"))
-            if len(texts) > len(line.children):
-                self.problem = "a table's rows differ in length"
-            else:
+            if len(texts) <= len(line.children):
                 texts = [cell.children[0].content for cell in line.children]
             for column, text in enumerate(texts):
                 cells.append(

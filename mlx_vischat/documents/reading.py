@@ -6,17 +6,20 @@ import hashlib
 import io
 import re
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
-from mlx_vischat.documents.doctags import parse_doctags
+from mlx_vischat.documents.doctags import is_doctags, parse_doctags
 from mlx_vischat.documents.document import DIFFERS, Document, Page
 from mlx_vischat.documents.elements import Element
-from mlx_vischat.documents.markdown import parse_markdown
+from mlx_vischat.documents.recipes import Recipe, recipe_for
+from mlx_vischat.documents.scan import Sheet, straightened
+from mlx_vischat.documents.table_shape import printed_shape
 from mlx_vischat.documents.witness import Difference, differences, has_ink
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.engine.events import Completion, Failed, Finished, LastEvent
@@ -34,64 +37,48 @@ from mlx_vischat.text.reply.tidy import before_loop, plain_text
 if TYPE_CHECKING:
     from mlx_vischat.api.pair import Pair
 
-DEFAULT_READER = "granite-docling"
-MARKDOWN_PROMPT = (
-    "Convert this page to Markdown. Copy its text exactly, in reading order, with its headings, "
-    "lists and tables. Write formulas in LaTeX. Answer with the Markdown alone."
-)
 _MAX_TOKENS = 8192
 _MOST_FLAGS = 8
 _WORDS_WORTH_A_RETRY = 4
 _WITH_MARGIN = Box(-0.06, -0.06, 1.06, 1.06)
+_TABLE_MARGIN = 0.008
+_TABLE_ROWS = (None, 256)  # A table is read at full size, and then small. They fail differently.
 _LOOP = "the model began to repeat itself, so the rest is missing."
 _CUT_OFF = "the reply hit the token limit, so the rest is missing."
 _IN_HALVES = "the page was read in two halves, so check the order of its text."
-_NOTHING_READ = "the model read nothing, though the page is not blank"
+_NOTHING_READ = "the model read nothing, though the page is not blank."
+_RAGGED = "a table's rows differ in length."
+_UNSURE = "the model was guessing at many words, so compare the text with the page."
 _LOCATIONS = re.compile(r"<loc_\d+>|<[loc_\d]*\Z")
 _LOOP_CHECK_STEP, _LOOP_CHECK_TAIL = 64, 16_384
 
 Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a model is asked to read a page. `page_side` None leaves the size to the tower."""
-
-    prompt: str = MARKDOWN_PROMPT
-    parse: Callable[[str], tuple[list[Element], str]] = parse_markdown
-    page_side: int | None = None
-    system: str = ""
-    opening: str = ""
-
-
-def recipe_for(pair: Pair) -> Recipe:
-    """The makers' prompt and page size for a reading model, or else a plain Markdown prompt."""
-    family = pair.require_embedder().family
-    if pair.model.tokenizer.token_id("<doctag>") is not None:
-        return Recipe("Convert this page to docling.", parse_doctags, 2048)
-    if family == "lightonocr":
-        return Recipe("", page_side=1540)
-    if family == "glmocr":
-        return Recipe("Text Recognition:", page_side=2339)  # A4 at 200 dpi
-    return Recipe()
+Steps = Generator[GenerateRequest, LastEvent, Item]
+"""Yields each request, is sent its last event, and returns a result."""
 
 
 @dataclass
 class _Attempt:
-    views: deque[Box]
-    """The parts of the page that are still to be read."""
+    sheet: Sheet
     elements: list[Element] = field(default_factory=list)
+    """Their boxes are in fractions of the sheet."""
     faults: dict[str, str] = field(default_factory=dict)
     differences: list[Difference] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return sum(len(element.text) + 1 for element in self.elements)
 
     @property
     def wrong_words(self) -> int:
         return sum(max(len(one.printed.split()), len(one.read.split())) for one in self.differences)
 
+    def on_page(self) -> list[Element]:
+        return [replace(one, box=one.box and self.sheet.on_page(one.box)) for one in self.elements]
+
     def rank(self) -> tuple[int, ...]:
         """Lower is better. Of two broken readings of a scan, the longer keeps more."""
-        length = sum(len(element.text) + 1 for element in self.elements)
-        return not length, self.wrong_words, len(self.faults), -length * bool(self.faults)
+        return not self.length, self.wrong_words, len(self.faults), -self.length * bool(self.faults)
 
 
 class PageReading:
@@ -104,9 +91,7 @@ class PageReading:
         self, pair: Pair, recipe: Recipe, source: Pages | VisionImage, params: SamplingParams
     ) -> None:
         self._pair, self._recipe = pair, recipe
-        self._params = replace(params, max_tokens=params.max_tokens or _MAX_TOKENS)
         self._number, layer = 1, TextLayer()
-        self._attempts = [_Attempt(deque([WHOLE_PAGE]))]
         self.page: Page | None = None
         self.pixels = np.zeros((1, 1, 3), np.uint8)
         if isinstance(source, Pages):
@@ -122,29 +107,102 @@ class PageReading:
         shown = tuple(word for word in layer.words if has_ink(self.pixels, word.box))
         self._layer = replace(layer, words=shown)
         self._printed = " ".join(word.text for word in shown)
+        self._params = replace(
+            params, max_tokens=params.max_tokens or _MAX_TOKENS, prediction=self._printed or None
+        )
         if not has_ink(self.pixels, WHOLE_PAGE):  # A model would invent some text.
             self.page = Page(self._number)
+            return
+        self._steps = self._read()
+        self._request: GenerateRequest | None = next(self._steps)
 
     def request(self) -> GenerateRequest:
-        recipe, view = self._recipe, self._attempts[-1].views[0]
-        picture = VisionImage(self.pixels) if view == WHOLE_PAGE else self._crop(view)
-        messages = [Message("user", [Attachment(picture), *filter(None, [recipe.prompt])])]
-        if recipe.system:
-            messages.insert(0, Message("system", [recipe.system]))
-        self._checked = 0  # the reply's length at the last look for a loop
-        return GenerateRequest(
-            messages,
-            replace(self._params, prediction=self._printed or None),
-            self._pair.require_embedder(),
-            opening=recipe.opening,
-            one_off=True,
-            should_cancel=self._is_looping,
-        )
+        assert self._request is not None
+        return self._request
 
     def accept(self, event: LastEvent) -> None:
         """Take the last event of `request`. An error that every page would meet is raised."""
-        attempt = self._attempts[-1]
-        view = attempt.views.popleft()
+        try:
+            self._request = self._steps.send(event)
+        except StopIteration as end:
+            self._request, self.page = None, self._page(end.value)
+
+    def _read(self) -> Steps[_Attempt]:
+        pixels = self.pixels
+        sheet = Sheet(pixels, pixels) if self._layer.is_typeset else straightened(pixels)
+        first = yield from self._attempt(sheet, [WHOLE_PAGE])
+        if "unsure" in first.faults:
+            turned = yield from self._attempt(sheet.upside_down(), [WHOLE_PAGE])
+            if not turned.faults.keys() & {"unsure", "failed"} and turned.length > first.length / 2:
+                first = turned
+        if not (views := _other_way(first)):
+            return first
+        second = yield from self._attempt(first.sheet, views)
+        best = min(first, second, key=_Attempt.rank)
+        if best is second and len(views) > 1 and not best.faults:
+            best.faults["truncated"] = _IN_HALVES
+        return best
+
+    def _attempt(self, sheet: Sheet, views: list[Box]) -> Steps[_Attempt]:
+        attempt = _Attempt(sheet)
+        for view in views:
+            yield from self._ask(attempt, view, self._recipe.prompt)
+        self._compare(attempt)
+        if self._recipe.table_prompt and not attempt.faults:
+            for index in range(len(attempt.elements)):
+                attempt = yield from self._with_table_mended(attempt, index)
+        if not attempt.faults and any(element.is_ragged for element in attempt.elements):
+            attempt.faults["unparsable"] = _RAGGED
+        return attempt
+
+    def _with_table_mended(self, attempt: _Attempt, index: int) -> Steps[_Attempt]:
+        """A table that has fewer rows or columns than its ink is read again, on its own.
+
+        That can also break a right table, so the new one must fit the ink better.
+        """
+        table, pixels = attempt.elements[index], attempt.sheet.pixels
+        if table.kind != "table" or table.box is None:
+            return attempt
+        view = Box(*np.add(table.box, np.array([-1, -1, 1, 1]) * _TABLE_MARGIN).tolist())
+        shape = printed_shape(np.asarray(_crop(pixels, view).convert("L")), max(pixels.shape))
+        for max_rows in _TABLE_ROWS:
+            if not (shortfall := shape.shortfall(attempt.elements[index])):
+                break
+            alone = _Attempt(attempt.sheet)
+            yield from self._ask(alone, view, self._recipe.table_prompt, max_rows)
+            tables = [one for one in alone.elements if one.kind == "table"]
+            if alone.faults or len(tables) != 1 or tables[0].is_ragged:
+                continue
+            mended = _Attempt(attempt.sheet, [*attempt.elements])
+            mended.elements[index] = replace(tables[0], box=table.box)
+            self._compare(mended)
+            if shape.shortfall(tables[0]) < shortfall and mended.wrong_words <= attempt.wrong_words:
+                attempt = mended
+        return attempt
+
+    def _compare(self, attempt: _Attempt) -> None:
+        if self._layer.words:
+            attempt.differences = differences(attempt.on_page(), self._layer, self.pixels)
+
+    def _ask(
+        self, attempt: _Attempt, view: Box, prompt: str, max_rows: int | None = None
+    ) -> Steps[None]:
+        """Add what the model reads in this part of the sheet."""
+        recipe, pixels = self._recipe, attempt.sheet.pixels
+        picture = VisionImage(pixels) if view == WHOLE_PAGE else _crop(pixels, view)
+        messages = [Message("user", [Attachment(picture, "", max_rows), *filter(None, [prompt])])]
+        if recipe.system:
+            messages.insert(0, Message("system", [recipe.system]))
+        self._checked = 0  # the reply's length at the last look for a loop
+        event = yield GenerateRequest(
+            messages,
+            self._params,
+            self._pair.require_embedder(),
+            opening=recipe.opening,
+            one_off=True,
+            top_logprobs=None if recipe.most_doubt is None or self._layer.is_typeset else 0,
+            should_cancel=self._is_looping,
+        )
         if isinstance(event, Failed):
             is_own = isinstance(event.error, ImageError | ContextOverflowError | MemoryLimitError)
             if not (is_own or (event.had_started and isinstance(event.error, VischatError))):
@@ -152,14 +210,6 @@ class PageReading:
             attempt.faults["failed"] = str(event.error)
         elif isinstance(event, Finished):
             self._add_reply(attempt, view, event.completion)
-        if attempt.views:
-            return
-        if self._layer.words:
-            attempt.differences = differences(attempt.elements, self._layer, self.pixels)
-        if len(self._attempts) == 1 and (views := self._other_way(attempt)):
-            self._attempts.append(_Attempt(deque(views)))
-        else:
-            self.page = self._page(min(self._attempts, key=_Attempt.rank))
 
     def _is_looping(self, text: str) -> bool:
         """Not before the reply is longer than the PDF's text, since tables do repeat their rows."""
@@ -175,7 +225,7 @@ class PageReading:
 
     def _add_reply(self, attempt: _Attempt, view: Box, completion: Completion) -> None:
         recipe, text = self._recipe, completion.text
-        if recipe.parse is parse_doctags:  # Its tags are control tokens.
+        if has_tags := recipe.parse is parse_doctags:  # Its tags are control tokens.
             text = self._pair.model.tokenizer.decode(completion.tokens, special=True)
         text = plain_text(recipe.opening + text)
         if completion.finish_reason != "stop":
@@ -185,53 +235,62 @@ class PageReading:
             else:
                 attempt.faults["truncated"] = _CUT_OFF
             text = text if kept is None else kept
-        elements, problem = recipe.parse(text)
-        if completion.finish_reason == "stop" and (problem or not elements):
-            attempt.faults["unparsable"] = f"{problem or _NOTHING_READ}."
+        elements = recipe.parse(text)
+        if completion.finish_reason == "stop" and not elements:
+            attempt.faults["unparsable"] = _NOTHING_READ
+        elif completion.finish_reason == "stop" and has_tags and not is_doctags(text):
+            attempt.faults["unparsable"] = "the reply is not in DocTags."
+        if recipe.most_doubt is not None and self._doubt(completion) > recipe.most_doubt:
+            attempt.faults["unsure"] = _UNSURE
         attempt.elements += (
             replace(one, box=one.box and _within(view, one.box)) for one in elements
         )
 
-    def _other_way(self, attempt: _Attempt) -> list[Box]:
-        """The views for a second try, if the first needs one."""
-        if "truncated" in attempt.faults:  # Each half gets a limit of its own.
-            height = len(self.pixels)
-            first = height * 2 // 5
-            contrast = self.pixels[first : height - first, :, 1].std(axis=1)
-            gaps = np.flatnonzero(contrast <= contrast.min() + 1) + first
-            cut = float(gaps[np.abs(gaps - height / 2).argmin()]) / height
-            return [Box(0, 0, 1, cut), Box(0, cut, 1, 1)]
-        # A margin moves every word to other patches, at another scale.
-        is_broken = any(kind != "failed" for kind in attempt.faults)
-        return [_WITH_MARGIN] if is_broken or attempt.wrong_words >= _WORDS_WORTH_A_RETRY else []
+    def _doubt(self, completion: Completion) -> float:
+        """Over the first use of each piece of a word, since a model is sure of what it repeats."""
+        piece = self._pair.model.tokenizer.piece
+        first = {one.token: one.logprob for one in reversed(completion.logprobs)}
+        words = (token for token in first if piece(token).decode(errors="ignore").strip().isalpha())
+        return -fmean([first[token] for token in words] or [0])
 
     def _page(self, attempt: _Attempt) -> Page:
         flags = [f"{kind}: {cause}" for kind, cause in attempt.faults.items()]
-        first = self._attempts[0]
-        if attempt is not first and "truncated" in first.faults and not flags:
-            flags.append(f"truncated: {_IN_HALVES}")
         if "failed" not in attempt.faults:
             flags += [f"{DIFFERS}: {one}." for one in attempt.differences[:_MOST_FLAGS]]
             if (more := len(attempt.differences) - _MOST_FLAGS) > 0:
                 flags.append(f"{DIFFERS}: in {more:,} more place{'s' * (more > 1)}.")
-        elements, figures = [], {}
-        for element in attempt.elements:
+        elements, figures = attempt.on_page(), {}
+        for index, element in enumerate(attempt.elements):
             if element.kind == "figure" and element.box:
-                self._crop(element.box).save(data := io.BytesIO(), "PNG")
+                _crop(attempt.sheet.unbleached, element.box).save(data := io.BytesIO(), "PNG")
                 name = f"page-{self._number}-{hashlib.sha256(data.getvalue()).hexdigest()[:8]}.png"
-                figures[name], element = data.getvalue(), replace(element, image=name)
-            elements.append(element)
+                figures[name] = data.getvalue()
+                elements[index] = replace(elements[index], image=name)
         return Page(self._number, elements, flags, figures)
 
-    def _crop(self, box: Box) -> Image.Image:
-        """What lies outside the page is white."""
-        height, width, _ = self.pixels.shape
-        left, top, right, bottom = (
-            round(a * b) for a, b in zip(box, (width, height) * 2, strict=True)
-        )
-        picture = Image.new("RGB", (max(right - left, 1), max(bottom - top, 1)), "white")
-        picture.paste(Image.fromarray(self.pixels), (-left, -top))
-        return picture
+
+def _other_way(attempt: _Attempt) -> list[Box]:
+    """The views for a second try, if the first needs one."""
+    if "truncated" in attempt.faults:  # Each half gets a limit of its own.
+        pixels = attempt.sheet.pixels
+        height = len(pixels)
+        first = height * 2 // 5
+        contrast = pixels[first : height - first, :, 1].std(axis=1)
+        gaps = np.flatnonzero(contrast <= contrast.min() + 1) + first
+        cut = float(gaps[np.abs(gaps - height / 2).argmin()]) / height
+        return [Box(0, 0, 1, cut), Box(0, cut, 1, 1)]
+    # A margin moves every word to other patches, at another scale.
+    is_broken = attempt.faults.keys() - {"failed", "unsure"}
+    return [_WITH_MARGIN] if is_broken or attempt.wrong_words >= _WORDS_WORTH_A_RETRY else []
+
+
+def _crop(pixels: np.ndarray, box: Box) -> Image.Image:
+    """What lies outside the page is white."""
+    height, width, _ = pixels.shape
+    left, top, right, bottom = (round(a * b) for a, b in zip(box, (width, height) * 2, strict=True))
+    picture = Image.new("RGB", (max(right - left, 1), max(bottom - top, 1)), "white")
+    picture.paste(Image.fromarray(pixels), (-left, -top))
+    return picture
 
 
 def _within(view: Box, box: Box) -> Box:

@@ -13,6 +13,7 @@ from pypdfium2 import raw
 
 _DEVICE_SIDE = 1 << 16  # PDFium maps points to whole pixels.
 _MOST_GARBLED = 0.1
+_MOST_STAMPED = 30
 
 
 class Box(NamedTuple):
@@ -48,6 +49,16 @@ class TextLayer:
     words: tuple[Word, ...] = ()
     pictures: tuple[Box, ...] = ()
     """Images, form fields and annotations, which may show text that is not among the words."""
+
+    @property
+    def is_typeset(self) -> bool:
+        """Whether the words are upright, and not just a stamp on a scan."""
+        shapes = [(b.right - b.left, b.bottom - b.top) for text, b in self.words if len(text) > 3]
+        is_sideways = sum(width < height for width, height in shapes) > len(shapes) / 2
+        is_scan = len(self.words) < _MOST_STAMPED and any(
+            (box.right - box.left) * (box.bottom - box.top) > 0.5 for box in self.pictures
+        )
+        return bool(self.words) and not (is_sideways or is_scan)
 
 
 def read_text_layer(page: Any) -> TextLayer:

@@ -1,13 +1,16 @@
 """How well and how fast `vischat read` reads. Each case prints its figures.
 
 READING_FOLDER keeps the pages and the model's replies, so that a rerun needs no model time.
+EARLIER_VISCHAT is the `vischat` program of a release to compare with.
 """
 
 import hashlib
 import json
 import os
+import pickle
 import random
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -28,50 +31,59 @@ from mlx_vischat.engine.engine import Engine
 from mlx_vischat.engine.events import Completion, Finished
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
 from support.documents import text_pdf
-from support.known_pages import known_page, print_pdf, scan
+from support.known_pages import known_page, photograph, print_pdf, scan
 from support.process_memory import measure, run_script
 
 pytestmark = pytest.mark.bench
 
-# The reading order and the threshold for a second try were chosen on these. For pages that
-# nothing was tuned on, take other seeds.
-PAGES, SCANNED = [known_page(seed) for seed in range(100, 118)], 12
+# Nothing was tuned on these. To try a change, take seeds below 1,000.
+PAGES = [known_page(seed) for seed in range(1000, 1020)]
+PICTURES = {"scan": (scan, 20), "photograph": (photograph, 10)}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = Path(os.environ.get("READING_FOLDER") or tmp_path_factory.mktemp("reading"))
-    if not (folder / "held.pdf").exists():
-        print_pdf(folder / "held.pdf", PAGES)
-        for number in range(1, SCANNED + 1):
-            (folder / f"held-scan{number}.jpg").write_bytes(scan(folder / "held.pdf", number))
+    if not (pdf := folder / "pages.pdf").exists():
+        print_pdf(pdf, PAGES)
+        for kind, (make, _) in PICTURES.items():
+            for number, path in enumerate(pictures(folder, kind), 1):
+                path.write_bytes(make(pdf, number))
     return folder
 
 
-def reply_path(folder, request):
-    pixels = request.messages[0].content[0].source.pixels
-    return folder / f"{hashlib.sha256(pixels.tobytes()).hexdigest()[:16]}.reply"
+def pictures(folder, kind):
+    return [folder / f"{kind}{number}.jpg" for number in range(1, PICTURES[kind][1] + 1)]
+
+
+def keeping_replies(folder, real_map=Engine.map):
+    """Takes the place of `Engine.map`."""
+
+    def path_of(request):
+        picture, prompt = request.messages[0].content
+        key = picture.source.pixels.tobytes() + f"{prompt} {picture.max_rows}".encode()
+        return folder / f"{hashlib.sha256(key).hexdigest()[:16]}.reply"
+
+    def run(engine, make_request, items, **options):
+        requests = [(item, make_request(item)) for item in items]
+        new = [request for _, request in requests if not path_of(request).exists()]
+        for request, event in real_map(engine, lambda request: request, new, **options):
+            path_of(request).write_bytes(pickle.dumps(event))
+        for item, request in requests:
+            yield item, pickle.loads(path_of(request).read_bytes())
+
+    return run
 
 
 @pytest.fixture(scope="module")
 def readings(folder):
-    """The digital pages and the scans, as granite-docling reads them."""
-    pair, real_map = vc.load("granite-docling"), Engine.map
-
-    def keeping_replies(engine, make_request, items, **options):
-        requests = [(item, make_request(item)) for item in items]
-        new = [request for _, request in requests if not reply_path(folder, request).exists()]
-        for request, event in real_map(engine, lambda request: request, new, **options):
-            reply = [event.completion.tokens, event.completion.finish_reason]
-            reply_path(folder, request).write_text(json.dumps(reply))
-        for item, request in requests:
-            tokens, reason = json.loads(reply_path(folder, request).read_text())
-            yield item, Finished(Completion(tokens=tokens, finish_reason=reason))
-
+    """The pages of each kind, as granite-docling reads them."""
+    pair = vc.load("granite-docling")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Engine, "map", keeping_replies)
-        scans = (folder / f"held-scan{number}.jpg" for number in range(1, SCANNED + 1))
-        return pair.read(folder / "held.pdf").pages, [pair.read(path).pages[0] for path in scans]
+        patch.setattr(Engine, "map", keeping_replies(folder))
+        return {"digital": pair.read(folder / "pages.pdf").pages} | {
+            kind: [pair.read(path).pages[0] for path in pictures(folder, kind)] for kind in PICTURES
+        }
 
 
 def perfect_elements(known):
@@ -160,21 +172,39 @@ def scores(texts, grids):
 
 def reader_scores(pages):
     grids = [[one.rows for one in page.elements if one.kind == "table"] for page in pages]
-    return scores([body_text(page.elements) for page in pages], grids)
+    flagged = sum(bool(page.flags) for page in pages)
+    return scores([body_text(page.elements) for page in pages], grids) | {"flagged": flagged}
 
 
-def test_distance_and_cells_on_thirty_pages(readings, folder):
+def test_distance_and_cells_on_pages_that_nothing_was_tuned_on(readings, folder):
     def pdftotext(*options):
-        command = ["pdftotext", *options, folder / "held.pdf", "-"]
+        command = ["pdftotext", *options, folder / "pages.pdf", "-"]
         return subprocess.check_output(command, text=True).split("\f")[:-1]
 
-    digital, scans = map(reader_scores, readings)
     grids = list(map(text_grids, pdftotext("-layout")))
     for options in ([], ["-raw"]):
         print("pdftotext", *options, scores(map(unmarked, pdftotext(*options), PAGES), grids))
-    print("digital", digital, "\nscans", scans)
-    assert digital["distance"] <= 0.03 and scans["distance"] <= 0.06
-    assert min(digital["cells"], scans["cells"]) >= 0.95
+    found = {kind: reader_scores(pages) for kind, pages in readings.items()}
+    print(*found.items(), sep="\n")
+    assert found["digital"]["distance"] <= 0.03 and found["scan"]["distance"] <= 0.06
+    assert min(found["digital"]["cells"], found["scan"]["cells"]) >= 0.95
+
+
+@pytest.mark.skipif("EARLIER_VISCHAT" not in os.environ, reason="needs an earlier release")
+def test_it_beats_an_earlier_releases_transcription(readings, folder):
+    """That release gets its own default model, and each page as a file."""
+    if not (preset := folder / "preset").exists():
+        preset.mkdir()
+        subprocess.run(["pdfseparate", folder / "pages.pdf", preset / "digital%d.pdf"], check=True)
+        for path in pictures(folder, "scan"):
+            shutil.copy(path, preset)
+        command = [os.environ["EARLIER_VISCHAT"], "caption", preset, "--preset", "transcription"]
+        subprocess.run(command, check=False)
+    for kind in ("digital", "scan"):
+        texts = [(preset / f"{kind}{n + 1}.txt").read_text() for n in range(len(PAGES))]
+        earlier = scores(map(unmarked, texts, PAGES), map(text_grids, texts))
+        print("preset", kind, earlier)
+        assert reader_scores(readings[kind])["distance"] < earlier["distance"]
 
 
 def with_planted_faults(elements, rng):
@@ -197,7 +227,7 @@ def test_planted_faults_are_flagged_and_right_pages_are_not(readings, folder, tm
     more = [known_page(seed) for seed in range(200, 300)]
     rng, flagged = random.Random(0), {}
     for name, pdf, replies in (
-        ("model", folder / "held.pdf", [page.elements for page in readings[0]]),
+        ("model", folder / "pages.pdf", [page.elements for page in readings["digital"]]),
         ("perfect", print_pdf(tmp_path / "more.pdf", more), map(perfect_elements, more)),
     ):
         known_pages = PAGES if name == "model" else more
@@ -222,7 +252,7 @@ def test_a_page_takes_half_of_llama_cpps_time(folder, tmp_path, kind):
     from mlx_vischat.bench.run_llama_cpp import LlamaCpp
 
     source, pair = (
-        folder / ("held.pdf" if kind == "digital" else "held-scan1.jpg"),
+        folder / ("pages.pdf" if kind == "digital" else "scan1.jpg"),
         vc.load("granite-docling"),
     )
     Image.fromarray(vc.load_pages(source)[0].pixels).save(tmp_path / "page.png")

@@ -62,12 +62,12 @@ Figure 1
 
 
 def test_doctags_become_markdown_without_the_running_header_and_footer():
-    elements, problem = parse_doctags(TAGS)
-    assert (Page(1, elements).markdown, problem) == (MARKDOWN, "")
+    elements = parse_doctags(TAGS)
+    assert Page(1, elements).markdown == MARKDOWN
 
 
 def test_json_has_every_element_with_its_page_and_box():
-    page = Page(3, parse_doctags(TAGS)[0], ["loop: x"])
+    page = Page(3, parse_doctags(TAGS), ["loop: x"])
     (stored,) = json.loads("".join(render("a.pdf", [page], "json")))["pages"]
     assert stored["elements"][0]["kind"] == "page_header"
     assert {element["page"] for element in stored["elements"]} == {3}
@@ -76,7 +76,7 @@ def test_json_has_every_element_with_its_page_and_box():
 
 
 def test_html_nests_lists_and_keeps_their_numbers():
-    html = page_html(Page(1, parse_doctags(TAGS)[0])).replace("\n", "")
+    html = page_html(Page(1, parse_doctags(TAGS))).replace("\n", "")
     assert '<ol><li value="1">One<ul><li>Inner</ul><li value="2">Two</ol>' in html
 
 
@@ -92,26 +92,25 @@ def test_merged_cells_survive_every_notation():
     otsl = (
         "<otsl><ched>Item<ched>Year<lcel><nl><ucel><fcel>x<lcel><nl><ecel><ucel><xcel><nl></otsl>"
     )
-    elements, problem = parse_doctags(otsl)
-    assert (list(elements[0].cells), problem) == (MERGED, "")
-    assert parse_markdown(f"Before\n{Page(1, elements).markdown}")[0][1] == table(MERGED)
+    elements = parse_doctags(otsl)
+    assert list(elements[0].cells) == MERGED and not elements[0].is_ragged
+    assert parse_markdown(f"Before\n{Page(1, elements).markdown}")[1] == table(MERGED)
 
 
 @pytest.mark.parametrize(
-    ("reply", "texts", "problem"),
+    ("reply", "texts"),
     [
-        (f"<text>{AT}One<text>{AT}Two</text>stray<text>{AT}Cut <loc_1", "One Two stray Cut", ""),
-        (f"<page_footer>{AT}In the body</page_footer>", "In the body", ""),
-        ("<otsl><fcel>a<nl><fcel>b<fcel>c<nl></otsl>", "a b c", "rows differ"),
-        ("A photograph.", "A photograph.", "not in DocTags"),
+        (f"<text>{AT}One<text>{AT}Two</text>stray<text>{AT}Cut <loc_1", "One Two stray Cut"),
+        (f"<page_footer>{AT}In the body</page_footer>", "In the body"),
+        ("<otsl><fcel>a<nl><fcel>b<fcel>c<nl></otsl>", "a b c"),
+        ("A photograph.", "A photograph."),
     ],
 )
-def test_broken_doctags_lose_no_text(reply, texts, problem):
-    elements, found = parse_doctags(reply)
+def test_broken_doctags_lose_no_text(reply, texts):
+    elements = parse_doctags(reply)
     assert [
         word for word in Page(1, elements).markdown.split() if word not in "| ---"
     ] == texts.split()
-    assert problem in found and bool(found) == bool(problem)
 
 
 def test_the_top_of_a_second_column_goes_back_to_its_place():
@@ -125,12 +124,12 @@ def test_the_top_of_a_second_column_goes_back_to_its_place():
     tags = (f"<text>{'<loc_{}>' * 4}{name}</text>".format(*box) for name, box in boxes.items())
     footer = "<page_footer><loc_50><loc_480><loc_60><loc_490>7</page_footer>"
     title, left, *rest = tags
-    elements = parse_doctags("".join([title, left, footer, *rest]))[0]
+    elements = parse_doctags("".join([title, left, footer, *rest]))
     assert Page(1, elements).markdown.split() == ["Title", "Left", "Skipped", "Right", "Wide"]
 
 
 def test_a_models_markdown_is_parsed_into_the_same_elements():
-    parsed, tagged = parse_markdown(f"```markdown\n{MARKDOWN}\n```")[0], parse_doctags(TAGS)[0]
+    parsed, tagged = parse_markdown(f"```markdown\n{MARKDOWN}\n```"), parse_doctags(TAGS)
     for kind in ("heading", "list_item", "table", "code"):
         ours, theirs = (
             [(e.text, e.level, e.marker, e.cells) for e in elements if e.kind == kind]
@@ -149,7 +148,7 @@ def test_a_models_markdown_is_parsed_into_the_same_elements():
     ],
 )
 def test_a_models_markdown_loses_no_character(reply, text):
-    assert Page(1, parse_markdown(reply)[0]).text == text
+    assert Page(1, parse_markdown(reply)).text == text
 
 
 class Shown(HTMLParser):

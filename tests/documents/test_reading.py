@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import mlx_vischat as vc
-from mlx_vischat.documents.reading import MARKDOWN_PROMPT
+from mlx_vischat.documents.recipes import MARKDOWN_PROMPT
 from support.clips import document, numbered_clip, printed_page
 from support.documents import ScriptedReader, text_pdf
 

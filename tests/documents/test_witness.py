@@ -26,7 +26,7 @@ IMAGE = "q 400 0 0 500 0 0 cm /Im Do Q "
 
 def found(reply, page=LINES, parse=parse_markdown, **options):
     pages = vc.load_pages(text_pdf(page, **options), long_side=250)
-    return [str(one) for one in differences(parse(reply)[0], pages.text_layer(0), pages[0].pixels)]
+    return [str(one) for one in differences(parse(reply), pages.text_layer(0), pages[0].pixels)]
 
 
 @pytest.mark.parametrize(

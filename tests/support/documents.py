@@ -1,7 +1,6 @@
 """Small PDFs from lines of text, and a scripted reader."""
 
-from mlx_vischat.documents import reading
-from mlx_vischat.documents.doctags import parse_doctags
+from mlx_vischat.documents.recipes import DOCLING
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.engine.events import Completion, Failed, Finished
 
@@ -47,9 +46,8 @@ class ScriptedReader:
         self.requests, self.reply = [], reply
         monkeypatch.setattr(Engine, "map", lambda engine, *a, **_: self._map(engine, *a))
         if tags:
-            recipe = reading.Recipe("Convert.", parse_doctags)
             for module in ("documents.reading", "cli.read", "caption.generate"):
-                monkeypatch.setattr(f"mlx_vischat.{module}.recipe_for", lambda pair: recipe)
+                monkeypatch.setattr(f"mlx_vischat.{module}.recipe_for", lambda pair: DOCLING)
 
     def _map(self, engine, make_request, items):
         for item in items:

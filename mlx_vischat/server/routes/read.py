@@ -15,7 +15,8 @@ from pydantic import BaseModel, Field
 
 from mlx_vischat.api.messages import decode_inline
 from mlx_vischat.documents.document import Page, render
-from mlx_vischat.documents.reading import PageReading, each_page, open_pages, recipe_for
+from mlx_vischat.documents.reading import PageReading, each_page, open_pages
+from mlx_vischat.documents.recipes import recipe_for
 from mlx_vischat.engine.events import Finished
 from mlx_vischat.engine.params import SamplingParams
 from mlx_vischat.engine.requests import Attachment
@@ -115,7 +116,7 @@ async def _pages(
         for reading in filter(lambda one: one.page, batch):  # blank, or not rendered
             yield await asyncio.to_thread(_as_json, reading, previews)
         batch[:] = [reading for reading in batch if reading.page is None]
-        work = await asyncio.to_thread(lambda: [reading.request() for reading in batch])
+        work = [reading.request() for reading in batch]
         async for number, event in model.start(request, work, cache_prompt=False):
             if isinstance(event, Finished):
                 await asyncio.to_thread(batch[number].accept, event)
