@@ -10,7 +10,7 @@ from functools import partial
 from math import ceil, sqrt
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image
 
 from mlx_vischat.media.text_layer import Box
 
@@ -22,7 +22,6 @@ _LEAST_DRIFT = 0.004  # How far some ink must move, in page widths, for levellin
 # them, and at their foot than at their top.
 _LEAST_PEAK, _SIDEWAYS, _LEAST_FOOT = 3, 2, 0.1
 _PAPER_CELLS, _DARKEST_PAPER, _WHITE = 160, 80, 250
-_DARKEST_SHADOW = 0.6
 _GRAIN = 228  # Of 255 for the paper around it. Anything brighter is paper too.
 
 
@@ -128,20 +127,27 @@ def _lines(points: np.ndarray) -> tuple[np.ndarray, float, float, float]:
 
 
 def _whitened(picture: Image.Image) -> np.ndarray:
-    """Without shadows and grain, so that its empty tiles are equal and are encoded once."""
-    cells = picture.reduce(ceil(max(picture.size) / _PAPER_CELLS))
-    typical = np.median(np.asarray(cells), axis=(0, 1))
-    if not _DARKEST_PAPER < typical.min() < _WHITE:
+    """Without uneven light and grain, so that its empty tiles are equal and are encoded once."""
+    cells = np.asarray(picture.reduce(ceil(max(picture.size) / _PAPER_CELLS)))
+    if not _DARKEST_PAPER < np.median(cells, axis=(0, 1)).min() < _WHITE:
         return np.asarray(picture)
-    # This closes over the text, and keeps a shadow's edge. What is far darker is print.
-    cells = cells.filter(ImageFilter.MaxFilter(9)).filter(ImageFilter.MinFilter(9))
-    is_print = (np.asarray(cells) < typical * _DARKEST_SHADOW).any(axis=2, keepdims=True)
-    cells = Image.fromarray(np.where(is_print, typical, np.asarray(cells)).astype(np.uint8))
-    paper = np.asarray(cells.resize(picture.size, Image.Resampling.BILINEAR))
-    # Light text on a tinted banner becomes dark, or it would be whitened with the banner.
+    paper = np.asarray(_paper(cells).resize(picture.size, Image.Resampling.BILINEAR))
     scaled = (np.asarray(picture) * np.uint16(255) // paper).astype(np.int16)
+    # Light text on tinted paper becomes dark, or it would vanish.
     scaled = np.maximum(255 - abs(scaled - 255), 0).astype(np.uint8)
     return np.where(scaled > _GRAIN, np.uint8(255), scaled)
+
+
+def _paper(cells: np.ndarray) -> Image.Image:
+    """The paper's colour as a quadratic surface, which is too stiff to follow a banner or figure."""
+    y, x = np.indices(cells.shape[:2]).reshape(2, -1) / _PAPER_CELLS
+    terms, colours = np.stack([x**0, x, y, x * x, x * y, y * y], axis=1), cells.reshape(-1, 3)
+    brightness = colours.mean(axis=1)
+    is_paper = brightness >= 0.8 * np.median(brightness)
+    for _ in range(8):
+        surface = terms @ np.linalg.lstsq(terms[is_paper], colours[is_paper], rcond=None)[0]
+        is_paper = brightness >= 0.97 * surface.mean(axis=1)
+    return Image.fromarray(surface.clip(_DARKEST_PAPER, 255).astype(np.uint8).reshape(cells.shape))
 
 
 def _turn(degrees: float) -> np.ndarray:

@@ -35,8 +35,8 @@ def printed_shape(grey: np.ndarray, page_side: int) -> TableShape:
     near = ink | np.roll(ink, 1, axis=1) | np.roll(ink, -1, axis=1)
     length = max(round(_LEAST_RULE * page_side), 1)
     sums = near.cumsum(axis=0)
-    # Beside a rule is too close for text, and a scan's rule wavers.
-    rules = (sums[length:] - sums[:-length] == length).any(axis=0)
+    # A rule has gaps where others cross it, and on a scan it wavers.
+    rules = (sums[length:] - sums[:-length] > 0.9 * length).any(axis=0)
     ink[:, rules | np.roll(rules, 2) | np.roll(rules, -2)] = False
     if not (lines := _lines(ink)):
         return TableShape(0, 0)
@@ -46,6 +46,7 @@ def printed_shape(grey: np.ndarray, page_side: int) -> TableShape:
         for cell in _runs(ink[line].any(axis=0), _LEAST_GUTTER * height):
             filled[cell] += 1
     columns = _runs(filled > max(_LEAST_FILLED * len(lines), 1), height / 2)
+    columns = [column for column in columns if column.stop - column.start > height / 2]
     counts = sorted(len(_lines(ink[:, column])) for column in columns)
     return TableShape(counts[len(counts) // 2] if counts else 0, len(columns))
 

@@ -28,7 +28,6 @@ from mlx_vischat.documents.doctags import parse_doctags
 from mlx_vischat.documents.elements import RUNNING, Element, TableCell, table
 from mlx_vischat.documents.witness import differences
 from mlx_vischat.engine.engine import Engine
-from mlx_vischat.engine.events import Completion, Finished
 from mlx_vischat.prompt.prompter import MEDIA_MARKER
 from support.documents import text_pdf
 from support.known_pages import known_page, photograph, print_pdf, scan

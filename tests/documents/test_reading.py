@@ -9,10 +9,11 @@ from PIL import Image
 import mlx_vischat as vc
 from mlx_vischat.documents.recipes import MARKDOWN_PROMPT
 from support.clips import document, numbered_clip, printed_page
-from support.documents import ScriptedReader, text_pdf
+from support.documents import Guess, ScriptedReader, text_pdf
 
 SCAN = printed_page("A scan", (170, 220))
 LOOP = "It begins.\n" + "And again.\n" * 500
+AT_TOP = "<text><loc_50><loc_50><loc_300><loc_100>{}</text>"
 
 
 @pytest.fixture
@@ -78,6 +79,34 @@ def test_a_page_that_stays_broken_keeps_its_text_and_is_flagged(
         [kind],
     )
     assert result.markdown.startswith(f"> **Page 1**, {kind}: ")
+
+
+def test_a_reply_that_is_not_in_the_models_notation_is_flagged(pair, monkeypatch):
+    ScriptedReader(monkeypatch, lambda request: "A photograph.", tags=True)
+    (page,) = pair.read(SCAN).pages
+    assert (page.text, page.flags) == (
+        "A photograph.",
+        ["unparsable: the reply is not in DocTags."],
+    )
+
+
+@pytest.mark.parametrize(
+    ("second", "text", "top", "kinds"),
+    [
+        (AT_TOP.format("A scan"), "A scan", 0.8, []),
+        (AT_TOP.format("A"), "ueas V", 0.1, ["unsure"]),
+        (Guess(AT_TOP.format("A sccn")), "ueas V", 0.1, ["unsure"]),
+    ],
+)
+def test_a_scan_that_the_model_guesses_at_is_turned_over_or_flagged(
+    pair, monkeypatch, second, text, top, kinds
+):
+    reader = ScriptedReader(monkeypatch, in_turn(Guess(AT_TOP.format("ueas V")), second), tags=True)
+    (page,) = pair.read(SCAN).pages
+    assert (page.text, [flag.split(":")[0] for flag in page.flags]) == (text, kinds)
+    assert page.elements[0].box.top == pytest.approx(top)
+    first, turned = (request.messages[0].content[0].source.pixels for request in reader.requests)
+    assert (first[::-1, ::-1] == turned).all()
 
 
 def test_a_page_that_repeats_itself_in_print_is_no_loop(pair, monkeypatch):

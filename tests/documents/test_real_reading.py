@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.documents import lines_of, text_pdf
+from support.documents import lines_of, ruled_table, text_pdf
 
 pytestmark = pytest.mark.real
 
@@ -15,11 +15,7 @@ PROSE = "The harbour office inspected 212 containers before the winter storms."
 
 def test_the_readmes_command_reads_a_heading_a_sentence_and_a_table(tmp_path, monkeypatch):
     drawn = ["BT /F 20 Tf 40 440 Td (Annual report) Tj ET", lines_of([PROSE], "/F 10 Tf")]
-    for row, cells in enumerate(ROWS):
-        for column, cell in enumerate(cells):
-            x, y = 40 + 105 * column, 355 - 22 * row
-            drawn.append(f"{x} {y} 105 22 re S BT /F 10 Tf {x + 6} {y + 7} Td ({cell}) Tj ET")
-    (tmp_path / "report.pdf").write_bytes(text_pdf(" ".join(drawn)))
+    (tmp_path / "report.pdf").write_bytes(text_pdf(" ".join([*drawn, ruled_table(ROWS)])))
     monkeypatch.delenv("VISCHAT_MODEL", raising=False)
     command = [sys.executable, "-m", "mlx_vischat", "read", "report.pdf"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -2,7 +2,7 @@
 
 from mlx_vischat.documents.recipes import DOCLING
 from mlx_vischat.engine.engine import Engine
-from mlx_vischat.engine.events import Completion, Failed, Finished
+from mlx_vischat.engine.events import Completion, Failed, Finished, TokenLogprob
 
 
 def text_pdf(*pages, extra=""):
@@ -39,6 +39,23 @@ def lines_of(lines, state=""):
     return f"BT /F 11 Tf 14 TL {state} 40 420 Td {shown} ET"
 
 
+def ruled_table(rows):
+    """A content stream."""
+    places = (
+        (40 + 105 * column, 355 - 22 * row, cell)
+        for row, cells in enumerate(rows)
+        for column, cell in enumerate(cells)
+    )
+    return " ".join(
+        f"{x} {y} 105 22 re S BT /F 10 Tf {x + 6} {y + 7} Td ({cell}) Tj ET"
+        for x, y, cell in places
+    )
+
+
+class Guess(str):
+    """A reply whose tokens the model was unsure of."""
+
+
 class ScriptedReader:
     """Replaces the engine. `reply(request)` gives a text, (text, finish reason) or an error."""
 
@@ -60,4 +77,8 @@ class ScriptedReader:
             if (end := next(cuts, None)) is not None:
                 text, reason = text[:end], "cancelled"
             tokens = engine.resources.prompter.tokenizer.encode(text)
-            yield item, Finished(Completion(text, tokens=tokens, finish_reason=reason))
+            completion = Completion(text, tokens=tokens, finish_reason=reason)
+            if request.top_logprobs is not None:
+                logprob = -1.0 if isinstance(reply, Guess) else -0.01
+                completion.logprobs = [TokenLogprob(token, logprob, []) for token in tokens]
+            yield item, Finished(completion)
