@@ -76,10 +76,10 @@ def parse_doctags(reply: str) -> list[Element]:
             element = Element(kind, _BOXES.get(tag, "") * (not closes) + _text(body), box, level)
         if element.text.strip() or kind == "figure":
             elements[element] = None
-    return _in_reading_order(elements)
+    return in_reading_order(elements)
 
 
-def _in_reading_order(elements: Iterable[Element]) -> list[Element]:
+def in_reading_order(elements: Iterable[Element]) -> list[Element]:
     """The model's order, except that nothing follows text that lies right below it.
 
     The model often skips the top of a second column, and adds it after the rest of the page.
@@ -91,7 +91,13 @@ def _in_reading_order(elements: Iterable[Element]) -> list[Element]:
             for index, other in enumerate(ordered)
             if other.kind not in _FLOATING and _is_above(element.box, other.box)
         )
-        ordered.insert(next(below, len(ordered)), element)
+        place = next(below, len(ordered))
+        # A short heading may lie below the element too, though off to one side.
+        if 0 < place < len(ordered) and (heading := ordered[place - 1]).kind == "heading":
+            width = ordered[place].box
+            if heading.box and width and _is_above(heading.box, width):
+                place -= _is_above(element.box, width._replace(top=heading.box.top))
+        ordered.insert(place, element)
     return ordered
 
 
@@ -140,5 +146,6 @@ def _cells(body: str) -> list[TableCell]:
             elif cell.column == column:
                 cells[owner] = cell._replace(rows=row - cell.row + 1)
     # The model often ends rows with empty cells that the page does not have.
-    width = max((cell.column + cell.columns for cell in cells if cell.text), default=0)
-    return [cell for cell in cells if cell.column < width]
+    width = max((cell.column + 1 for cell in cells if cell.text), default=0)
+    kept = (cell for cell in cells if cell.column < width)
+    return [cell._replace(columns=min(cell.columns, width - cell.column)) for cell in kept]

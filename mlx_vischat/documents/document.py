@@ -53,7 +53,7 @@ class Page:
     """One page of a Document. `number` counts from 1, and `elements` are in reading order.
 
     Each of `flags` is a sentence that starts with its kind: "differs", "loop", "truncated",
-    "unparsable", "unsure" or "failed". `figures` holds PNG files by name.
+    "unparsable", "incomplete", "unsure" or "failed". `figures` holds PNG files by name.
     """
 
     number: int

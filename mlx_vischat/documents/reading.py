@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from PIL import Image
 
-from mlx_vischat.documents.doctags import is_doctags, parse_doctags
+from mlx_vischat.documents.doctags import in_reading_order, is_doctags, parse_doctags
 from mlx_vischat.documents.document import DIFFERS, Document, Page
 from mlx_vischat.documents.elements import Element
+from mlx_vischat.documents.ink import printed_shape, unread_part
 from mlx_vischat.documents.recipes import Recipe, recipe_for
 from mlx_vischat.documents.scan import Sheet, straightened
-from mlx_vischat.documents.table_shape import printed_shape
 from mlx_vischat.documents.witness import Difference, differences, has_ink
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.engine.events import Completion, Failed, Finished, LastEvent
@@ -48,6 +48,7 @@ _CUT_OFF = "the reply hit the token limit, so the rest is missing."
 _IN_HALVES = "the page was read in two halves, so check the order of its text."
 _NOTHING_READ = "the model read nothing, though the page is not blank."
 _RAGGED = "a table's rows differ in length."
+_INCOMPLETE = "the model skipped some lines, so compare the text with the page."
 _UNSURE = "the model was guessing at many words, so compare the text with the page."
 _LOCATIONS = re.compile(r"<loc_\d+>|<[loc_\d]*\Z")
 _LOOP_CHECK_STEP, _LOOP_CHECK_TAIL = 64, 16_384
@@ -148,12 +149,30 @@ class PageReading:
         for view in views:
             yield from self._ask(attempt, view, self._recipe.prompt)
         self._compare(attempt)
-        if self._recipe.table_prompt and not attempt.faults:
-            for index in range(len(attempt.elements)):
-                attempt = yield from self._with_table_mended(attempt, index)
-        if not attempt.faults and any(element.is_ragged for element in attempt.elements):
+        if attempt.faults:
+            return attempt
+        is_typeset = self._layer.is_typeset  # Then its own text says what is missing.
+        if attempt.differences or not is_typeset:
+            attempt = yield from self._with_the_rest(attempt)
+        for index in range(len(attempt.elements) if self._recipe.table_prompt else 0):
+            attempt = yield from self._with_table_mended(attempt, index)
+        if any(element.is_ragged for element in attempt.elements):
             attempt.faults["unparsable"] = _RAGGED
+        if not is_typeset and unread_part(sheet.pixels, attempt.elements) is not None:
+            attempt.faults["incomplete"] = _INCOMPLETE
         return attempt
+
+    def _with_the_rest(self, attempt: _Attempt) -> Steps[_Attempt]:
+        """A model may skip a whole list or table, and then read it if nothing else is shown."""
+        if (pixels := unread_part(attempt.sheet.pixels, attempt.elements)) is None:
+            return attempt
+        rest = _Attempt(replace(attempt.sheet, pixels=pixels))
+        yield from self._ask(rest, WHOLE_PAGE, self._recipe.prompt)
+        # What it reads where the page is painted out, it has invented.
+        found = [one for one in rest.elements if one.box and has_ink(pixels, one.box)]
+        whole = _Attempt(attempt.sheet, in_reading_order([*attempt.elements, *found]))
+        self._compare(whole)
+        return attempt if rest.faults or whole.wrong_words > attempt.wrong_words else whole
 
     def _with_table_mended(self, attempt: _Attempt, index: int) -> Steps[_Attempt]:
         """A table that has fewer rows or columns than its ink is read again, on its own.
@@ -280,7 +299,7 @@ def _other_way(attempt: _Attempt) -> list[Box]:
         cut = float(gaps[np.abs(gaps - height / 2).argmin()]) / height
         return [Box(0, 0, 1, cut), Box(0, cut, 1, 1)]
     # A margin moves every word to other patches, at another scale.
-    is_broken = attempt.faults.keys() - {"failed", "unsure"}
+    is_broken = attempt.faults.keys() - {"failed", "unsure", "incomplete"}
     return [_WITH_MARGIN] if is_broken or attempt.wrong_words >= _WORDS_WORTH_A_RETRY else []
 
 

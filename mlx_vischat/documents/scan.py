@@ -139,7 +139,7 @@ def _whitened(picture: Image.Image) -> np.ndarray:
 
 
 def _paper(cells: np.ndarray) -> Image.Image:
-    """The paper's colour as a quadratic surface, which is too stiff to follow a banner or figure."""
+    """The paper's colour as a quadratic surface: too stiff to follow a banner or figure."""
     y, x = np.indices(cells.shape[:2]).reshape(2, -1) / _PAPER_CELLS
     terms, colours = np.stack([x**0, x, y, x * x, x * y, y * y], axis=1), cells.reshape(-1, 3)
     brightness = colours.mean(axis=1)

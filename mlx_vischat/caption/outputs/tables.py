@@ -22,7 +22,7 @@ from mlx_vischat.errors import OutputError
 from mlx_vischat.text.files import guard_cell, unguard_cell
 from mlx_vischat.walk import FoundFile, absolute
 
-_FLAGS = ("", "truncated", "loop", "changed", "differs", "unparsable", "unsure")
+_FLAGS = ("", "truncated", "loop", "changed", "differs", "unparsable", "incomplete", "unsure")
 Content = TypeVar("Content")
 
 

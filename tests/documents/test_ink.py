@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import mlx_vischat as vc
-from mlx_vischat.documents.table_shape import printed_shape
+from mlx_vischat.documents.ink import printed_shape
 from support.documents import ScriptedReader, ruled_table, text_pdf
 
 ROWS = [
