@@ -1,19 +1,25 @@
-"""Notice from a page's ink what a model left out: lines of text, or a table's rows and columns."""
+"""Hold a reading to the page's ink: its boxes, skipped lines, and the shape of its tables."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from mlx_vischat.documents.elements import Element
 from mlx_vischat.documents.scan import stem_edges
+from mlx_vischat.media.text_layer import Box
 
-_BOX_SLACK = np.array([-0.01, -0.004, 0.01, 0.004])
+_MOVES = list(product(np.arange(-25, 11) / 100, np.arange(-20, 21) / 400))  # scale, shift
+_LEAST_BOXES, _LEAST_GAIN = 3, 1.05
+_BOX_SLACK = 0.005
 _STRIPS, _LEAST_DENSITY = 8, 0.08
 _LINE_HEIGHTS = (0.003, 0.025)  # Of the page's longer side.
 _LEAST_UNREAD = 0.02  # Of the page's text. A full page has this much in about one line.
+_BLOCK_MARGIN = 0.04
 _LEAST_RULE = 0.022  # Of the page's longer side. No letter's stem is as long.
 _LEAST_GUTTER = 0.9  # Of a line's height. Words lie closer than that, and columns do not.
 _LEAST_FILLED = 0.25  # The share of lines that have ink in a column.
@@ -21,27 +27,69 @@ _LEAST_PITCH = 0.85  # Of the usual one between rows. The lines of one cell lie 
 _LONGEST_UNWRAPPED = 24
 
 
-def unread_part(pixels: np.ndarray, elements: Sequence[Element]) -> np.ndarray | None:
-    """The level page with the elements painted out, if that leaves lines of text."""
-    if not elements or not all(element.box for element in elements):
-        return None
+def fitted_to_ink(pixels: np.ndarray, elements: list[Element]) -> list[Element]:
+    """Scale and shift all the boxes together, if they then hold much more of the ink.
+
+    Where a page's margins are wide, the model places its boxes as if they were the usual ones.
+    """
+    boxes = np.array([element.box for element in elements if element.box])
+    if len(boxes) < _LEAST_BOXES:
+        return elements
+    edges = np.pad(stem_edges(pixels[..., 1]), ((1, 0), (1, 0)))
+    sums = edges.cumsum(0, np.int32).cumsum(1, np.int32)
+
+    def moved(change: np.ndarray) -> np.ndarray:
+        scale, shift = np.tile(change.reshape(2, 2), 2)
+        return np.clip(boxes + (boxes - 0.5) * scale + shift, 0, 1)
+
+    def held(change: np.ndarray) -> float:
+        """Larger boxes hold more by chance, so they pay for their area."""
+        left, top, right, bottom = (moved(change) * (pixels.shape[1::-1] * 2)).round().astype(int).T
+        ink = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+        return float(ink.sum() / np.prod(1 + change[:2]) ** 0.25)
+
+    best = np.zeros(4)
+    if (enough := _LEAST_GAIN * held(best)) >= sums[-1, -1]:
+        return elements
+    for axis in (0, 1, 0, 1):
+        choices = np.tile(best, (len(_MOVES), 1))
+        choices[:, axis::2] = _MOVES
+        best = max(choices, key=held)
+    if held(best) <= enough:
+        return elements
+    fitted = iter(moved(best).tolist())
+    return [replace(one, box=one.box and Box(*next(fitted))) for one in elements]
+
+
+def unread_blocks(pixels: np.ndarray, elements: Sequence[Element]) -> tuple[np.ndarray, list[Box]]:
+    """The level page with the elements painted out, and the blocks of it that still hold text."""
+    boxes = [element.box for element in elements if element.box]
+    if not boxes:
+        return pixels, []
     rest, paper = pixels.copy(), np.median(pixels[::8, ::8], axis=(0, 1))
-    for box in filter(None, (element.box for element in elements)):
-        corners = (box + _BOX_SLACK).clip(0, 1) * (pixels.shape[1::-1] * 2)
+    for box in boxes:
+        corners = np.clip(box.grown(_BOX_SLACK), 0, 1) * (pixels.shape[1::-1] * 2)
         left, top, right, bottom = corners.round().astype(int)
         rest[top:bottom, left:right] = paper
-    return rest if _text_ink(rest) > _LEAST_UNREAD * _text_ink(pixels) else None
+    ink, least, blocks = _text_ink(rest), _LEAST_UNREAD * _text_ink(pixels).sum(), []
+    for rows in _runs(ink.sum(axis=1), _BLOCK_MARGIN * len(ink)):
+        if ink[rows].sum() > least:
+            left, right = np.flatnonzero(ink[rows].any(axis=0))[[0, -1]] / ink.shape[1]
+            block = Box(left, rows.start / len(ink), right, rows.stop / len(ink))
+            blocks.append(block.grown(_BLOCK_MARGIN))
+    return rest, blocks
 
 
-def _text_ink(pixels: np.ndarray) -> int:
-    """Stems that lie close together in bands as high as a line, unlike a desk or a page's edge."""
+def _text_ink(pixels: np.ndarray) -> np.ndarray:
+    """The stems that crowd into lines, as those of a desk or a page's edge do not."""
     lowest, highest = np.multiply(_LINE_HEIGHTS, max(pixels.shape))
-    return sum(
-        int(strip[band].sum())
-        for strip in np.array_split(stem_edges(pixels[..., 1]), _STRIPS, axis=1)
-        for band in _runs(strip.sum(axis=1) > _LEAST_DENSITY * strip.shape[1], 0)
-        if lowest < band.stop - band.start < highest
-    )
+    ink = stem_edges(pixels[..., 1])
+    for strip in np.array_split(ink, _STRIPS, axis=1):
+        is_text = np.zeros(len(ink), bool)
+        for line in _runs(strip.sum(axis=1) > _LEAST_DENSITY * strip.shape[1], 0):
+            is_text[line] = lowest < line.stop - line.start < highest
+        strip[~is_text] = False
+    return ink
 
 
 class TableShape(NamedTuple):
@@ -72,7 +120,7 @@ def printed_shape(grey: np.ndarray, page_side: int) -> TableShape:
     height = float(np.median([line.stop - line.start for line in lines]))
     filled = np.zeros(ink.shape[1])
     for line in lines:
-        for cell in _runs(ink[line].any(axis=0), _LEAST_GUTTER * height):
+        for cell in _runs(ink[line].sum(axis=0), _LEAST_GUTTER * height):
             filled[cell] += 1
     columns = _runs(filled > max(_LEAST_FILLED * len(lines), 1), height / 2)
     columns = [column for column in columns if column.stop - column.start > height / 2]

@@ -17,7 +17,7 @@ from PIL import Image
 from mlx_vischat.documents.doctags import in_reading_order, is_doctags, parse_doctags
 from mlx_vischat.documents.document import DIFFERS, Document, Page
 from mlx_vischat.documents.elements import Element
-from mlx_vischat.documents.ink import printed_shape, unread_part
+from mlx_vischat.documents.ink import fitted_to_ink, printed_shape, unread_blocks
 from mlx_vischat.documents.recipes import Recipe, recipe_for
 from mlx_vischat.documents.scan import Sheet, straightened
 from mlx_vischat.documents.witness import Difference, differences, has_ink
@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 _MAX_TOKENS = 8192
 _MOST_FLAGS = 8
 _WORDS_WORTH_A_RETRY = 4
-_WITH_MARGIN = Box(-0.06, -0.06, 1.06, 1.06)
+_WITH_MARGIN = WHOLE_PAGE.grown(0.06)
+_MOST_BLOCKS = 3
 _TABLE_MARGIN = 0.008
 _TABLE_ROWS = (None, 256)  # A table is read at full size, and then small. They fail differently.
 _LOOP = "the model began to repeat itself, so the rest is missing."
@@ -48,7 +49,7 @@ _CUT_OFF = "the reply hit the token limit, so the rest is missing."
 _IN_HALVES = "the page was read in two halves, so check the order of its text."
 _NOTHING_READ = "the model read nothing, though the page is not blank."
 _RAGGED = "a table's rows differ in length."
-_INCOMPLETE = "the model skipped some lines, so compare the text with the page."
+_INCOMPLETE = "the model skipped some lines, so text may be missing or out of order."
 _UNSURE = "the model was guessing at many words, so compare the text with the page."
 _LOCATIONS = re.compile(r"<loc_\d+>|<[loc_\d]*\Z")
 _LOOP_CHECK_STEP, _LOOP_CHECK_TAIL = 64, 16_384
@@ -131,17 +132,18 @@ class PageReading:
     def _read(self) -> Steps[_Attempt]:
         pixels = self.pixels
         sheet = Sheet(pixels, pixels) if self._layer.is_typeset else straightened(pixels)
-        first = yield from self._attempt(sheet, [WHOLE_PAGE])
-        if "unsure" in first.faults:
+        best = yield from self._attempt(sheet, [WHOLE_PAGE])
+        if "unsure" in best.faults:
             turned = yield from self._attempt(sheet.upside_down(), [WHOLE_PAGE])
-            if not turned.faults.keys() & {"unsure", "failed"} and turned.length > first.length / 2:
-                first = turned
-        if not (views := _other_way(first)):
-            return first
-        second = yield from self._attempt(first.sheet, views)
-        best = min(first, second, key=_Attempt.rank)
-        if best is second and len(views) > 1 and not best.faults:
-            best.faults["truncated"] = _IN_HALVES
+            if not turned.faults.keys() & {"unsure", "failed"} and turned.length > best.length / 2:
+                best = turned
+        if views := _other_way(best):
+            second = yield from self._attempt(best.sheet, views)
+            best = min(best, second, key=_Attempt.rank)
+            if best is second and len(views) > 1 and not best.faults:
+                best.faults["truncated"] = _IN_HALVES
+            if "incomplete" in best.faults or (best.differences and not best.faults):
+                best = yield from self._with_the_rest(best)
         return best
 
     def _attempt(self, sheet: Sheet, views: list[Box]) -> Steps[_Attempt]:
@@ -151,28 +153,25 @@ class PageReading:
         self._compare(attempt)
         if attempt.faults:
             return attempt
-        is_typeset = self._layer.is_typeset  # Then its own text says what is missing.
-        if attempt.differences or not is_typeset:
-            attempt = yield from self._with_the_rest(attempt)
         for index in range(len(attempt.elements) if self._recipe.table_prompt else 0):
             attempt = yield from self._with_table_mended(attempt, index)
         if any(element.is_ragged for element in attempt.elements):
             attempt.faults["unparsable"] = _RAGGED
-        if not is_typeset and unread_part(sheet.pixels, attempt.elements) is not None:
+        if not self._layer.is_typeset and unread_blocks(sheet.pixels, attempt.elements)[1]:
             attempt.faults["incomplete"] = _INCOMPLETE
         return attempt
 
     def _with_the_rest(self, attempt: _Attempt) -> Steps[_Attempt]:
-        """A model may skip a whole list or table, and then read it if nothing else is shown."""
-        if (pixels := unread_part(attempt.sheet.pixels, attempt.elements)) is None:
-            return attempt
-        rest = _Attempt(replace(attempt.sheet, pixels=pixels))
-        yield from self._ask(rest, WHOLE_PAGE, self._recipe.prompt)
-        # What it reads where the page is painted out, it has invented.
-        found = [one for one in rest.elements if one.box and has_ink(pixels, one.box)]
-        whole = _Attempt(attempt.sheet, in_reading_order([*attempt.elements, *found]))
-        self._compare(whole)
-        return attempt if rest.faults or whole.wrong_words > attempt.wrong_words else whole
+        """A model may skip a list or a table, and yet read it if nothing else is shown."""
+        pixels, blocks = unread_blocks(attempt.sheet.pixels, attempt.elements)
+        for block in blocks[:_MOST_BLOCKS]:
+            rest = _Attempt(replace(attempt.sheet, pixels=pixels))
+            yield from self._ask(rest, block, self._recipe.prompt)
+            whole = replace(attempt, elements=in_reading_order([*attempt.elements, *rest.elements]))
+            self._compare(whole)
+            if not rest.faults and whole.wrong_words <= attempt.wrong_words:
+                attempt = whole
+        return attempt
 
     def _with_table_mended(self, attempt: _Attempt, index: int) -> Steps[_Attempt]:
         """A table that has fewer rows or columns than its ink is read again, on its own.
@@ -182,7 +181,7 @@ class PageReading:
         table, pixels = attempt.elements[index], attempt.sheet.pixels
         if table.kind != "table" or table.box is None:
             return attempt
-        view = Box(*np.add(table.box, np.array([-1, -1, 1, 1]) * _TABLE_MARGIN).tolist())
+        view = table.box.grown(_TABLE_MARGIN)
         shape = printed_shape(np.asarray(_crop(pixels, view).convert("L")), max(pixels.shape))
         for max_rows in _TABLE_ROWS:
             if not (shortfall := shape.shortfall(attempt.elements[index])):
@@ -208,7 +207,7 @@ class PageReading:
     ) -> Steps[None]:
         """Add what the model reads in this part of the sheet."""
         recipe, pixels = self._recipe, attempt.sheet.pixels
-        picture = VisionImage(pixels) if view == WHOLE_PAGE else _crop(pixels, view)
+        picture = VisionImage(pixels if view == WHOLE_PAGE else np.asarray(_crop(pixels, view)))
         messages = [Message("user", [Attachment(picture, "", max_rows), *filter(None, [prompt])])]
         if recipe.system:
             messages.insert(0, Message("system", [recipe.system]))
@@ -228,7 +227,10 @@ class PageReading:
                 raise event.error
             attempt.faults["failed"] = str(event.error)
         elif isinstance(event, Finished):
-            self._add_reply(attempt, view, event.completion)
+            elements = fitted_to_ink(picture.pixels, self._parse(event.completion, attempt.faults))
+            attempt.elements += (
+                replace(one, box=one.box and _within(view, one.box)) for one in elements
+            )
 
     def _is_looping(self, text: str) -> bool:
         """Not before the reply is longer than the PDF's text, since tables do repeat their rows."""
@@ -242,7 +244,8 @@ class PageReading:
         is_long = len(words) > 1.5 * len(self._printed)
         return is_long and before_loop(words[-_LOOP_CHECK_TAIL:], verbatim=True) is not None
 
-    def _add_reply(self, attempt: _Attempt, view: Box, completion: Completion) -> None:
+    def _parse(self, completion: Completion, faults: dict[str, str]) -> list[Element]:
+        """Adds to `faults` what is wrong with the reply."""
         recipe, text = self._recipe, completion.text
         if has_tags := recipe.parse is parse_doctags:  # Its tags are control tokens.
             text = self._pair.model.tokenizer.decode(completion.tokens, special=True)
@@ -250,20 +253,18 @@ class PageReading:
         if completion.finish_reason != "stop":
             kept = before_loop(text, verbatim=True)
             if kept is not None or completion.finish_reason == "cancelled":
-                attempt.faults["loop"] = _LOOP
+                faults["loop"] = _LOOP
             else:
-                attempt.faults["truncated"] = _CUT_OFF
+                faults["truncated"] = _CUT_OFF
             text = text if kept is None else kept
         elements = recipe.parse(text)
         if completion.finish_reason == "stop" and not elements:
-            attempt.faults["unparsable"] = _NOTHING_READ
+            faults["unparsable"] = _NOTHING_READ
         elif completion.finish_reason == "stop" and has_tags and not is_doctags(text):
-            attempt.faults["unparsable"] = "the reply is not in DocTags."
+            faults["unparsable"] = "the reply is not in DocTags."
         if recipe.most_doubt is not None and self._doubt(completion) > recipe.most_doubt:
-            attempt.faults["unsure"] = _UNSURE
-        attempt.elements += (
-            replace(one, box=one.box and _within(view, one.box)) for one in elements
-        )
+            faults["unsure"] = _UNSURE
+        return elements
 
     def _doubt(self, completion: Completion) -> float:
         """Over the first use of each piece of a word, since a model is sure of what it repeats."""
@@ -299,7 +300,7 @@ def _other_way(attempt: _Attempt) -> list[Box]:
         cut = float(gaps[np.abs(gaps - height / 2).argmin()]) / height
         return [Box(0, 0, 1, cut), Box(0, cut, 1, 1)]
     # A margin moves every word to other patches, at another scale.
-    is_broken = attempt.faults.keys() - {"failed", "unsure", "incomplete"}
+    is_broken = attempt.faults.keys() - {"failed", "unsure"}
     return [_WITH_MARGIN] if is_broken or attempt.wrong_words >= _WORDS_WORTH_A_RETRY else []
 
 

@@ -128,6 +128,15 @@ def test_the_top_of_a_second_column_goes_back_to_its_place():
     assert Page(1, elements).markdown.split() == ["Title", "Left", "Skipped", "Right", "Wide"]
 
 
+def test_a_skipped_formula_goes_before_the_short_heading_below_it():
+    reply = (
+        "<section_header_level_1><loc_260><loc_85><loc_315><loc_95>Method</section_header_level_1>"
+        "<text><loc_260><loc_105><loc_445><loc_165>Then</text>"
+        "<formula><loc_330><loc_65><loc_380><loc_80>x</formula>"
+    )
+    assert [element.text for element in parse_doctags(reply)] == ["x", "Method", "Then"]
+
+
 def test_a_models_markdown_is_parsed_into_the_same_elements():
     parsed, tagged = parse_markdown(f"```markdown\n{MARKDOWN}\n```"), parse_doctags(TAGS)
     for kind in ("heading", "list_item", "table", "code"):

@@ -13,7 +13,7 @@ from support.documents import Guess, ScriptedReader, text_pdf
 
 SCAN = printed_page("A scan", (170, 220))
 LOOP = "It begins.\n" + "And again.\n" * 500
-AT_TOP = "<text><loc_50><loc_50><loc_300><loc_100>{}</text>"
+BOXED = "<text><loc_20><loc_25><loc_480><loc_450>{}</text>"
 
 
 @pytest.fixture
@@ -93,15 +93,15 @@ def test_a_reply_that_is_not_in_the_models_notation_is_flagged(pair, monkeypatch
 @pytest.mark.parametrize(
     ("second", "text", "top", "kinds"),
     [
-        (AT_TOP.format("A scan"), "A scan", 0.8, []),
-        (AT_TOP.format("A"), "ueas V", 0.1, ["unsure"]),
-        (Guess(AT_TOP.format("A sccn")), "ueas V", 0.1, ["unsure"]),
+        (BOXED.format("A scan"), "A scan", 0.1, []),
+        (BOXED.format("A"), "ueas V", 0.05, ["unsure"]),
+        (Guess(BOXED.format("A sccn")), "ueas V", 0.05, ["unsure"]),
     ],
 )
 def test_a_scan_that_the_model_guesses_at_is_turned_over_or_flagged(
     pair, monkeypatch, second, text, top, kinds
 ):
-    reader = ScriptedReader(monkeypatch, in_turn(Guess(AT_TOP.format("ueas V")), second), tags=True)
+    reader = ScriptedReader(monkeypatch, in_turn(Guess(BOXED.format("ueas V")), second), tags=True)
     (page,) = pair.read(SCAN).pages
     assert (page.text, [flag.split(":")[0] for flag in page.flags]) == (text, kinds)
     assert page.elements[0].box.top == pytest.approx(top)
