@@ -8,7 +8,6 @@ import re
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -41,6 +40,7 @@ _MAX_TOKENS = 8192
 _MOST_FLAGS = 8
 _WORDS_WORTH_A_RETRY = 4
 _WITH_MARGIN = WHOLE_PAGE.grown(0.06)
+_FEW_PIECES = 20  # One odd name on a title page is no sign of guessing.
 _MOST_BLOCKS = 3
 _TABLE_MARGIN = 0.008
 _TABLE_ROWS = (None, 256)  # A table is read at full size, and then small. They fail differently.
@@ -270,8 +270,8 @@ class PageReading:
         """Over the first use of each piece of a word, since a model is sure of what it repeats."""
         piece = self._pair.model.tokenizer.piece
         first = {one.token: one.logprob for one in reversed(completion.logprobs)}
-        words = (token for token in first if piece(token).decode(errors="ignore").strip().isalpha())
-        return -fmean([first[token] for token in words] or [0])
+        words = [token for token in first if piece(token).decode(errors="ignore").strip().isalpha()]
+        return -sum(first[token] for token in words) / max(len(words), _FEW_PIECES)
 
     def _page(self, attempt: _Attempt) -> Page:
         flags = [f"{kind}: {cause}" for kind, cause in attempt.faults.items()]

@@ -24,7 +24,6 @@ from PIL import Image
 
 import mlx_vischat as vc
 from mlx_vischat.cli.app import main
-from mlx_vischat.documents.doctags import parse_doctags
 from mlx_vischat.documents.elements import RUNNING, Element, TableCell, table
 from mlx_vischat.documents.witness import differences
 from mlx_vischat.engine.engine import Engine
@@ -198,7 +197,7 @@ def test_it_beats_an_earlier_releases_transcription(readings, folder):
         for path in pictures(folder, "scan"):
             shutil.copy(path, preset)
         command = [os.environ["EARLIER_VISCHAT"], "caption", preset, "--preset", "transcription"]
-        subprocess.run(command, check=False)
+        subprocess.run([*command, "--include", "pdf"], check=True)
     for kind in ("digital", "scan"):
         texts = [(preset / f"{kind}{n + 1}.txt").read_text() for n in range(len(PAGES))]
         earlier = scores(map(unmarked, texts, PAGES), map(text_grids, texts))
@@ -246,39 +245,48 @@ def test_planted_faults_are_flagged_and_right_pages_are_not(readings, folder, tm
 
 @pytest.mark.parametrize("kind", ["digital", "scan"])
 def test_a_page_takes_half_of_llama_cpps_time(folder, tmp_path, kind):
-    """llama.cpp is given the rendered page, and writes as many tokens as the reply has."""
+    """Three pages, one at a time. Our time has the drawing, the checks and any second try.
+
+    llama.cpp is given the rendered page, and writes as many tokens as our first reply has.
+    """
     pytest.importorskip("llama_cpp")
     from mlx_vischat.bench.run_llama_cpp import LlamaCpp
 
-    source, pair = (
-        folder / ("pages.pdf" if kind == "digital" else "scan1.jpg"),
-        vc.load("granite-docling"),
-    )
-    Image.fromarray(vc.load_pages(source)[0].pixels).save(tmp_path / "page.png")
+    pair, real_map = vc.load("granite-docling"), Engine.map
     pair.stream(None, "Hello", vc.SamplingParams(max_tokens=2)).read()  # warms up
-    replies, real_map = [], Engine.map
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            Engine, "map", lambda *a, **k: (replies.append(r[1]) or r for r in real_map(*a, **k))
-        )
-        ours = measure(lambda: pair.read(source, 1))[1]["seconds"]
-    (tokens,) = [reply.completion.tokens for reply in replies]
     files = {"decoder": pair.model.file.path, "mmproj": pair.embedder.file.path}
     llama = LlamaCpp(files | {"longest_span": 64, "canvas_tokens": None})
     prompt = (
         f"<|start_of_role|>user<|end_of_role|>{MEDIA_MARKER}Convert this page to docling."
         "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
     )
-    started = time.perf_counter()
-    rows, _ = llama.feed(prompt, str(tmp_path / "page.png"))
-    llama.generate(len(tokens))
-    theirs = time.perf_counter() - started
-    print(
-        f"{kind}: {len(tokens)} tokens, {ours:.1f} s against {theirs:.1f} s",
-        replies[0].completion.timings,
-    )
-    assert parse_doctags(pair.model.tokenizer.decode(tokens, special=True))[0]
-    assert rows == replies[0].completion.usage.prompt_tokens
+    seconds, replies = [], []
+    for number in (1, 2, 3):
+        source = (
+            (folder / "pages.pdf", number)
+            if kind == "digital"
+            else (folder / f"scan{number}.jpg", 1)
+        )
+        Image.fromarray(vc.load_pages(*source)[0].pixels).save(tmp_path / "page.png")
+        replies.clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                Engine,
+                "map",
+                lambda *a, **k: (replies.append(r[1]) or r for r in real_map(*a, **k)),
+            )
+            started = time.perf_counter()
+            assert pair.read(*source).pages[0].elements
+        middle, first = time.perf_counter(), replies[0].completion
+        rows, _ = llama.feed(prompt, str(tmp_path / "page.png"))
+        llama.generate(len(first.tokens))
+        seconds.append((middle - started, time.perf_counter() - middle))
+        print(
+            kind, len(first.tokens), "tokens", len(replies), "replies", seconds[-1], first.timings
+        )
+        assert rows == first.usage.prompt_tokens
+    ours, theirs = np.mean(seconds, axis=0)
+    print(f"{kind}: {ours:.1f} s against {theirs:.1f} s")
     assert ours <= theirs / 2
 
 

@@ -79,6 +79,6 @@ class ScriptedReader:
             tokens = engine.resources.prompter.tokenizer.encode(text)
             completion = Completion(text, tokens=tokens, finish_reason=reason)
             if request.top_logprobs is not None:
-                logprob = -1.0 if isinstance(reply, Guess) else -0.01
+                logprob = -5.0 if isinstance(reply, Guess) else -0.01
                 completion.logprobs = [TokenLogprob(token, logprob, []) for token in tokens]
             yield item, Finished(completion)
