@@ -278,6 +278,7 @@ def test_a_page_takes_half_of_llama_cpps_time(folder, tmp_path, kind):
             started = time.perf_counter()
             assert pair.read(*source).pages[0].elements
         middle, first = time.perf_counter(), replies[0].completion
+        llama.clear()
         rows, _ = llama.feed(prompt, str(tmp_path / "page.png"))
         llama.generate(len(first.tokens))
         seconds.append((middle - started, time.perf_counter() - middle))
