@@ -25,7 +25,7 @@ FLAG_CAUSES = {
     "changed": "the picture has changed since",
     "differs": "differs from the PDF's own text",
     "unparsable": "a page's answer made no sense",
-    "incomplete": "some lines of a scan were skipped",
+    "incomplete": "part of a scan was skipped",
     "unsure": "the model was guessing at a scan's words",
 }
 _STYLE = """

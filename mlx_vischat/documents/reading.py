@@ -50,6 +50,7 @@ _IN_HALVES = "the page was read in two halves, so check the order of its text."
 _NOTHING_READ = "the model read nothing, though the page is not blank."
 _RAGGED = "a table's rows differ in length."
 _INCOMPLETE = "the model skipped some lines, so text may be missing or out of order."
+_SHORT_TABLE = "a table seems to have more rows or columns than were read."
 _UNSURE = "the model was guessing at many words, so compare the text with the page."
 _LOCATIONS = re.compile(r"<loc_\d+>|<[loc_\d]*\Z")
 _LOOP_CHECK_STEP, _LOOP_CHECK_TAIL = 64, 16_384
@@ -66,6 +67,7 @@ class _Attempt:
     """Their boxes are in fractions of the sheet."""
     faults: dict[str, str] = field(default_factory=dict)
     differences: list[Difference] = field(default_factory=list)
+    has_short_table: bool = False
 
     @property
     def length(self) -> int:
@@ -191,11 +193,12 @@ class PageReading:
             tables = [one for one in alone.elements if one.kind == "table"]
             if alone.faults or len(tables) != 1 or tables[0].is_ragged:
                 continue
-            mended = _Attempt(attempt.sheet, [*attempt.elements])
+            mended = replace(attempt, elements=[*attempt.elements])
             mended.elements[index] = replace(tables[0], box=table.box)
             self._compare(mended)
             if shape.shortfall(tables[0]) < shortfall and mended.wrong_words <= attempt.wrong_words:
                 attempt = mended
+        attempt.has_short_table |= shape.shortfall(attempt.elements[index]) > 0
         return attempt
 
     def _compare(self, attempt: _Attempt) -> None:
@@ -275,6 +278,8 @@ class PageReading:
 
     def _page(self, attempt: _Attempt) -> Page:
         flags = [f"{kind}: {cause}" for kind, cause in attempt.faults.items()]
+        if attempt.has_short_table and not (flags or self._layer.is_typeset):
+            flags.append(f"incomplete: {_SHORT_TABLE}")
         if "failed" not in attempt.faults:
             flags += [f"{DIFFERS}: {one}." for one in attempt.differences[:_MOST_FLAGS]]
             if (more := len(attempt.differences) - _MOST_FLAGS) > 0:

@@ -66,7 +66,8 @@ def test_a_table_that_falls_short_is_read_again_on_its_own(read, source, first):
 def test_a_new_reading_must_be_better(read):
     rows, _, asked = read(SCAN, NO_ROW, NO_COLUMN, ROWS)
     assert (rows, asked[2][0]) == (ROWS, 256)
-    assert read(SCAN, NO_ROW, NO_COLUMN, vc.MemoryLimitError("Out of memory."))[0] == NO_ROW
+    rows, flags, _ = read(SCAN, NO_ROW, NO_COLUMN, vc.MemoryLimitError("Out of memory."))
+    assert rows == NO_ROW and flags[0].startswith("incomplete: a table")
     invented = [(a, b + "1", c + "1") for a, b, c in ROWS]
     rows, flags, _ = read(PDF, NO_ROW, invented, invented, NO_ROW, invented, invented)
     assert rows == NO_ROW and "leaves out" in flags[0]
