@@ -22,7 +22,8 @@ _LEAST_DRIFT = 0.004  # How far some ink must move, in page widths, for levellin
 # them, and at their foot than at their top.
 _LEAST_PEAK, _SIDEWAYS, _LEAST_FOOT = 3, 2, 0.1
 _PAPER_CELLS, _DARKEST_PAPER, _WHITE = 160, 80, 250
-_GRAIN = 228  # Of 255 for the paper around it. Anything brighter is paper too.
+_GRAIN, _GLARE = 228, 293  # Of 255 for the paper around it. Between these is paper too.
+_MOST_GLARE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -57,20 +58,24 @@ def straightened(pixels: np.ndarray) -> Sheet:
     half = size / 2 if abs(level[0, 0]) > abs(level[0, 1]) else size[::-1] / 2
     ink = _mapped(level, np.vstack([stems, bars]))
     low, high = np.minimum(ink.min(axis=0) - 2, -half), np.maximum(ink.max(axis=0) + 2, half)
-    if np.abs(ink - np.vstack([stems, bars])).max() < _LEAST_DRIFT * size[0]:
-        return Sheet(_whitened(picture), pixels)
-    to_page = _frame(np.full(2, 0.5), 1 / size) @ np.linalg.inv(level) @ _frame(low, high - low)
     picture = picture.reduce(ceil(sqrt(area / _MOST_PIXELS)))
+    whitened = _whitened(picture)
+    if np.abs(ink - np.vstack([stems, bars])).max() < _LEAST_DRIFT * size[0]:
+        return Sheet(np.asarray(whitened), pixels)
+    to_page = _frame(np.full(2, 0.5), 1 / size) @ np.linalg.inv(level) @ _frame(low, high - low)
     width, height = ((high - low) * picture.width / size[0]).round().astype(int).tolist()
     terms = np.diag([*picture.size, 1]) @ to_page @ np.diag([1 / width, 1 / height, 1])
-    picture = picture.transform(
-        (width, height),
-        Image.Transform.PERSPECTIVE,
-        (terms / terms[2, 2]).ravel()[:8].tolist(),
-        Image.Resampling.BICUBIC,
-        fillcolor=tuple(np.median(pixels[::8, ::8], axis=(0, 1)).astype(int)),
-    )
-    return Sheet(_whitened(picture), np.asarray(picture), to_page)
+
+    def warped(source: Image.Image) -> np.ndarray:
+        paper = np.median(np.asarray(source.reduce(8)), axis=(0, 1)).astype(int)
+        method, data = Image.Transform.PERSPECTIVE, (terms / terms[2, 2]).ravel()[:8].tolist()
+        return np.asarray(
+            source.transform(
+                (width, height), method, data, Image.Resampling.BICUBIC, fillcolor=tuple(paper)
+            )
+        )
+
+    return Sheet(warped(whitened), warped(picture), to_page)
 
 
 def stem_edges(grey: np.ndarray) -> np.ndarray:
@@ -126,16 +131,17 @@ def _lines(points: np.ndarray) -> tuple[np.ndarray, float, float, float]:
     return homography(*best), peak, sharpness(best), float(-cubes.sum() / np.abs(cubes).sum())
 
 
-def _whitened(picture: Image.Image) -> np.ndarray:
+def _whitened(picture: Image.Image) -> Image.Image:
     """Without uneven light and grain, so that its empty tiles are equal and are encoded once."""
     cells = np.asarray(picture.reduce(ceil(max(picture.size) / _PAPER_CELLS)))
     if not _DARKEST_PAPER < np.median(cells, axis=(0, 1)).min() < _WHITE:
-        return np.asarray(picture)
+        return picture
     paper = np.asarray(_paper(cells).resize(picture.size, Image.Resampling.BILINEAR))
-    scaled = (np.asarray(picture) * np.uint16(255) // paper).astype(np.int16)
-    # Light text on tinted paper becomes dark, or it would vanish.
-    scaled = np.maximum(255 - abs(scaled - 255), 0).astype(np.uint8)
-    return np.where(scaled > _GRAIN, np.uint8(255), scaled)
+    scaled = np.asarray(picture) * np.uint16(255) // paper
+    # Light text on tinted paper would vanish, and so would the print of a slip on a large desk.
+    if np.count_nonzero(scaled > _GLARE) > _MOST_GLARE * scaled.size:
+        return picture
+    return Image.fromarray(np.where(scaled > _GRAIN, 255, scaled).astype(np.uint8))
 
 
 def _paper(cells: np.ndarray) -> Image.Image:

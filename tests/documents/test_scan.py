@@ -59,6 +59,14 @@ def test_light_text_on_a_banner_survives_the_whitening(banner):
     assert (abs(title - np.median(title)) > 50).mean() > 0.08
 
 
+@pytest.mark.parametrize("is_slip", [True, False], ids=["slip on a desk", "light on tinted paper"])
+def test_what_is_lighter_than_the_background_keeps_its_contrast(is_slip):
+    given = Image.new("RGB", (2000, 2000), (110, 110, 110))
+    given.paste(PAGE if is_slip else PAGE.point(lambda value: 255 - value * 145 // 255), (100, 100))
+    text = straightened(np.asarray(given)).pixels[270:850, 180:600, 0]
+    assert text.std() >= 0.9 * np.asarray(given)[270:850, 180:600, 0].std()
+
+
 def test_what_needs_no_levelling_keeps_its_pixels():
     cat = Path(vc.__file__).parent / "assets/cat.jpg"
     noise = np.random.default_rng(0).integers(0, 256, (300, 200, 3), np.uint8)
