@@ -147,7 +147,5 @@ def _cells(body: str) -> list[TableCell]:
                 cells[owner] = cell._replace(rows=row - cell.row + 1)
     # The model often ends rows with empty cells that the page does not have.
     width = max((cell.column + 1 for cell in cells if cell.text), default=0)
-    if all(cell.column < width for cell in cells):
-        return cells
     kept = (cell for cell in cells if cell.column < width)
     return [cell._replace(columns=min(cell.columns, width - cell.column)) for cell in kept]

@@ -1,11 +1,10 @@
-"""Hold a reading to the page's ink: its boxes, skipped lines, and the shape of its tables."""
+"""Hold a reading to the page's ink: move its boxes onto it, and find the lines that it skipped."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,11 +19,6 @@ _STRIPS, _LEAST_DENSITY = 8, 0.08
 _LINE_HEIGHTS = (0.003, 0.025)  # Of the page's longer side.
 _LEAST_UNREAD = 0.02  # Of the page's text. A full page has this much in about one line.
 _BLOCK_MARGIN = 0.04
-_LEAST_RULE = 0.022  # Of the page's longer side. No letter's stem is as long.
-_LEAST_GUTTER = 0.9  # Of a line's height. Words lie closer than that, and columns do not.
-_LEAST_FILLED = 0.25  # The share of lines that have ink in a column.
-_LEAST_PITCH = 0.85  # Of the usual one between rows. The lines of one cell lie closer.
-_LONGEST_UNWRAPPED = 24
 
 
 def fitted_to_ink(pixels: np.ndarray, elements: list[Element]) -> list[Element]:
@@ -72,7 +66,7 @@ def unread_blocks(pixels: np.ndarray, elements: Sequence[Element]) -> tuple[np.n
         left, top, right, bottom = corners.round().astype(int)
         rest[top:bottom, left:right] = paper
     ink, least, blocks = _text_ink(rest), _LEAST_UNREAD * _text_ink(pixels).sum(), []
-    for rows in _runs(ink.sum(axis=1), _BLOCK_MARGIN * len(ink)):
+    for rows in runs(ink.sum(axis=1), _BLOCK_MARGIN * len(ink)):
         if ink[rows].sum() > least:
             left, right = np.flatnonzero(ink[rows].any(axis=0))[[0, -1]] / ink.shape[1]
             block = Box(left, rows.start / len(ink), right, rows.stop / len(ink))
@@ -86,60 +80,14 @@ def _text_ink(pixels: np.ndarray) -> np.ndarray:
     ink = stem_edges(pixels[..., 1])
     for strip in np.array_split(ink, _STRIPS, axis=1):
         is_text = np.zeros(len(ink), bool)
-        for line in _runs(strip.sum(axis=1) > _LEAST_DENSITY * strip.shape[1], 0):
+        for line in runs(strip.sum(axis=1) > _LEAST_DENSITY * strip.shape[1], 0):
             is_text[line] = lowest < line.stop - line.start < highest
         strip[~is_text] = False
     return ink
 
 
-class TableShape(NamedTuple):
-    rows: int
-    columns: int
-
-    def shortfall(self, table: Element) -> int:
-        """How many rows and columns the table seems to lack. A hole in its grid counts too."""
-        rows = [row for row in table.rows if any(row)]
-        missing = max(self.columns - sum(map(any, zip(*rows, strict=True))), 0)
-        # A long cell may take several lines.
-        if all(len(cell.text) <= _LONGEST_UNWRAPPED for cell in table.cells):
-            missing += max(self.rows - len(rows), 0)
-        return missing + table.is_ragged
-
-
-def printed_shape(grey: np.ndarray, page_side: int) -> TableShape:
-    """Of a level table. Where it errs, it should count too few."""
-    ink = stem_edges(grey)
-    near = ink | np.roll(ink, 1, axis=1) | np.roll(ink, -1, axis=1)
-    length = max(round(_LEAST_RULE * page_side), 1)
-    sums = near.cumsum(axis=0)
-    # A rule has gaps where others cross it, and on a scan it wavers.
-    rules = (sums[length:] - sums[:-length] > 0.9 * length).any(axis=0)
-    ink[:, rules | np.roll(rules, 2) | np.roll(rules, -2)] = False
-    if not (lines := _lines(ink)):
-        return TableShape(0, 0)
-    height = float(np.median([line.stop - line.start for line in lines]))
-    filled = np.zeros(ink.shape[1])
-    for line in lines:
-        for cell in _runs(ink[line].sum(axis=0), _LEAST_GUTTER * height):
-            filled[cell] += 1
-    columns = _runs(filled > max(_LEAST_FILLED * len(lines), 1), height / 2)
-    columns = [column for column in columns if column.stop - column.start > height / 2]
-    # The first column's title may lie between two rows of titles, and would join them.
-    tops = [line.start for line in _lines(ink[:, columns[0].stop :])] if columns else []
-    if len(tops) < 2:
-        return TableShape(len(tops), len(columns))
-    pitches = np.diff(tops)
-    return TableShape(1 + int((pitches > _LEAST_PITCH * np.median(pitches)).sum()), len(columns))
-
-
-def _lines(ink: np.ndarray) -> list[slice]:
-    """Without specks, accents and the crumbs of a rule."""
-    runs = _runs(ink.sum(axis=1) > 2, 1)
-    tallest = np.percentile([run.stop - run.start for run in runs], 75) if runs else 0
-    return [run for run in runs if run.stop - run.start > tallest / 2]
-
-
-def _runs(marks: np.ndarray, widest_gap: float) -> list[slice]:
+def runs(marks: np.ndarray, widest_gap: float) -> list[slice]:
+    """The stretches that are not zero. Those that lie close together count as one."""
     places = np.flatnonzero(marks)
     groups = np.split(places, np.flatnonzero(np.diff(places) > widest_gap + 1) + 1)
     return [slice(group[0], group[-1] + 1) for group in groups if len(group)]

@@ -16,9 +16,10 @@ from PIL import Image
 from mlx_vischat.documents.doctags import in_reading_order, is_doctags, parse_doctags
 from mlx_vischat.documents.document import DIFFERS, Document, Page
 from mlx_vischat.documents.elements import Element
-from mlx_vischat.documents.ink import fitted_to_ink, printed_shape, unread_blocks
+from mlx_vischat.documents.ink import fitted_to_ink, unread_blocks
 from mlx_vischat.documents.recipes import Recipe, recipe_for
 from mlx_vischat.documents.scan import Sheet, straightened
+from mlx_vischat.documents.table_shape import printed_shape
 from mlx_vischat.documents.witness import Difference, differences, has_ink
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.engine.events import Completion, Failed, Finished, LastEvent
@@ -185,6 +186,8 @@ class PageReading:
             return attempt
         view = table.box.grown(_TABLE_MARGIN)
         shape = printed_shape(np.asarray(_crop(pixels, view).convert("L")), max(pixels.shape))
+        attempt.elements[index] = shape.with_group_titles(table)
+        self._compare(attempt)
         for max_rows in _TABLE_ROWS:
             if not (shortfall := shape.shortfall(attempt.elements[index])):
                 break
@@ -194,9 +197,11 @@ class PageReading:
             if alone.faults or len(tables) != 1 or tables[0].is_ragged:
                 continue
             mended = replace(attempt, elements=[*attempt.elements])
-            mended.elements[index] = replace(tables[0], box=table.box)
+            new = mended.elements[index] = shape.with_group_titles(
+                replace(tables[0], box=table.box)
+            )
             self._compare(mended)
-            if shape.shortfall(tables[0]) < shortfall and mended.wrong_words <= attempt.wrong_words:
+            if shape.shortfall(new) < shortfall and mended.wrong_words <= attempt.wrong_words:
                 attempt = mended
         attempt.has_short_table |= shape.shortfall(attempt.elements[index]) > 0
         return attempt

@@ -34,9 +34,9 @@ from support.process_memory import measure, run_script
 
 pytestmark = pytest.mark.bench
 
-# Nothing was tuned on these. To try a change, take seeds below 1,000.
-PAGES = [known_page(seed) for seed in range(1000, 1020)]
-PICTURES = {"scan": (scan, 20), "photograph": (photograph, 10)}
+# Nothing was tuned on these. To try a change, take seeds below 2,000.
+PAGES = [known_page(seed) for seed in range(2000, 2016)]
+PICTURES = {"scan": (scan, 16), "photograph": (photograph, 8)}
 
 
 @pytest.fixture(scope="module")

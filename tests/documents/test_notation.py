@@ -83,6 +83,7 @@ def test_html_nests_lists_and_keeps_their_numbers():
 MERGED = [
     TableCell("Item", 0, 0, 2, 1, True),
     TableCell("Year", 0, 1, 1, 2, True),
+    TableCell("Sum", 0, 3, 3, 1, True),
     TableCell("x", 1, 1, 2, 2),
     TableCell("", 2, 0),
 ]
@@ -90,7 +91,8 @@ MERGED = [
 
 def test_merged_cells_survive_every_notation():
     otsl = (
-        "<otsl><ched>Item<ched>Year<lcel><nl><ucel><fcel>x<lcel><nl><ecel><ucel><xcel><nl></otsl>"
+        "<otsl><ched>Item<ched>Year<lcel><ched>Sum<nl><ucel><fcel>x<lcel><ucel><nl>"
+        "<ecel><ucel><xcel><ucel><nl></otsl>"
     )
     elements = parse_doctags(otsl)
     assert list(elements[0].cells) == MERGED and not elements[0].is_ragged
