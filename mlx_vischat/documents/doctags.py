@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from mlx_vischat.documents.elements import RUNNING, Element, Kind, TableCell, list_item, table
 from mlx_vischat.media.text_layer import Box
@@ -77,6 +77,17 @@ def parse_doctags(reply: str) -> list[Element]:
         if element.text.strip() or kind == "figure":
             elements[element] = None
     return in_reading_order(elements)
+
+
+def without_repeats(elements: Sequence[Element]) -> list[Element]:
+    """Drop what was read twice: an element whose place and words all lie in a longer one."""
+    kept: dict[int, Element] = {}
+    for index, element in sorted(enumerate(elements), key=lambda item: -len(item[1].text)):
+        words, box = set(element.text.split()), element.box
+        around = (one for one in kept.values() if box and one.box and one.box.holds(box))
+        if not (words and any(words <= set(one.text.split()) for one in around)):
+            kept[index] = element
+    return [kept[index] for index in sorted(kept)]
 
 
 def in_reading_order(elements: Iterable[Element]) -> list[Element]:

@@ -13,7 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from PIL import Image
 
-from mlx_vischat.documents.doctags import in_reading_order, is_doctags, parse_doctags
+from mlx_vischat.documents.doctags import (
+    in_reading_order,
+    is_doctags,
+    parse_doctags,
+    without_repeats,
+)
 from mlx_vischat.documents.document import DIFFERS, Document, Page
 from mlx_vischat.documents.elements import Element
 from mlx_vischat.documents.ink import fitted_to_ink, unread_blocks
@@ -153,11 +158,13 @@ class PageReading:
         attempt = _Attempt(sheet)
         for view in views:
             yield from self._ask(attempt, view, self._recipe.prompt)
+        if self._recipe.table_prompt and not attempt.faults:
+            for index in range(len(attempt.elements)):
+                attempt = yield from self._with_table_mended(attempt, index)
+        attempt.elements = without_repeats(attempt.elements)
         self._compare(attempt)
         if attempt.faults:
             return attempt
-        for index in range(len(attempt.elements) if self._recipe.table_prompt else 0):
-            attempt = yield from self._with_table_mended(attempt, index)
         if any(element.is_ragged for element in attempt.elements):
             attempt.faults["unparsable"] = _RAGGED
         if not self._layer.is_typeset and unread_blocks(sheet.pixels, attempt.elements)[1]:

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from mlx_vischat.documents.doctags import parse_doctags
+from mlx_vischat.documents.doctags import parse_doctags, without_repeats
 from mlx_vischat.documents.document import Page, page_html, render
 from mlx_vischat.documents.elements import INLINE_MATH, Element, TableCell, table
 from mlx_vischat.documents.markdown import parse_markdown
@@ -128,6 +128,18 @@ def test_the_top_of_a_second_column_goes_back_to_its_place():
     title, left, *rest = tags
     elements = parse_doctags("".join([title, left, footer, *rest]))
     assert Page(1, elements).markdown.split() == ["Title", "Left", "Skipped", "Right", "Wide"]
+
+
+def test_what_is_read_twice_in_one_place_is_kept_once():
+    reply = (
+        "<text><loc_50><loc_100><loc_90><loc_110>Rope</text>"
+        "<otsl><loc_50><loc_80><loc_450><loc_130><fcel>Rope<fcel>12<nl></otsl>"
+        "<text><loc_50><loc_115><loc_90><loc_125>Rope 13</text>"
+        "<text><loc_50><loc_200><loc_90><loc_210>Rope</text>"
+        "<text><loc_50><loc_202><loc_90><loc_211>Rope</text>"
+    )
+    texts = [element.text for element in without_repeats(parse_doctags(reply))]
+    assert texts == ["Rope\t12", "Rope 13", "Rope"]
 
 
 def test_a_skipped_formula_goes_before_the_short_heading_below_it():
