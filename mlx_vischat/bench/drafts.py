@@ -10,7 +10,7 @@ from typing import Any
 from mlx_vischat.api.loading import load
 from mlx_vischat.api.pair import DEFAULT_QUESTION, Pair
 from mlx_vischat.bench.benchmark import Runtime, Workload
-from mlx_vischat.documents.reading import PageReading
+from mlx_vischat.documents.page_reading import PageReading
 from mlx_vischat.documents.recipes import recipe_for
 from mlx_vischat.engine.engine import RequestGroup
 from mlx_vischat.engine.events import Completion, Failed, Finished

@@ -13,7 +13,8 @@ from mlx_vischat.caption.settings import RunSettings
 from mlx_vischat.caption.wording import Subject, Wording, fill
 from mlx_vischat.documents.document import Page
 from mlx_vischat.documents.markdown import parse_plain
-from mlx_vischat.documents.reading import PageReading, each_page, open_pages, read_pages
+from mlx_vischat.documents.page_reading import PageReading
+from mlx_vischat.documents.reading import each_page, open_pages, read_pages
 from mlx_vischat.documents.recipes import Recipe, recipe_for
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.engine.events import Completion, Failed, Finished

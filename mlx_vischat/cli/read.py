@@ -24,7 +24,7 @@ from mlx_vischat.documents.folder import (
     output_paths,
     run_jobs,
 )
-from mlx_vischat.documents.reading import PageReading
+from mlx_vischat.documents.page_reading import PageReading
 from mlx_vischat.documents.recipes import DEFAULT_READER, recipe_for
 from mlx_vischat.engine.engine import DEFAULT_SLOTS
 from mlx_vischat.engine.params import SamplingParams

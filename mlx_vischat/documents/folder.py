@@ -29,7 +29,8 @@ from mlx_vischat.atomic import (
     writing,
 )
 from mlx_vischat.documents.document import EXTENSIONS, FIGURES_ENDING, Page, render, save_beside
-from mlx_vischat.documents.reading import PageReading, each_page, open_pages, read_pages
+from mlx_vischat.documents.page_reading import PageReading
+from mlx_vischat.documents.reading import each_page, open_pages, read_pages
 from mlx_vischat.engine.engine import Engine
 from mlx_vischat.errors import ImageError, InvalidInputError, OutputError, VischatError
 from mlx_vischat.media.files import PDF_EXTENSIONS

@@ -15,7 +15,8 @@ from pydantic import BaseModel, Field
 
 from mlx_vischat.api.messages import decode_inline
 from mlx_vischat.documents.document import Page, render
-from mlx_vischat.documents.reading import PageReading, each_page, open_pages
+from mlx_vischat.documents.page_reading import PageReading
+from mlx_vischat.documents.reading import each_page, open_pages
 from mlx_vischat.documents.recipes import recipe_for
 from mlx_vischat.engine.events import Finished
 from mlx_vischat.engine.params import SamplingParams
