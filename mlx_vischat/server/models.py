@@ -96,8 +96,10 @@ class ModelPool:
         self.models, self._settings = models, settings
         self.loaded: list[ServedModel] = []
         """The one that was used longest ago comes first."""
-        self.folder = settings.cache_dir and CacheFolder(
-            settings.cache_dir, settings.cache_dir_bytes
+        self.folder = (
+            CacheFolder(settings.cache_dir, settings.cache_dir_bytes)
+            if settings.cache_dir
+            else None
         )
         stems = Counter(model.name for model in models)
         for model in models:
