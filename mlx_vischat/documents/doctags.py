@@ -117,7 +117,7 @@ def _is_above(first: Box | None, second: Box | None) -> bool:
         return False
     shared = min(first.right, second.right) - max(first.left, second.left)
     narrower = min(first.right - first.left, second.right - second.left)
-    return first.bottom <= second.top + _SKEW and first.top < second.top and shared > narrower / 2
+    return first.bottom <= second.top + _SKEW and first.top < second.top and shared > narrower / 4
 
 
 def _text(body: str) -> str:

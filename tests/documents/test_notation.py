@@ -130,6 +130,15 @@ def test_the_top_of_a_second_column_goes_back_to_its_place():
     assert Page(1, elements).markdown.split() == ["Title", "Left", "Skipped", "Right", "Wide"]
 
 
+def test_a_narrow_table_under_two_columns_follows_both():
+    reply = (
+        "<text><loc_50><loc_65><loc_235><loc_180>Left</text>"
+        "<otsl><loc_180><loc_190><loc_320><loc_295><fcel>Table<nl></otsl>"
+        "<text><loc_260><loc_90><loc_445><loc_135>Right</text>"
+    )
+    assert [element.text for element in parse_doctags(reply)] == ["Left", "Right", "Table"]
+
+
 def test_what_is_read_twice_in_one_place_is_kept_once():
     reply = (
         "<text><loc_50><loc_100><loc_90><loc_110>Rope</text>"
