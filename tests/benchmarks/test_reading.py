@@ -34,7 +34,7 @@ from support.process_memory import measure, run_script
 
 pytestmark = pytest.mark.bench
 
-# Nothing was tuned on these. To try a change, take seeds below 2,000.
+# Keep these unseen. To try a change, take seeds below 2,000.
 PAGES = [known_page(seed) for seed in range(2000, 2016)]
 PICTURES = {"scan": (scan, 16), "photograph": (photograph, 8)}
 
@@ -174,7 +174,7 @@ def reader_scores(pages):
     return scores([body_text(page.elements) for page in pages], grids) | {"flagged": flagged}
 
 
-def test_distance_and_cells_on_pages_that_nothing_was_tuned_on(readings, folder):
+def test_distance_and_cells_on_held_out_pages(readings, folder):
     def pdftotext(*options):
         command = ["pdftotext", *options, folder / "pages.pdf", "-"]
         return subprocess.check_output(command, text=True).split("\f")[:-1]
