@@ -105,9 +105,9 @@ def in_reading_order(elements: Iterable[Element]) -> list[Element]:
         place = next(below, len(ordered))
         # A short heading may lie below the element too, though off to one side.
         if 0 < place < len(ordered) and (heading := ordered[place - 1]).kind == "heading":
-            width = ordered[place].box
-            if heading.box and width and _is_above(heading.box, width):
-                place -= _is_above(element.box, width._replace(top=heading.box.top))
+            column = ordered[place].box
+            if heading.box and column and _is_above(heading.box, column):
+                place -= _is_above(element.box, column._replace(top=heading.box.top))
         ordered.insert(place, element)
     return ordered
 

@@ -3,14 +3,14 @@
 import pytest
 from playwright.sync_api import expect
 
-from mlx_vischat.documents import reading
+from mlx_vischat.documents import page_reading
 from support.documents import text_pdf
 
 pytestmark = pytest.mark.tools
 
 
 def test_each_page_is_shown_beside_its_markdown_and_outlives_a_reload(visit, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_MAX_TOKENS", 5)
+    monkeypatch.setattr(page_reading, "_MAX_TOKENS", 5)
     (tmp_path / "<b>a.pdf").write_bytes(text_pdf(["<img src=x> 15,932.75"], ""))
     read = visit("read")
     read.button("Read").click()
