@@ -38,7 +38,7 @@ def fitted_to_ink(pixels: np.ndarray, elements: list[Element]) -> list[Element]:
 
     def held(change: np.ndarray) -> float:
         """Larger boxes hold more by chance, so they pay for their area."""
-        left, top, right, bottom = (moved(change) * (pixels.shape[1::-1] * 2)).round().astype(int).T
+        left, top, right, bottom = in_pixels(moved(change), pixels).T
         ink = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
         return float(ink.sum() / np.prod(1 + change[:2]) ** 0.25)
 
@@ -62,8 +62,7 @@ def unread_blocks(pixels: np.ndarray, elements: Sequence[Element]) -> tuple[np.n
         return pixels, []
     rest, paper = pixels.copy(), np.median(pixels[::8, ::8], axis=(0, 1))
     for box in boxes:
-        corners = np.clip(box.grown(_BOX_SLACK), 0, 1) * (pixels.shape[1::-1] * 2)
-        left, top, right, bottom = corners.round().astype(int)
+        left, top, right, bottom = in_pixels(np.clip(box.grown(_BOX_SLACK), 0, 1), pixels)
         rest[top:bottom, left:right] = paper
     ink, least, blocks = _text_ink(rest), _LEAST_UNREAD * _text_ink(pixels).sum(), []
     for rows in runs(ink.sum(axis=1), _BLOCK_MARGIN * len(ink)):
@@ -84,6 +83,12 @@ def _text_ink(pixels: np.ndarray) -> np.ndarray:
             is_text[line] = lowest < line.stop - line.start < highest
         strip[~is_text] = False
     return ink
+
+
+def in_pixels(boxes: Box | np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """One box or many, from fractions of the picture to whole pixels."""
+    height, width, _ = pixels.shape
+    return np.asarray(np.multiply(boxes, (width, height) * 2).round(), int)
 
 
 def runs(marks: np.ndarray, widest_gap: float) -> list[slice]:

@@ -20,7 +20,7 @@ from mlx_vischat.documents.doctags import (
 )
 from mlx_vischat.documents.document import DIFFERS, Page
 from mlx_vischat.documents.elements import Element
-from mlx_vischat.documents.ink import fitted_to_ink, unread_blocks
+from mlx_vischat.documents.ink import fitted_to_ink, in_pixels, unread_blocks
 from mlx_vischat.documents.recipes import Recipe
 from mlx_vischat.documents.scan import Sheet, straightened
 from mlx_vischat.documents.table_shape import printed_shape
@@ -190,7 +190,6 @@ class PageReading:
         view = table.box.grown(_TABLE_MARGIN)
         shape = printed_shape(np.asarray(_crop(pixels, view).convert("L")), max(pixels.shape))
         attempt.elements[index] = shape.with_group_titles(table)
-        self._compare(attempt)
         for max_rows in _TABLE_ROWS:
             if not (shortfall := shape.shortfall(attempt.elements[index])):
                 break
@@ -203,6 +202,7 @@ class PageReading:
             new = mended.elements[index] = shape.with_group_titles(
                 replace(tables[0], box=table.box)
             )
+            self._compare(attempt)
             self._compare(mended)
             if shape.shortfall(new) < shortfall and mended.wrong_words <= attempt.wrong_words:
                 attempt = mended
@@ -319,8 +319,7 @@ def _other_way(attempt: _Attempt) -> list[Box]:
 
 def _crop(pixels: np.ndarray, box: Box) -> Image.Image:
     """What lies outside the page is white."""
-    height, width, _ = pixels.shape
-    left, top, right, bottom = (round(a * b) for a, b in zip(box, (width, height) * 2, strict=True))
+    left, top, right, bottom = in_pixels(box, pixels).tolist()
     picture = Image.new("RGB", (max(right - left, 1), max(bottom - top, 1)), "white")
     picture.paste(Image.fromarray(pixels), (-left, -top))
     return picture

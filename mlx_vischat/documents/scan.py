@@ -56,11 +56,12 @@ def straightened(pixels: np.ndarray) -> Sheet:
         return Sheet(pixels, pixels)
     # In the search's pixels, from the centre: the page's own size, and any ink that leaves it.
     half = size / 2 if abs(level[0, 0]) > abs(level[0, 1]) else size[::-1] / 2
-    ink = _mapped(level, np.vstack([stems, bars]))
+    given = np.vstack([stems, bars])
+    ink = _mapped(level, given)
     low, high = np.minimum(ink.min(axis=0) - 2, -half), np.maximum(ink.max(axis=0) + 2, half)
     picture = picture.reduce(ceil(sqrt(area / _MOST_PIXELS)))
     whitened = _whitened(picture)
-    if np.abs(ink - np.vstack([stems, bars])).max() < _LEAST_DRIFT * size[0]:
+    if np.abs(ink - given).max() < _LEAST_DRIFT * size[0]:
         return Sheet(np.asarray(whitened), pixels)
     to_page = _frame(np.full(2, 0.5), 1 / size) @ np.linalg.inv(level) @ _frame(low, high - low)
     width, height = ((high - low) * picture.width / size[0]).round().astype(int).tolist()

@@ -41,6 +41,13 @@ def test_lines_end_up_level_and_upright_and_boxes_map_back(angle):
     assert flipped.on_page(blue_box(flipped.pixels)) == pytest.approx(blue_box(given), abs=0.004)
 
 
+@pytest.mark.parametrize("angle", [19, -19])
+def test_the_steepest_slopes_are_levelled(angle):
+    pixels = straightened(turned(angle)).pixels
+    bar = blue_box(pixels)
+    assert (bar.bottom - bar.top) * len(pixels) < 19
+
+
 def test_a_photograph_loses_its_shadow_and_its_figures_keep_their_colours():
     sheet = straightened(vc.load_image_rgb(photograph(PDF, 1)).pixels)
     bar, (height, width, _) = blue_box(sheet.unbleached), sheet.pixels.shape

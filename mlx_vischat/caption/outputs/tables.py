@@ -17,12 +17,13 @@ from typing import Any, Generic, TypeVar
 
 from mlx_vischat.atomic import read_if_present
 from mlx_vischat.caption.columns import NAME_COLUMN, TEXT, Column, find_title
+from mlx_vischat.caption.contact_sheet import FLAG_CAUSES
 from mlx_vischat.caption.outputs.store import Change, Store, decode_output
 from mlx_vischat.errors import OutputError
 from mlx_vischat.text.files import guard_cell, unguard_cell
 from mlx_vischat.walk import FoundFile, absolute
 
-_FLAGS = ("", "truncated", "loop", "changed", "differs", "unparsable", "incomplete", "unsure")
+_FLAGS = ("", *FLAG_CAUSES)
 Content = TypeVar("Content")
 
 
